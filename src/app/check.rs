@@ -1,0 +1,186 @@
+//! `leasepool check --connect`: tries each step that a pool depends on, and says how to mend those that fail.
+
+use std::{fmt::Display, io, sync::Arc, time::Duration};
+
+use humantime::format_duration;
+use tokio::time::timeout;
+
+use super::parts;
+use crate::{
+    config::{Config, Credentials, Pool},
+    credentials::{Conninfo, vault::Vault},
+    pool::Connector as _,
+    postgres::Connector,
+};
+
+const CLEANUP: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Report {
+    lines: Vec<String>,
+    has_failed: bool,
+}
+
+impl Report {
+    fn ok(&mut self, step: &str, found: impl Display) {
+        self.lines.push(format!("ok    {step}: {found}"));
+    }
+
+    fn warn(&mut self, step: &str, found: impl Display, fix: impl Display) {
+        self.lines.push(format!("warn  {step}: {found}\n      fix: {fix}"));
+    }
+
+    fn fail(&mut self, step: &str, found: impl Display, fix: impl Display) {
+        self.lines.push(format!("FAIL  {step}: {found}\n      fix: {fix}"));
+        self.has_failed = true;
+    }
+}
+
+/// Writes a line for each step, and returns whether all passed. Revokes whatever it made.
+pub fn check_connections(config: &Config, out: &mut impl io::Write) -> io::Result<bool> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let vault = config.vault.clone().map(Vault::new).transpose()?;
+    let mut report = Report::default();
+    runtime.block_on(async {
+        let session = vault.clone().map(|vault| tokio::spawn(vault.run()));
+        let token_ttl = match &vault {
+            Some(vault) => check_login(vault, &mut report).await,
+            None => None,
+        };
+        for pool in &config.pools {
+            if token_ttl.is_some() || !matches!(pool.credentials, Credentials::Vault { .. }) {
+                check_pool(pool, vault.as_ref(), token_ttl.flatten(), &mut report).await;
+            }
+        }
+        if let Some((vault, session)) = vault.zip(session) {
+            vault.stop();
+            timeout(CLEANUP, session).await.ok();
+        }
+    });
+    report.lines.iter().try_for_each(|line| writeln!(out, "{line}"))?;
+    Ok(!report.has_failed)
+}
+
+/// The token's TTL, if the login worked.
+async fn check_login(vault: &Arc<Vault>, report: &mut Report) -> Option<Option<Duration>> {
+    let outcome = vault.token_ttl().await;
+    match &outcome {
+        Ok(Some(ttl)) => report.ok("Vault login", format!("the token's TTL is {}", format_duration(*ttl))),
+        Ok(None) => report.ok("Vault login", "the token does not expire"),
+        Err(error) => report.fail(
+            "Vault login",
+            error,
+            "check `address`, the CA and `auth` in [vault], and that Vault is unsealed",
+        ),
+    }
+    outcome.ok()
+}
+
+async fn check_pool(pool: &Pool, vault: Option<&Arc<Vault>>, token_ttl: Option<Duration>, report: &mut Report) {
+    let step = |what: &str| format!("pool {}: {what}", pool.name);
+    let in_vault = if let Credentials::Vault { path } = &pool.credentials { vault.zip(Some(path)) } else { None };
+    if let Some((vault, path)) = in_vault {
+        check_capability(vault, path, "read", &step("policy"), report).await;
+    }
+    let source = parts::source(pool, vault);
+    let (conninfo, lease) = match source.read(&pool.url).await {
+        Ok(read) => read,
+        Err(error) => {
+            let fix = "check the path in `credentials`, and that what is there has a user name and a password";
+            return report.fail(&step("credential"), error, fix);
+        }
+    };
+    report.ok(&step("credential"), format!("user {} from {source}", conninfo.user().unwrap_or_default()));
+    if let Some((lease, (vault, path))) = lease.as_ref().zip(in_vault) {
+        for needed in ["sys/leases/renew", "sys/leases/lookup", &format!("sys/leases/revoke/{path}/*")] {
+            check_capability(vault, needed, "update", &step("policy"), report).await;
+        }
+        if let Some(token_ttl) = token_ttl.filter(|ttl| *ttl < lease.ttl()) {
+            let (token, lease) = (format_duration(token_ttl), format_duration(lease.ttl()));
+            let found = format!(
+                "the token's TTL ({token}) is shorter than the lease's ({lease}), and a lease dies with its token"
+            );
+            report.warn(&step("lease"), found, "raise token_ttl and token_max_ttl on the auth role");
+        }
+        if pool.role.is_none() {
+            let found =
+                "a dynamic user would own what it creates, which blocks its revocation and locks out its successor";
+            report.warn(&step("role"), found, "set `role` to a stable role, and create users IN ROLE that role");
+        }
+    }
+    check_backend(pool, &conninfo, &step, report).await;
+    let Some(lease) = lease else { return };
+    if lease.give_back().await {
+        report.ok(&step("revocation"), "the lease was revoked");
+    } else {
+        let fix = "check the policy, and the role's revocation_statements";
+        report.fail(&step("revocation"), "Vault did not revoke the lease", fix);
+    }
+}
+
+async fn check_capability(vault: &Arc<Vault>, path: &str, needed: &str, step: &str, report: &mut Report) {
+    let fix = format!("add to the policy: path \"{path}\" {{ capabilities = [\"{needed}\"] }}");
+    match vault.capabilities(&path.replace('*', "any")).await {
+        Ok(given) if given.iter().any(|given| given == needed || given == "root") => {
+            report.ok(step, format!("may {needed} {path}"))
+        }
+        Ok(_) => report.fail(step, format!("may not {needed} {path}"), fix),
+        Err(error) => report.warn(
+            step,
+            format!("cannot tell whether it may {needed} {path}: {error}"),
+            "give the token the `default` policy",
+        ),
+    }
+}
+
+async fn check_backend(pool: &Pool, conninfo: &Conninfo, step: &impl Fn(&str) -> String, report: &mut Report) {
+    let connector = Connector::new(&pool.database, None, pool.settings.clone());
+    match connector.connect(conninfo).await {
+        Ok(mut backend) => {
+            let version = String::from_utf8_lossy(backend.defaults.get(b"server_version").unwrap_or_default());
+            report.ok(&step("backend login"), format!("PostgreSQL {version}"));
+            timeout(CLEANUP, connector.close(&mut backend)).await.ok();
+        }
+        Err(error) if error.is_refusal => {
+            return report.fail(
+                &step("backend login"),
+                error,
+                "check pg_hba.conf, the password, `settings`, and that the user has LOGIN and CONNECT",
+            );
+        }
+        Err(error) => {
+            return report.fail(
+                &step("backend login"),
+                error,
+                "check the host, port, database and sslmode in `url`, and `settings`",
+            );
+        }
+    }
+    let Some(role) = &pool.role else { return };
+    let connector = Connector::new(&pool.database, Some(role), pool.settings.clone());
+    let mut backend = match connector.connect(conninfo).await {
+        Ok(backend) => backend,
+        Err(error) => {
+            return report.fail(
+                &step("role"),
+                error,
+                format!("create the role, and make the user a member: CREATE ROLE ... IN ROLE \"{role}\""),
+            );
+        }
+    };
+    report.ok(&step("role"), format!("backends act as {role}"));
+    match backend.role_defaults().await {
+        Ok(mut names) => {
+            names.retain(|name| !pool.settings.iter().any(|(given, _)| given.eq_ignore_ascii_case(name)));
+            if !names.is_empty() {
+                let found = format!(
+                    "ALTER ROLE ... SET gives {role} defaults that only its own logins get: {}",
+                    names.join(", ")
+                );
+                report.warn(&step("role"), found, "add them to the pool's `settings`");
+            }
+        }
+        Err(error) => report.warn(&step("role"), error, "let the role read pg_db_role_setting"),
+    }
+    timeout(CLEANUP, connector.close(&mut backend)).await.ok();
+}

@@ -1,0 +1,60 @@
+//! Deadline arithmetic shared by the state machines, and the one way their drivers sleep.
+
+use std::time::{Duration, Instant};
+
+/// When to try again after failures: exponential, with jitter so that a fleet does not retry in step.
+#[derive(Debug, Clone)]
+pub struct Backoff {
+    first: Duration,
+    longest: Duration,
+    failures: u32,
+    retry_at: Option<Instant>,
+}
+
+impl Backoff {
+    pub const fn new(first: Duration, longest: Duration) -> Self {
+        Self { first, longest, failures: 0, retry_at: None }
+    }
+
+    /// Counts from when the attempt began: one that timed out has waited enough.
+    pub fn fail(&mut self, began: Instant, rng: &mut fastrand::Rng) {
+        let full = self.first.saturating_mul(1 << self.failures.min(20)).min(self.longest);
+        self.retry_at = Some(began + full.mul_f64(0.5 + rng.f64() / 2.0));
+        self.failures = self.failures.saturating_add(1);
+    }
+
+    pub fn reset(&mut self) {
+        self.failures = 0;
+        self.retry_at = None;
+    }
+
+    pub fn retry_at(&self) -> Option<Instant> {
+        self.retry_at
+    }
+
+    pub fn allows(&self, now: Instant) -> bool {
+        self.retry_at.is_none_or(|at| at <= now)
+    }
+}
+
+/// The first of `deadlines` that is still ahead. Past ones were acted on, or wait for an event.
+pub fn next_after(now: Instant, deadlines: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
+    deadlines.into_iter().flatten().filter(|at| *at > now).min()
+}
+
+/// The earlier of two deadlines, where `None` means never.
+pub fn earlier(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
+    a.into_iter().chain(b).min()
+}
+
+/// `span` before `at`, or `at` itself if the clock does not reach back that far.
+pub fn before(at: Instant, span: Duration) -> Instant {
+    at.checked_sub(span).unwrap_or(at)
+}
+
+pub async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(at) => tokio::time::sleep_until(at.into()).await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,0 +1,88 @@
+//! Config errors that name the file, line, key and fix. They never quote a value, since it may be a secret.
+
+use std::{fmt, path::Path};
+
+use serde_path_to_error::Segment;
+use toml::de::DeTable;
+
+use crate::text;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+impl ConfigError {
+    pub(crate) fn new(text: impl fmt::Display) -> Self {
+        Self(text.to_string())
+    }
+}
+
+#[derive(Debug)]
+pub struct Mistake {
+    key: Vec<String>,
+    /// Where in the text, if the key cannot tell.
+    offset: Option<usize>,
+    pub problem: String,
+}
+
+impl Mistake {
+    pub fn at(key: &str, problem: impl fmt::Display) -> Self {
+        Self { key: vec![key.to_owned()], offset: None, problem: problem.to_string() }
+    }
+
+    pub fn within(mut self, table: &str) -> Self {
+        self.key.insert(0, table.to_owned());
+        self
+    }
+
+    pub fn of_syntax(error: &toml::de::Error, text: &str) -> Self {
+        let offset = error.span().map_or(0, |span| span.start);
+        let line = text.get(..offset).and_then(|before| before.rsplit('\n').next()).unwrap_or_default();
+        let is_bare_key = |key: &&str| key.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+        let key = line.split_once('=').map(|(key, _)| key.trim()).filter(is_bare_key).map(str::to_owned);
+        Self {
+            key: key.into_iter().collect(),
+            offset: Some(offset),
+            problem: format!("not valid TOML: {}", error.message()),
+        }
+    }
+
+    /// serde's messages quote the value that they found, so only what they expected is kept.
+    pub fn of_shape(error: &serde_path_to_error::Error<toml::de::Error>) -> Self {
+        let key_of = |segment: &Segment| if let Segment::Map { key } = segment { Some(key.clone()) } else { None };
+        let key: Vec<_> = error.path().iter().filter_map(key_of).collect();
+        let message = error.inner().message();
+        let problem = match message.rsplit_once(", expected ") {
+            Some((_, known)) if message.starts_with("unknown field") => {
+                match text::closest(key.last().map_or("", String::as_str), known.split('`').skip(1).step_by(2)) {
+                    Some(meant) => format!("unknown key; did you mean `{meant}`?"),
+                    None => format!("unknown key; expected {known}"),
+                }
+            }
+            Some((_, "usize")) => "expected a whole number, 0 or more, with no quotes".to_owned(),
+            Some((_, expected)) => format!("expected {expected}"),
+            None => message.replace("missing field", "add the key"),
+        };
+        Self { key, offset: None, problem }
+    }
+
+    pub fn locate(self, path: &Path, text: &str) -> ConfigError {
+        let offset = self.offset.unwrap_or_else(|| offset_of(&self.key, text));
+        let line = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+        let key = if self.key.is_empty() { String::new() } else { format!(" {}:", self.key.join(".")) };
+        ConfigError(format!("{}:{line}:{key} {}", path.display(), self.problem))
+    }
+}
+
+/// Where the key stands, or else the nearest table that should hold it.
+fn offset_of(key: &[String], text: &str) -> usize {
+    let Ok(document) = DeTable::parse(text) else { return 0 };
+    let (mut table, mut offset) = (Some(document.get_ref()), 0);
+    for part in key {
+        let Some((found, value)) = table.and_then(|table| table.iter().find(|(name, _)| name.get_ref() == part)) else {
+            break;
+        };
+        (table, offset) = (value.get_ref().as_table(), found.span().start);
+    }
+    offset
+}

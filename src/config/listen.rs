@@ -1,0 +1,98 @@
+//! `[listen]` and `[http]`.
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    time::Duration,
+};
+
+use serde::Deserialize;
+
+use super::{
+    Mistake, Surroundings,
+    values::{Span, Strings, in_range},
+};
+use crate::{net::ListenAddress, postgres::DoorRules};
+
+const DEFAULT_PORT: u16 = 6432;
+
+#[derive(Debug)]
+pub struct Listen {
+    pub addresses: Vec<ListenAddress>,
+    pub rules: DoorRules,
+    pub drain_delay: Duration,
+    pub drain_timeout: Duration,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a table")]
+pub struct ListenTable {
+    address: Strings,
+    max_clients: usize,
+    login_timeout: Span,
+    drain_delay: Span,
+    drain_timeout: Span,
+}
+
+impl Default for ListenTable {
+    fn default() -> Self {
+        Self {
+            address: Strings(vec![format!("127.0.0.1:{DEFAULT_PORT}")]),
+            max_clients: 10_000,
+            login_timeout: Span::seconds(10),
+            drain_delay: Span::seconds(0),
+            drain_timeout: Span::seconds(25),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a table")]
+pub struct HttpTable {
+    address: String,
+}
+
+impl Default for HttpTable {
+    fn default() -> Self {
+        Self { address: "127.0.0.1:9432".into() }
+    }
+}
+
+/// A name may have both kinds of address, of which IPv4 is the one that always works.
+fn socket_address(text: &str) -> Result<SocketAddr, Mistake> {
+    let found = text.trim().to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| Mistake::at("address", "expected an address with a port, such as \"127.0.0.1:6432\""))
+}
+
+impl ListenTable {
+    pub(super) fn resolve(self, overrides: &[String], surroundings: &Surroundings) -> Result<Listen, Mistake> {
+        let given = if overrides.is_empty() { &self.address.0 } else { overrides };
+        let (directories, hosts): (Vec<_>, Vec<_>) = given.iter().partition(|address| address.starts_with(['/', '.']));
+        let sockets = hosts.into_iter().map(|host| socket_address(host)).collect::<Result<Vec<_>, _>>()?;
+        let port = sockets.first().map_or(DEFAULT_PORT, SocketAddr::port);
+        let directories =
+            directories.into_iter().map(|path| ListenAddress::SocketDirectory(surroundings.folder.join(path), port));
+        let addresses: Vec<_> = sockets.into_iter().map(ListenAddress::Tcp).chain(directories).collect();
+        if addresses.is_empty() {
+            return Err(Mistake::at("address", "the list is empty; give an address or a socket directory"));
+        }
+        if !addresses.iter().all(ListenAddress::is_local) {
+            let problem = "anyone who can reach this address would get in without a password; listen on loopback or a Unix socket";
+            return Err(Mistake::at("address", problem));
+        }
+        Ok(Listen {
+            addresses,
+            rules: DoorRules {
+                max_clients: in_range("max_clients", self.max_clients, 1..=1_000_000)?,
+                login_timeout: self.login_timeout.not_zero("login_timeout")?,
+            },
+            drain_delay: self.drain_delay.0,
+            drain_timeout: self.drain_timeout.0,
+        })
+    }
+}
+
+impl HttpTable {
+    pub(super) fn resolve(self, overridden: Option<&str>) -> Result<SocketAddr, Mistake> {
+        socket_address(overridden.unwrap_or(&self.address))
+    }
+}

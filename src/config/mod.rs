@@ -1,0 +1,112 @@
+//! The config file, checked and turned into what the other modules take.
+
+mod error;
+mod listen;
+mod pools;
+#[cfg(test)]
+mod tests;
+mod values;
+mod vault;
+
+use std::{collections::BTreeMap, net::SocketAddr, path::Path};
+
+pub use error::ConfigError;
+use error::Mistake;
+pub use listen::Listen;
+pub use pools::{Credentials, Pool};
+use serde::Deserialize;
+
+use crate::{
+    credentials::{self, Conninfo},
+    text,
+};
+
+#[derive(Debug)]
+pub struct Config {
+    pub listen: Listen,
+    pub http: SocketAddr,
+    /// Absent if nothing needs Vault.
+    pub vault: Option<credentials::vault::Settings>,
+    pub pools: Vec<Pool>,
+}
+
+/// What the command line says, which wins over the file.
+#[derive(Debug, Default, Clone)]
+pub struct Overrides {
+    pub listen: Vec<String>,
+    pub http: Option<String>,
+}
+
+/// Where relative paths start, and the process's environment.
+struct Surroundings<'a> {
+    folder: &'a Path,
+    variable: &'a dyn Fn(&str) -> Option<String>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a table")]
+struct File {
+    listen: listen::ListenTable,
+    http: listen::HttpTable,
+    vault: vault::VaultTable,
+    pools: BTreeMap<String, pools::PoolTable>,
+}
+
+fn from_environment(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+impl Config {
+    pub fn load(path: &Path, overrides: &Overrides) -> Result<Self, ConfigError> {
+        let text = text::read(path).map_err(ConfigError::new)?;
+        let surroundings =
+            Surroundings { folder: path.parent().unwrap_or(Path::new(".")), variable: &from_environment };
+        Self::parse(&text, overrides, &surroundings).map_err(|mistake| mistake.locate(path, &text))
+    }
+
+    /// One pool with every default, named after the URL's database.
+    pub fn for_url(url: &str, overrides: &Overrides) -> Result<Self, ConfigError> {
+        let conninfo =
+            Conninfo::parse(url).map_err(|error| ConfigError::new(format!("the URL is invalid: {error}")))?;
+        let Some(name) = conninfo.database().or(conninfo.user()) else {
+            return Err(ConfigError::new("the URL names no database; write postgres://USER:PASSWORD@HOST/DATABASE"));
+        };
+        let file = File { pools: [(name.to_owned(), pools::PoolTable::for_url(url))].into(), ..File::default() };
+        let surroundings = Surroundings { folder: Path::new(""), variable: &from_environment };
+        file.resolve(overrides, &surroundings).map_err(|mistake| ConfigError::new(mistake.problem))
+    }
+
+    fn parse(text: &str, overrides: &Overrides, surroundings: &Surroundings) -> Result<Self, Mistake> {
+        let document = toml::Deserializer::parse(text).map_err(|error| Mistake::of_syntax(&error, text))?;
+        let file: File = serde_path_to_error::deserialize(document).map_err(|error| Mistake::of_shape(&error))?;
+        file.resolve(overrides, surroundings)
+    }
+}
+
+impl File {
+    fn resolve(self, overrides: &Overrides, surroundings: &Surroundings) -> Result<Config, Mistake> {
+        if self.pools.is_empty() {
+            return Err(Mistake::at("pools", "there is no pool; add [pools.NAME] with url = \"postgres://...\""));
+        }
+        let mut pools: Vec<Pool> = Vec::new();
+        for (name, table) in self.pools {
+            let within = |mistake: Mistake| mistake.within(&name).within("pools");
+            let pool = table.resolve(&name, surroundings).map_err(within)?;
+            if let Some(other) = pools.iter().find(|other| other.database == pool.database) {
+                let problem = format!("pool `{}` has the same database; give each pool its own", other.name);
+                return Err(within(Mistake::at("database", problem)));
+            }
+            pools.push(pool);
+        }
+        let needs_vault = pools.iter().any(|pool| matches!(pool.credentials, Credentials::Vault { .. }));
+        Ok(Config {
+            listen: self.listen.resolve(&overrides.listen, surroundings).map_err(|mistake| mistake.within("listen"))?,
+            http: self.http.resolve(overrides.http.as_deref()).map_err(|mistake| mistake.within("http"))?,
+            vault: needs_vault
+                .then(|| self.vault.resolve(surroundings))
+                .transpose()
+                .map_err(|mistake| mistake.within("vault"))?,
+            pools,
+        })
+    }
+}

@@ -1,0 +1,223 @@
+//! `[pools.NAME]`.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+use toml::Value;
+
+use super::{
+    Mistake, Surroundings,
+    values::{Span, in_range, vault_path},
+};
+use crate::{
+    credentials::{self, Conninfo, LARGEST_POOL},
+    pool::Limits,
+    postgres::{self, Isolation, Mode},
+};
+
+const DEFAULT_SIZE: usize = 20;
+const LONGEST_NAME: usize = 63;
+/// With a stable role, a backend keeps working after its login is revoked, so short transactions can finish.
+const REVOCATION_GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub struct Pool {
+    pub name: String,
+    pub database: String,
+    pub url: Conninfo,
+    pub credentials: Credentials,
+    pub credential_rules: credentials::Rules,
+    pub role: Option<String>,
+    pub settings: Vec<(String, String)>,
+    pub limits: Limits,
+    /// `max_size` is not set, so a secret's `pool_size` may set it.
+    pub size_from_secret: bool,
+    pub rules: postgres::Rules,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Credentials {
+    InUrl,
+    File(PathBuf),
+    Vault { path: String },
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a table, such as [pools.orders]")]
+pub struct PoolTable {
+    url: Option<SecretString>,
+    database: Option<String>,
+    credentials: Option<CredentialsTable>,
+    role: Option<String>,
+    settings: BTreeMap<String, Value>,
+    mode: Option<Mode>,
+    min_size: Option<usize>,
+    max_size: Option<usize>,
+    max_waiters: Option<usize>,
+    max_pinned: Option<usize>,
+    acquire_timeout: Option<Span>,
+    idle_timeout: Option<Span>,
+    max_lifetime: Option<Span>,
+    check_after: Option<Span>,
+    validation_interval: Option<Span>,
+    isolation: Option<Isolation>,
+    move_sessions: Option<bool>,
+    statements_per_backend: Option<usize>,
+    statement_bytes_per_client: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, such as { source = \"vault\", path = \"database/creds/orders\" }")]
+struct CredentialsTable {
+    source: SourceKind,
+    path: String,
+    lease: Option<LeaseMode>,
+    expired_grace: Option<Span>,
+    check_interval: Option<Span>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum SourceKind {
+    Vault,
+    File,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "kebab-case")]
+enum LeaseMode {
+    Shared,
+    PerConnection,
+}
+
+impl PoolTable {
+    pub fn for_url(url: &str) -> Self {
+        Self { url: Some(url.into()), ..Self::default() }
+    }
+
+    pub(super) fn resolve(self, name: &str, surroundings: &Surroundings) -> Result<Pool, Mistake> {
+        let url =
+            self.url.as_ref().ok_or_else(|| Mistake::at("url", "is required: url = \"postgres://HOST/DATABASE\""))?;
+        let mut url = Conninfo::parse(url.expose_secret()).map_err(|error| Mistake::at("url", error))?;
+        url.anchor_paths(surroundings.folder);
+        let (credentials, mut credential_rules) = match &self.credentials {
+            Some(table) => table.resolve(surroundings).map_err(|mistake| mistake.within("credentials"))?,
+            None => {
+                url.require_complete()
+                    .map_err(|error| Mistake::at("url", format!("{error}, and there are no `credentials`")))?;
+                (Credentials::InUrl, credentials::Rules::default())
+            }
+        };
+        if self.role.is_some() {
+            credential_rules.revocation_grace = REVOCATION_GRACE;
+        }
+        let mut settings = Vec::new();
+        flatten("", &self.settings, &mut settings).map_err(|mistake| mistake.within("settings"))?;
+        Ok(Pool {
+            name: name.to_owned(),
+            database: identifier("database", self.database.as_deref().unwrap_or(name))?,
+            role: self.role.as_deref().map(|role| identifier("role", role)).transpose()?,
+            limits: self.limits(&url)?,
+            size_from_secret: self.max_size.is_none(),
+            rules: postgres::Rules {
+                mode: self.mode.unwrap_or(Mode::Transaction),
+                isolation: self.isolation.unwrap_or(Isolation::User),
+                move_sessions: self.move_sessions.unwrap_or(true),
+                statements_per_backend: in_range(
+                    "statements_per_backend",
+                    self.statements_per_backend.unwrap_or(512),
+                    1..=100_000,
+                )?,
+                statement_bytes_per_client: in_range(
+                    "statement_bytes_per_client",
+                    self.statement_bytes_per_client.unwrap_or(4 << 20),
+                    1024..=1 << 30,
+                )?,
+            },
+            url,
+            credentials,
+            credential_rules,
+            settings,
+        })
+    }
+
+    fn limits(&self, url: &Conninfo) -> Result<Limits, Mistake> {
+        let max_size =
+            in_range("max_size", self.max_size.or(url.pool_size()).unwrap_or(DEFAULT_SIZE), 1..=LARGEST_POOL)?;
+        let min_size = self.min_size.unwrap_or(1);
+        if min_size > max_size {
+            return Err(Mistake::at(
+                "min_size",
+                format!("is above max_size ({max_size}); lower it, or raise max_size"),
+            ));
+        }
+        let span = |given: Option<Span>, seconds| given.unwrap_or(Span::seconds(seconds));
+        Ok(Limits {
+            min_size,
+            max_size,
+            max_waiters: in_range("max_waiters", self.max_waiters.unwrap_or(1000), 0..=1_000_000)?,
+            max_pinned: self.max_pinned,
+            acquire_timeout: span(self.acquire_timeout, 5).not_zero("acquire_timeout")?,
+            idle_timeout: span(self.idle_timeout, 600).unless_zero(),
+            max_lifetime: span(self.max_lifetime, 1800).unless_zero(),
+            check_after: span(self.check_after, 5).0,
+            validation_interval: span(self.validation_interval, 30).not_zero("validation_interval")?,
+        })
+    }
+}
+
+impl CredentialsTable {
+    fn resolve(&self, surroundings: &Surroundings) -> Result<(Credentials, credentials::Rules), Mistake> {
+        let credentials = match self.source {
+            SourceKind::Vault => Credentials::Vault { path: vault_path("path", &self.path)? },
+            SourceKind::File if self.lease.is_some() => {
+                return Err(Mistake::at("lease", "a file has no lease; remove this key"));
+            }
+            SourceKind::File => Credentials::File(surroundings.folder.join(&self.path)),
+        };
+        let defaults = credentials::Rules::default();
+        let rules = credentials::Rules {
+            per_connection: self.lease == Some(LeaseMode::PerConnection),
+            check_interval: self.check_interval.unwrap_or(Span(defaults.check_interval)).not_zero("check_interval")?,
+            expired_grace: self.expired_grace.map_or(defaults.expired_grace, |grace| grace.0),
+            ..defaults
+        };
+        Ok((credentials, rules))
+    }
+}
+
+fn identifier(key: &str, name: &str) -> Result<String, Mistake> {
+    if name.is_empty() || name.len() > LONGEST_NAME || name.contains('\0') {
+        return Err(Mistake::at(key, format!("must be a name of 1 to {LONGEST_NAME} bytes")));
+    }
+    Ok(name.to_owned())
+}
+
+/// TOML reads `app.tenant = "a"` as a table, so the dots are put back.
+fn flatten<'a>(
+    prefix: &str,
+    table: impl IntoIterator<Item = (&'a String, &'a Value)>,
+    settings: &mut Vec<(String, String)>,
+) -> Result<(), Mistake> {
+    for (key, value) in table {
+        let name = format!("{prefix}{key}");
+        let value = match value {
+            Value::Table(inner) => {
+                flatten(&format!("{name}."), inner, settings).map_err(|mistake| mistake.within(key))?;
+                continue;
+            }
+            Value::String(text) => text.clone(),
+            Value::Integer(_) | Value::Float(_) | Value::Boolean(_) => value.to_string(),
+            _ => return Err(Mistake::at(key, "expected a string, a number or a boolean; write a list as \"a, b\"")),
+        };
+        if ["", "user", "database", "options", "replication", "role"].contains(&&*name.to_lowercase()) {
+            return Err(Mistake::at(key, "does not belong here; use the pool's `url` or `role`"));
+        }
+        if name.contains('\0') || value.contains('\0') {
+            return Err(Mistake::at(key, "contains a NUL character; remove it"));
+        }
+        settings.push((name, value));
+    }
+    Ok(())
+}

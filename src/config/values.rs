@@ -1,0 +1,72 @@
+//! Kinds of value that several tables share.
+
+use std::{fmt::Display, ops::RangeInclusive, time::Duration};
+
+use serde::{Deserialize, Deserializer, de::Error};
+use toml::Value;
+
+use super::Mistake;
+
+const LONGEST_SPAN: Duration = Duration::from_secs(366 * 24 * 3600);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Span(pub Duration);
+
+impl Span {
+    pub const fn seconds(seconds: u64) -> Self {
+        Self(Duration::from_secs(seconds))
+    }
+
+    /// For keys where zero turns something off.
+    pub fn unless_zero(self) -> Option<Duration> {
+        Some(self.0).filter(|span| !span.is_zero())
+    }
+
+    pub fn not_zero(self, key: &str) -> Result<Duration, Mistake> {
+        self.unless_zero().ok_or_else(|| Mistake::at(key, "must be longer than zero"))
+    }
+}
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let span = match Value::deserialize(from)? {
+            Value::String(text) => humantime::parse_duration(text.trim()).ok(),
+            Value::Integer(0) => Some(Duration::ZERO),
+            _ => None,
+        };
+        let expected = "expected a duration of at most a year, with its unit and in quotes: \"500ms\", \"5s\", \"10m\"";
+        span.filter(|span| *span <= LONGEST_SPAN).map(Self).ok_or_else(|| D::Error::custom(expected))
+    }
+}
+
+/// One string, or a list of them.
+#[derive(Debug, Clone)]
+pub struct Strings(pub Vec<String>);
+
+impl<'de> Deserialize<'de> for Strings {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let strings = match Value::deserialize(from)? {
+            Value::String(one) => Some(vec![one]),
+            Value::Array(many) => many.iter().map(|one| one.as_str().map(str::to_owned)).collect(),
+            _ => None,
+        };
+        strings.map(Self).ok_or_else(|| D::Error::custom("expected a string, or a list of strings"))
+    }
+}
+
+pub fn in_range<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>) -> Result<T, Mistake> {
+    if !range.contains(&value) {
+        return Err(Mistake::at(key, format!("must be from {} to {}", range.start(), range.end())));
+    }
+    Ok(value)
+}
+
+/// A path in Vault's API, without the slashes and `v1/` that people paste along with it.
+pub fn vault_path(key: &str, path: &str) -> Result<String, Mistake> {
+    let path = path.trim().trim_matches('/');
+    let path = path.strip_prefix("v1/").unwrap_or(path);
+    if path.split('/').any(|part| matches!(part, "" | "." | "..")) || path.contains(char::is_control) {
+        return Err(Mistake::at(key, "expected a path in Vault, such as \"database/creds/orders\""));
+    }
+    Ok(path.to_owned())
+}

@@ -1,0 +1,212 @@
+//! `[vault]`, and the `VAULT_*` variables with the meaning that Vault's CLI gives them.
+
+use std::{path::PathBuf, time::Duration};
+
+use rustls::pki_types::ServerName;
+use secrecy::SecretString;
+use serde::Deserialize;
+use url::Url;
+
+use super::{
+    Mistake, Surroundings,
+    values::{Span, vault_path},
+};
+use crate::{
+    credentials::vault::{Auth, SecretText, Settings},
+    net::tls::{self, Roots, Verify},
+};
+
+const DEFAULT_ADDRESS: &str = "https://127.0.0.1:8200";
+/// Short, because service must return within seconds of a hung Vault's return.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(4);
+const KUBERNETES_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a table")]
+pub struct VaultTable {
+    address: Option<String>,
+    namespace: Option<String>,
+    timeout: Option<Span>,
+    ca_cert: Option<PathBuf>,
+    ca_path: Option<PathBuf>,
+    client_cert: Option<PathBuf>,
+    client_key: Option<PathBuf>,
+    tls_server_name: Option<String>,
+    skip_verify: Option<bool>,
+    auth: AuthTable,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a table, such as { method = \"approle\", ... }")]
+struct AuthTable {
+    method: Method,
+    mount: Option<String>,
+    token: Option<SecretString>,
+    token_file: Option<PathBuf>,
+    role_id: Option<SecretString>,
+    role_id_file: Option<PathBuf>,
+    secret_id: Option<SecretString>,
+    secret_id_file: Option<PathBuf>,
+    wrapped: Option<bool>,
+    role: Option<String>,
+    jwt_file: Option<PathBuf>,
+}
+
+#[derive(Deserialize, Default, Clone, Copy, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Method {
+    #[default]
+    Token,
+    Approle,
+    Kubernetes,
+    Jwt,
+    Cert,
+}
+
+impl VaultTable {
+    pub(super) fn resolve(self, surroundings: &Surroundings) -> Result<Settings, Mistake> {
+        let Surroundings { folder, variable } = surroundings;
+        let path = |given: &Option<PathBuf>, name| {
+            given.as_ref().map(|path| folder.join(path)).or(variable(name).map(PathBuf::from))
+        };
+        let identity = match (path(&self.client_cert, "VAULT_CLIENT_CERT"), path(&self.client_key, "VAULT_CLIENT_KEY"))
+        {
+            (Some(_), None) => return Err(Mistake::at("client_cert", "needs client_key or VAULT_CLIENT_KEY too")),
+            (None, Some(_)) => return Err(Mistake::at("client_key", "needs client_cert or VAULT_CLIENT_CERT too")),
+            (None, None) if self.auth.method == Method::Cert => {
+                return Err(Mistake::at("client_cert", "is required with client_key for the `cert` method"));
+            }
+            (certificate, key) => certificate.zip(key),
+        };
+        let verify = self.verification(surroundings)?;
+        let files = identity.as_ref().map(|(certificate, key)| (certificate.as_path(), key.as_path()));
+        tls::client_config(&verify, None).map_err(|error| Mistake::at("ca_cert", error))?;
+        tls::client_config(&Verify::Nothing, files).map_err(|error| Mistake::at("client_cert", error))?;
+
+        let address = self.address.or(variable("VAULT_AGENT_ADDR")).or(variable("VAULT_ADDR"));
+        let proxy = variable("VAULT_PROXY_ADDR").or(variable("VAULT_HTTP_PROXY"));
+        let namespace = self.namespace.or(variable("VAULT_NAMESPACE")).map(|name| name.trim().to_owned());
+        if namespace.as_ref().is_some_and(|name| !name.bytes().all(|byte| byte.is_ascii_graphic())) {
+            return Err(Mistake::at("namespace", "it, or VAULT_NAMESPACE, must be ASCII with no spaces"));
+        }
+        let timeout = match (self.timeout, variable("VAULT_CLIENT_TIMEOUT")) {
+            (Some(given), _) => given.not_zero("timeout")?,
+            (None, None) => DEFAULT_TIMEOUT,
+            (None, Some(text)) => (text.parse().map(Duration::from_secs).or(humantime::parse_duration(&text)).ok())
+                .map(|timeout| if timeout.is_zero() { DEFAULT_TIMEOUT } else { timeout.min(Duration::from_secs(3600)) })
+                .ok_or_else(|| {
+                    Mistake::at("timeout", "VAULT_CLIENT_TIMEOUT must be seconds, or a duration such as 10s")
+                })?,
+        };
+        Ok(Settings {
+            address: http_url(address.as_deref().unwrap_or(DEFAULT_ADDRESS), "it, or VAULT_ADDR,")?,
+            namespace: namespace.filter(|name| !name.is_empty()),
+            timeout,
+            verify,
+            identity,
+            proxy: proxy.map(|proxy| http_url(&proxy, "VAULT_PROXY_ADDR")).transpose()?,
+            follow_redirects: !switch("VAULT_DISABLE_REDIRECTS", "address", surroundings)?,
+            auth: self.auth.resolve(surroundings).map_err(|mistake| mistake.within("auth"))?,
+        })
+    }
+
+    fn verification(&self, surroundings: &Surroundings) -> Result<Verify, Mistake> {
+        let Surroundings { folder, variable } = surroundings;
+        if self.skip_verify.map_or_else(|| switch("VAULT_SKIP_VERIFY", "skip_verify", surroundings), Ok)? {
+            return Ok(Verify::Nothing);
+        }
+        let roots = (self.ca_cert.as_ref().map(|path| Roots::File(folder.join(path))))
+            .or(self.ca_path.as_ref().map(|path| Roots::Directory(folder.join(path))))
+            .or(variable("VAULT_CACERT").map(|path| Roots::File(path.into())))
+            .or(variable("VAULT_CACERT_BYTES").map(Roots::Pem))
+            .or(variable("VAULT_CAPATH").map(|path| Roots::Directory(path.into())));
+        let name =
+            self.tls_server_name.clone().or(variable("VAULT_TLS_SERVER_NAME")).map(ServerName::try_from).transpose();
+        let name =
+            name.map_err(|_| Mistake::at("tls_server_name", "it, or VAULT_TLS_SERVER_NAME, must be a host name"))?;
+        Ok(Verify::ChainAndName(roots.unwrap_or(Roots::System), name))
+    }
+}
+
+fn http_url(text: &str, what: &str) -> Result<Url, Mistake> {
+    let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or_else(|| Mistake::at("address", format!("{what} must be a URL such as https://vault.example:8200")))
+}
+
+/// Go's spellings of a boolean. Anything else is an error, and never a yes.
+fn switch(name: &str, key: &str, surroundings: &Surroundings) -> Result<bool, Mistake> {
+    match (surroundings.variable)(name).as_deref() {
+        None | Some("0" | "f" | "F" | "false" | "False" | "FALSE") => Ok(false),
+        Some("1" | "t" | "T" | "true" | "True" | "TRUE") => Ok(true),
+        Some(_) => Err(Mistake::at(key, format!("{name} must be true or false"))),
+    }
+}
+
+impl AuthTable {
+    fn resolve(self, surroundings: &Surroundings) -> Result<Auth, Mistake> {
+        self.refuse_keys_of_other_methods()?;
+        let Surroundings { folder, variable } = surroundings;
+        let secret = |key: &str, given: Option<SecretString>, file: Option<PathBuf>| match (
+            given.map(SecretText::Given),
+            file,
+        ) {
+            (Some(_), Some(_)) => Err(Mistake::at(key, format!("give either {key} or {key}_file, not both"))),
+            (Some(given), None) => given.read().map(|_| Some(given)).map_err(|error| Mistake::at(key, error)),
+            (None, file) => Ok(file.map(|file| SecretText::File(folder.join(file)))),
+        };
+        let mount = |default| {
+            let mount = vault_path("mount", self.mount.as_deref().unwrap_or(default))?;
+            Ok(mount.strip_prefix("auth/").unwrap_or(&mount).to_owned())
+        };
+        let required = |key: &str| Mistake::at(key, "is required for this method");
+        Ok(match self.method {
+            Method::Token => {
+                let of_cli =
+                    variable("HOME").map(|home| PathBuf::from(home).join(".vault-token")).filter(|file| file.exists());
+                let token = match secret("token", self.token, self.token_file)? {
+                    None => secret("token", variable("VAULT_TOKEN").map(SecretString::from), None)?,
+                    given => given,
+                };
+                let missing = "there is no Vault login; set token, token_file or VAULT_TOKEN, or choose another method";
+                Auth::Token(token.or(of_cli.map(SecretText::File)).ok_or_else(|| Mistake::at("token", missing))?)
+            }
+            Method::Approle => Auth::AppRole {
+                mount: mount("approle")?,
+                role_id: secret("role_id", self.role_id, self.role_id_file)?.ok_or_else(|| required("role_id"))?,
+                secret_id: secret("secret_id", self.secret_id, self.secret_id_file)?,
+                wrapped: self.wrapped.unwrap_or(false),
+            },
+            Method::Kubernetes => Auth::Jwt {
+                mount: mount("kubernetes")?,
+                role: Some(self.role.ok_or_else(|| required("role"))?),
+                jwt: SecretText::File(folder.join(self.jwt_file.unwrap_or(KUBERNETES_TOKEN.into()))),
+            },
+            Method::Jwt => Auth::Jwt {
+                mount: mount("jwt")?,
+                role: self.role,
+                jwt: SecretText::File(folder.join(self.jwt_file.ok_or_else(|| required("jwt_file"))?)),
+            },
+            Method::Cert => Auth::Certificate { mount: mount("cert")?, name: self.role },
+        })
+    }
+
+    fn refuse_keys_of_other_methods(&self) -> Result<(), Mistake> {
+        use Method::{Approle, Cert, Jwt, Kubernetes, Token};
+        let keys: [(&str, bool, &[Method]); 10] = [
+            ("token", self.token.is_some(), &[Token]),
+            ("token_file", self.token_file.is_some(), &[Token]),
+            ("role_id", self.role_id.is_some(), &[Approle]),
+            ("role_id_file", self.role_id_file.is_some(), &[Approle]),
+            ("secret_id", self.secret_id.is_some(), &[Approle]),
+            ("secret_id_file", self.secret_id_file.is_some(), &[Approle]),
+            ("wrapped", self.wrapped.is_some(), &[Approle]),
+            ("role", self.role.is_some(), &[Kubernetes, Jwt, Cert]),
+            ("jwt_file", self.jwt_file.is_some(), &[Kubernetes, Jwt]),
+            ("mount", self.mount.is_some(), &[Approle, Kubernetes, Jwt, Cert]),
+        ];
+        match keys.iter().find(|(_, is_given, methods)| *is_given && !methods.contains(&self.method)) {
+            Some((key, ..)) => Err(Mistake::at(key, "does not go with this `method`; remove it, or set the method")),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The places that credentials are read from.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use serde_json::{Map, Value};
+
+use super::{
+    Conninfo, CredentialError,
+    vault::{HeldLease, Vault},
+};
+use crate::text;
+
+#[derive(Clone)]
+pub enum Source {
+    /// The pool's URL holds the credentials.
+    Fixed,
+    /// A file, or a folder with a file for each field.
+    File(PathBuf),
+    Vault {
+        vault: Arc<Vault>,
+        path: String,
+    },
+}
+
+impl Source {
+    /// Reads the source once and lays its answer over the pool's URL.
+    pub async fn read(&self, url: &Conninfo) -> Result<(Conninfo, Option<HeldLease>), CredentialError> {
+        let (secret, lease) = match self {
+            Self::Fixed => (Ok(Conninfo::default()), None),
+            Self::File(path) => {
+                let path = path.clone();
+                let read = tokio::task::spawn_blocking(move || read_file(&path)).await;
+                (read.map_err(io::Error::from).flatten().map_err(file_error)?, None)
+            }
+            Self::Vault { vault, path } => {
+                let secret = vault.read(path).await?;
+                (Conninfo::from_fields(&secret.fields), secret.lease)
+            }
+        };
+        let merged = secret.map(|secret| url.overlaid_with(&secret));
+        match merged.and_then(|merged| merged.require_complete().map(|()| merged)) {
+            Ok(merged) => Ok((merged, lease)),
+            Err(error) => {
+                if let Some(lease) = lease {
+                    lease.revoke().await;
+                }
+                Err(CredentialError::Unavailable(format!("{self} does not hold usable credentials: {error}")))
+            }
+        }
+    }
+}
+
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Fixed => f.write_str("the pool's url"),
+            Self::File(path) => write!(f, "the file {}", path.display()),
+            Self::Vault { path, .. } => write!(f, "the Vault secret {path}"),
+        }
+    }
+}
+
+fn read_file(path: &Path) -> io::Result<Result<Conninfo, super::conninfo::ConninfoError>> {
+    if !path.is_dir() {
+        return Ok(Conninfo::parse(&text::read(path)?));
+    }
+    // Kubernetes updates a mounted Secret by swapping `..data`. Following it once keeps one version's fields together.
+    let folder = path.join("..data").canonicalize().unwrap_or_else(|_| path.to_owned());
+    let mut fields = Map::new();
+    for entry in folder.read_dir().map_err(io::Error::other)? {
+        let file = entry?.path();
+        if let Some(name) = file.file_name().and_then(|name| name.to_str()).filter(|name| Conninfo::is_field(name)) {
+            // A field that vanishes was swapped away, which is not the secret's deletion.
+            fields.insert(name.to_owned(), Value::String(text::read(&file).map_err(io::Error::other)?));
+        }
+    }
+    Ok(Conninfo::from_fields(&fields))
+}
+
+fn file_error(error: io::Error) -> CredentialError {
+    match error.kind() {
+        io::ErrorKind::NotFound => CredentialError::Withdrawn(error.to_string()),
+        _ => CredentialError::Unavailable(error.to_string()),
+    }
+}

@@ -1,0 +1,66 @@
+//! How to reach Vault and log in to it.
+
+use std::{io, path::PathBuf, time::Duration};
+
+use secrecy::{ExposeSecret, SecretString};
+use url::Url;
+
+use crate::{net::tls::Verify, text};
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub address: Url,
+    pub namespace: Option<String>,
+    pub timeout: Duration,
+    pub verify: Verify,
+    /// A client certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    pub proxy: Option<Url>,
+    pub follow_redirects: bool,
+    pub auth: Auth,
+}
+
+#[derive(Debug, Clone)]
+pub enum Auth {
+    Token(SecretText),
+    AppRole {
+        mount: String,
+        role_id: SecretText,
+        secret_id: Option<SecretText>,
+        wrapped: bool,
+    },
+    /// Kubernetes logins take the same request.
+    Jwt {
+        mount: String,
+        role: Option<String>,
+        jwt: SecretText,
+    },
+    Certificate {
+        mount: String,
+        name: Option<String>,
+    },
+}
+
+/// A secret given outright, or in a file that is read at each use.
+#[derive(Debug, Clone)]
+pub enum SecretText {
+    Given(SecretString),
+    File(PathBuf),
+}
+
+impl SecretText {
+    pub fn read(&self) -> io::Result<SecretString> {
+        let text = match self {
+            Self::Given(secret) => secret.expose_secret().trim().to_owned(),
+            Self::File(path) => text::read(path)?.trim().to_owned(),
+        };
+        // Such text goes into an HTTP header, where vaultrs panics on anything else.
+        match self {
+            _ if !text.is_empty() && text.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) => {
+                Ok(text.into())
+            }
+            Self::Given(_) => Err(io::Error::other("a Vault credential is empty, or not one line of ASCII")),
+            Self::File(path) => Err(io::Error::other(format!("{} is empty, or not one line of ASCII", path.display()))),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! A PostgreSQL connection pooler whose backend credentials come from Vault.
+//!
+//! To run one inside another program, load a [`Config`] and hand it to [`Pooler::bind`].
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod admin;
+mod app;
+pub mod cli;
+mod clock;
+mod config;
+mod credentials;
+mod net;
+mod pool;
+mod postgres;
+mod telemetry;
+mod text;
+
+pub use app::Pooler;
+pub use config::{Config, ConfigError, Overrides};
+pub use net::Endpoint;

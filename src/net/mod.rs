@@ -1,0 +1,8 @@
+//! Sockets and TLS, for both legs and for Vault.
+
+mod listener;
+mod stream;
+pub mod tls;
+
+pub use listener::{ListenAddress, Listener, Peer};
+pub use stream::{Endpoint, Stream};

@@ -1,0 +1,47 @@
+//! How anyone gets a client task's attention, without a channel or a timer on its path.
+
+use std::{
+    sync::atomic::{AtomicU8, Ordering},
+    task::Waker,
+};
+
+use atomic_waker::AtomicWaker;
+
+bitflags::bitflags! {
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub struct Ring: u8 {
+        /// The pool has something to say about the loan: see [`Loan::standing`](super::Loan::standing).
+        const LOAN = 1;
+        const AUDIT = 1 << 1;
+        const CANCEL = 1 << 2;
+        /// The process is stopping: leave between transactions.
+        const DRAIN = 1 << 3;
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Doorbell {
+    rings: AtomicU8,
+    waker: AtomicWaker,
+}
+
+impl Doorbell {
+    pub fn ring(&self, ring: Ring) {
+        self.rings.fetch_or(ring.bits(), Ordering::AcqRel);
+        self.waker.wake();
+    }
+
+    /// Wakes the task, with nothing to tell it.
+    pub fn knock(&self) {
+        self.waker.wake();
+    }
+
+    /// Takes the rings among `wanted`, and has `waker` woken by the next.
+    pub fn answer(&self, wanted: Ring, waker: &Waker) -> Ring {
+        self.waker.register(waker);
+        if self.rings.load(Ordering::Acquire) & wanted.bits() == 0 {
+            return Ring::empty();
+        }
+        Ring::from_bits_truncate(self.rings.fetch_and(!wanted.bits(), Ordering::AcqRel)) & wanted
+    }
+}

@@ -1,0 +1,381 @@
+//! Who has which connection, who waits, and what to open or close. Pure: no I/O and no clock.
+
+mod slot;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+pub use slot::{CloseReason, Phase, Slot};
+use slotmap::{SlotMap, new_key_type};
+
+use crate::{
+    clock::{Backoff, before},
+    credentials::Term,
+};
+
+const MOST_CONNECTING: usize = 4;
+const CONNECT_RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
+/// Waiters sit out a shorter outage. After it, each failed connect tells them the cause.
+const OUTAGE_PATIENCE: Duration = Duration::from_secs(3);
+/// Lifetimes are cut by up to this share, so that connections opened together do not close together.
+const LIFETIME_JITTER: f64 = 0.2;
+
+new_key_type! {
+    pub struct SlotId;
+    pub struct WaiterId;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Limits {
+    pub min_size: usize,
+    pub max_size: usize,
+    pub max_waiters: usize,
+    /// `None` is all but one of the pool, and at least one.
+    pub max_pinned: Option<usize>,
+    pub acquire_timeout: Duration,
+    pub idle_timeout: Option<Duration>,
+    pub max_lifetime: Option<Duration>,
+    /// A connection that has been idle for longer is checked before it is lent.
+    pub check_after: Duration,
+    /// How often idle connections are checked in the background.
+    pub validation_interval: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Denial {
+    QueueFull,
+    TimedOut,
+    /// Nothing is open, and nothing can be opened.
+    Unreachable,
+    Stopping,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Chore {
+    Check,
+    Reset,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Connect(SlotId),
+    Lend {
+        slot: SlotId,
+        waiter: WaiterId,
+        waited: Duration,
+    },
+    Deny {
+        waiter: WaiterId,
+        denial: Denial,
+        waited: Duration,
+    },
+    Tend(SlotId, Chore),
+    Close(SlotId, CloseReason),
+    /// Ask the borrower to give the connection back between transactions.
+    Recall(SlotId),
+    /// Make the borrower give it up now.
+    Evict(SlotId, CloseReason),
+    /// Ask the borrower to run the audit, since no connection is free for it.
+    AskForAudit(SlotId),
+}
+
+/// The slots and the queue of one pool.
+///
+/// After each `handle_*`, drain [`poll_action`](Self::poll_action). Call [`handle_tick`](Self::handle_tick)
+/// at the time it last returned, and whenever [`wants_tick`](Self::wants_tick) says so. `Connect`, `Tend`
+/// and `Close` must each be answered, and each slot lent must come back. Slots in every phase count
+/// toward `max_size`.
+#[derive(Debug)]
+pub struct Ledger {
+    limits: Limits,
+    slots: SlotMap<SlotId, Slot>,
+    /// How many slots are in each [`Phase`].
+    census: [usize; 5],
+    /// Newest last.
+    idle: Vec<SlotId>,
+    waiters: VecDeque<(WaiterId, Instant)>,
+    actions: VecDeque<Action>,
+    pinned: usize,
+    proofs_wanted: usize,
+    room_made_at: Option<Instant>,
+    audit_at: Option<Instant>,
+    audit_asked_at: Option<Instant>,
+    connect_retry: Backoff,
+    failing_since: Option<Instant>,
+    planned_tick: Option<Instant>,
+    wants_tick: bool,
+    stopping: bool,
+    rng: fastrand::Rng,
+}
+
+impl Ledger {
+    pub fn new(limits: Limits, rng: fastrand::Rng) -> Self {
+        Self {
+            limits,
+            slots: SlotMap::with_key(),
+            census: [0; 5],
+            idle: Vec::new(),
+            waiters: VecDeque::new(),
+            actions: VecDeque::new(),
+            pinned: 0,
+            proofs_wanted: 0,
+            room_made_at: None,
+            audit_at: None,
+            audit_asked_at: None,
+            connect_retry: CONNECT_RETRY,
+            failing_since: None,
+            planned_tick: None,
+            wants_tick: false,
+            stopping: false,
+            rng,
+        }
+    }
+
+    /// Answered by exactly one `Lend` or `Deny`, at once if a trusted connection is idle.
+    pub fn handle_borrow(&mut self, waiter: WaiterId, now: Instant) {
+        // Those for whom a connection can still be opened or checked are not really queueing.
+        let unlent = self.limits.max_size.saturating_sub(self.count(Phase::Lent));
+        if self.stopping || self.waiters.len() >= self.limits.max_waiters + unlent {
+            let denial = if self.stopping { Denial::Stopping } else { Denial::QueueFull };
+            return self.actions.push_back(Action::Deny { waiter, denial, waited: Duration::ZERO });
+        }
+        self.waiters.push_back((waiter, now));
+        self.serve(now);
+    }
+
+    /// Puts a waiter first, because it is only swapping the connection that it had.
+    pub fn handle_borrow_again(&mut self, waiter: WaiterId, waited: Duration, now: Instant) {
+        self.waiters.push_front((waiter, before(now, waited)));
+        self.wants_tick = true;
+        self.serve(now);
+    }
+
+    pub fn handle_gave_up(&mut self, waiter: WaiterId) {
+        if let Some(place) = self.waiters.iter().position(|(queued, _)| *queued == waiter) {
+            self.waiters.remove(place);
+        }
+    }
+
+    /// Takes back a connection and decides who gets it next.
+    ///
+    /// One that is past its lifetime is closed even if clients are waiting: lending it again
+    /// could carry a transaction beyond the end of its lease.
+    pub fn handle_release(&mut self, id: SlotId, needs_reset: bool, now: Instant) {
+        self.handle_unpin(id);
+        let slot = &mut self.slots[id];
+        (slot.used_at, slot.verified_at) = (now, now);
+        match slot.due_for_retirement(now) {
+            Some(reason) => self.close(id, reason),
+            None if needs_reset => self.tend(id, Chore::Reset),
+            None if self.claim_audit(now) => self.tend(id, Chore::Check),
+            None => self.park(id),
+        }
+        self.serve(now);
+    }
+
+    /// Closes a connection that is idle, lent or being tended.
+    pub fn handle_discard(&mut self, id: SlotId, reason: CloseReason, now: Instant) {
+        self.handle_unpin(id);
+        let slot = &self.slots[id];
+        self.close(id, slot.must_go(now).filter(|_| slot.is_evicted).unwrap_or(reason));
+        self.serve(now);
+    }
+
+    pub fn handle_opened(&mut self, id: SlotId, term: Term, now: Instant) {
+        self.connect_retry.reset();
+        self.failing_since = None;
+        let jitter = 1.0 - LIFETIME_JITTER * self.rng.f64();
+        let lifetime_ends_at = self.limits.max_lifetime.map(|lifetime| now + lifetime.mul_f64(jitter));
+        self.slots[id] = Slot { lifetime_ends_at, ..Slot::new(now) };
+        self.handle_term(id, term, now);
+        self.handle_tended(id, now);
+    }
+
+    pub fn handle_open_failed(&mut self, id: SlotId, now: Instant) {
+        let began = self.slots[id].opened_at;
+        self.connect_retry.fail(began, &mut self.rng);
+        let since = *self.failing_since.get_or_insert(began);
+        if self.open() == 0 && since + OUTAGE_PATIENCE <= now {
+            self.deny_all(Denial::Unreachable, now);
+        }
+        self.handle_closed(id, now);
+    }
+
+    pub fn handle_tended(&mut self, id: SlotId, now: Instant) {
+        self.slots[id].verified_at = now;
+        match self.slots[id].due_for_retirement(now) {
+            Some(reason) => self.close(id, reason),
+            None if !self.waiters.is_empty() => self.lend(id, now),
+            None => {
+                // Idle order is by last use, so that a check does not keep a spare connection alive.
+                self.enter(id, Phase::Idle);
+                let used_at = self.slots[id].used_at;
+                let place = self.idle.partition_point(|other| self.slots[*other].used_at <= used_at);
+                self.idle.insert(place, id);
+            }
+        }
+        self.wants_tick = true;
+        self.serve(now);
+    }
+
+    /// The server has closed its end, or the connection was never opened.
+    pub fn handle_closed(&mut self, id: SlotId, now: Instant) {
+        if let Some(slot) = self.slots.remove(id) {
+            self.census[slot.phase as usize] -= 1;
+        }
+        self.wants_tick = true;
+        self.serve(now);
+    }
+
+    pub fn handle_term(&mut self, id: SlotId, term: Term, now: Instant) {
+        self.slots[id].set_term(term, now, &mut self.rng);
+    }
+
+    /// Returns false if too many connections are pinned already.
+    pub fn handle_pin(&mut self, id: SlotId, reason: &'static str) -> bool {
+        let is_new = self.slots[id].pin.is_none();
+        if is_new && self.pinned >= self.max_pinned() {
+            return false;
+        }
+        self.pinned += usize::from(is_new);
+        self.slots[id].pin = Some(reason);
+        true
+    }
+
+    pub fn handle_unpin(&mut self, id: SlotId) {
+        self.pinned -= usize::from(self.slots[id].pin.take().is_some());
+    }
+
+    pub fn handle_resize(&mut self, max_size: usize) {
+        self.wants_tick |= self.limits.max_size != max_size;
+        self.limits.max_size = max_size;
+    }
+
+    pub fn handle_stop(&mut self) {
+        self.stopping = true;
+        self.wants_tick = true;
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// Whether something is due before the planned tick. Under steady load it stays false.
+    pub fn wants_tick(&mut self) -> bool {
+        std::mem::take(&mut self.wants_tick)
+    }
+
+    /// Hands idle connections to waiters, newest to oldest, and opens more if that is not enough.
+    fn serve(&mut self, now: Instant) {
+        while !self.waiters.is_empty()
+            && let Some(&id) = self.idle.last()
+        {
+            let slot = &self.slots[id];
+            match slot.due_for_retirement(now) {
+                Some(reason) => self.close(id, reason),
+                None if now <= slot.verified_at + self.limits.check_after => self.lend(id, now),
+                None if self.count(Phase::Tending) < self.waiters.len() => self.tend(id, Chore::Check),
+                None => break,
+            }
+        }
+        while self.wants_connection(now) && self.may_connect(now) {
+            let id = self.slots.insert(Slot::new(now));
+            self.census[Phase::Connecting as usize] += 1;
+            self.actions.push_back(Action::Connect(id));
+        }
+        if let Some((_, since)) = self.waiters.front() {
+            self.wants_tick |= self.planned_tick.is_none_or(|at| *since + self.limits.acquire_timeout < at);
+        }
+    }
+
+    fn wants_connection(&self, now: Instant) -> bool {
+        let connecting = self.count(Phase::Connecting);
+        connecting + self.count(Phase::Tending) < self.waiters.len()
+            || connecting + self.open() < self.limits.min_size
+            || connecting < self.proofs_wanted
+            || connecting == 0 && self.is_audit_starved(now)
+    }
+
+    fn may_connect(&self, now: Instant) -> bool {
+        let at_once = if self.failing_since.is_some() { 1 } else { MOST_CONNECTING };
+        !self.stopping
+            && self.slots.len() < self.limits.max_size
+            && self.count(Phase::Connecting) < at_once
+            && self.connect_retry.allows(now)
+    }
+
+    fn lend(&mut self, id: SlotId, now: Instant) {
+        let Some((waiter, since)) = self.waiters.pop_front() else { return };
+        self.enter(id, Phase::Lent);
+        self.slots[id].used_at = now;
+        self.actions.push_back(Action::Lend { slot: id, waiter, waited: now.saturating_duration_since(since) });
+    }
+
+    fn deny_all(&mut self, denial: Denial, now: Instant) {
+        let denied = self.waiters.drain(..);
+        self.actions.extend(denied.map(|(waiter, since)| Action::Deny { waiter, denial, waited: now - since }));
+    }
+
+    fn park(&mut self, id: SlotId) {
+        self.enter(id, Phase::Idle);
+        self.idle.push(id);
+    }
+
+    fn tend(&mut self, id: SlotId, chore: Chore) {
+        self.enter(id, Phase::Tending);
+        self.actions.push_back(Action::Tend(id, chore));
+    }
+
+    fn close(&mut self, id: SlotId, reason: CloseReason) {
+        self.enter(id, Phase::Closing);
+        self.actions.push_back(Action::Close(id, reason));
+    }
+
+    fn enter(&mut self, id: SlotId, phase: Phase) {
+        let left = std::mem::replace(&mut self.slots[id].phase, phase);
+        self.census[left as usize] -= 1;
+        self.census[phase as usize] += 1;
+        if left == Phase::Idle
+            && let Some(place) = self.idle.iter().rposition(|idle| *idle == id)
+        {
+            self.idle.remove(place);
+        }
+    }
+
+    pub fn count(&self, phase: Phase) -> usize {
+        self.census[phase as usize]
+    }
+
+    pub fn open(&self) -> usize {
+        self.count(Phase::Idle) + self.count(Phase::Tending) + self.count(Phase::Lent)
+    }
+
+    pub fn slots(&self) -> &SlotMap<SlotId, Slot> {
+        &self.slots
+    }
+
+    pub fn idle(&self) -> &[SlotId] {
+        &self.idle
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiters.len()
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub fn max_pinned(&self) -> usize {
+        self.limits.max_pinned.unwrap_or(self.limits.max_size.saturating_sub(1).max(1))
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.stopping && self.slots.is_empty()
+    }
+}

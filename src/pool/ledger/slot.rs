@@ -1,0 +1,122 @@
+//! One place in the pool, and the reasons why its connection may have to go.
+
+use std::time::Instant;
+
+use crate::{
+    clock::earlier,
+    credentials::{Ending, Term},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CloseReason {
+    Idle,
+    Lifetime,
+    Credentials(Ending),
+    /// It failed a check, or its socket showed an error or EOF.
+    Broken,
+    /// Its borrower left in the middle of something.
+    Abandoned,
+    /// It holds state that no reset removes.
+    Tainted,
+    Resized,
+    Shutdown,
+}
+
+impl CloseReason {
+    pub const LABELS: &[&str] = &[
+        "idle",
+        "lifetime",
+        "rotated",
+        "expired",
+        "revoked",
+        "withdrawn",
+        "broken",
+        "abandoned",
+        "tainted",
+        "resized",
+        "shutdown",
+    ];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Idle => "idle",
+            Self::Lifetime => "lifetime",
+            Self::Credentials(Ending::Rotated) => "rotated",
+            Self::Credentials(Ending::Expired) => "expired",
+            Self::Credentials(Ending::Revoked) => "revoked",
+            Self::Credentials(Ending::Withdrawn) => "withdrawn",
+            Self::Broken => "broken",
+            Self::Abandoned => "abandoned",
+            Self::Tainted => "tainted",
+            Self::Resized => "resized",
+            Self::Shutdown => "shutdown",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Connecting,
+    Idle,
+    /// Being checked or reset by the pool itself.
+    Tending,
+    Lent,
+    Closing,
+}
+
+#[derive(Debug)]
+pub struct Slot {
+    pub phase: Phase,
+    pub opened_at: Instant,
+    /// When it was last lent, or else last returned.
+    pub used_at: Instant,
+    pub verified_at: Instant,
+    pub lifetime_ends_at: Option<Instant>,
+    pub term: Term,
+    /// A random moment up to the term's `retire_by`, so that a rotation moves connections one by one.
+    pub retires_at: Option<Instant>,
+    pub doom: Option<CloseReason>,
+    pub pin: Option<&'static str>,
+    pub is_recalled: bool,
+    pub is_evicted: bool,
+}
+
+impl Slot {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            phase: Phase::Connecting,
+            opened_at: now,
+            used_at: now,
+            verified_at: now,
+            lifetime_ends_at: None,
+            term: Term::OPEN_ENDED,
+            retires_at: None,
+            doom: None,
+            pin: None,
+            is_recalled: false,
+            is_evicted: false,
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.phase, Phase::Idle | Phase::Tending | Phase::Lent)
+    }
+
+    pub fn set_term(&mut self, term: Term, now: Instant, rng: &mut fastrand::Rng) {
+        if term.retire_by != self.term.retire_by {
+            let drawn = term.retire_by.map(|by| now + by.saturating_duration_since(now).mul_f64(rng.f64()));
+            self.retires_at = earlier(self.retires_at, drawn);
+        }
+        self.term = term;
+    }
+
+    /// Why it must go even if a session holds it. Age alone is no such reason.
+    pub fn must_go(&self, now: Instant) -> Option<CloseReason> {
+        let is_over = earlier(self.retires_at, self.term.ends_at).is_some_and(|at| at <= now);
+        is_over.then_some(CloseReason::Credentials(self.term.ending)).or(self.doom)
+    }
+
+    pub fn due_for_retirement(&self, now: Instant) -> Option<CloseReason> {
+        self.must_go(now).or(self.lifetime_ends_at.filter(|at| *at <= now).map(|_| CloseReason::Lifetime))
+    }
+}

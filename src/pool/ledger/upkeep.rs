@@ -1,0 +1,149 @@
+//! Everything that falls due with time: timeouts, reaping, rotation and audits.
+
+use std::time::{Duration, Instant};
+
+use super::{Action, Chore, CloseReason, Denial, Ledger, Phase, Slot, SlotId};
+use crate::{
+    clock::{earlier, next_after},
+    credentials::Ending,
+};
+
+/// How long a connection marked to make room may take to come back before another is marked.
+const ROOM_PATIENCE: Duration = Duration::from_millis(250);
+/// How long an audit waits for a free connection before borrowers are asked. After twice this, one is opened.
+const AUDIT_PATIENCE: Duration = Duration::from_millis(400);
+
+impl Ledger {
+    /// Does what is due, and returns when to tick next. `proofs_wanted` credentials await a first login.
+    pub fn handle_tick(&mut self, proofs_wanted: usize, now: Instant) -> Option<Instant> {
+        self.proofs_wanted = proofs_wanted;
+        self.expire_waiters(now);
+        self.shed_surplus();
+        self.make_room_for_proofs(now);
+        let ids: Vec<_> = self.slots.keys().collect();
+        for id in ids {
+            self.review(id, now);
+        }
+        self.audit(now);
+        self.serve(now);
+        // Whoever connects next takes the credential, so the count is spent until the next tick.
+        self.proofs_wanted = 0;
+        self.wants_tick = false;
+        self.planned_tick = self.next_deadline(proofs_wanted > 0, now);
+        self.planned_tick
+    }
+
+    fn expire_waiters(&mut self, now: Instant) {
+        if self.stopping {
+            return self.deny_all(Denial::Stopping, now);
+        }
+        let denial = if self.open() == 0 { Denial::Unreachable } else { Denial::TimedOut };
+        let (actions, timeout) = (&mut self.actions, self.limits.acquire_timeout);
+        self.waiters.retain(|&(waiter, since)| {
+            let is_due = since + timeout <= now;
+            actions.extend(is_due.then(|| Action::Deny { waiter, denial, waited: now - since }));
+            !is_due
+        });
+    }
+
+    fn shed_surplus(&mut self) {
+        let staying = self.slots.values().filter(|slot| slot.is_open() && slot.doom.is_none()).count();
+        for _ in self.limits.max_size..staying {
+            self.doom_one(CloseReason::Resized, |_| true);
+        }
+    }
+
+    /// A full pool has no slot in which to try new credentials, so one of the old connections goes.
+    fn make_room_for_proofs(&mut self, now: Instant) {
+        let coming = self.count(Phase::Connecting) + self.count(Phase::Closing);
+        let is_full = self.slots.len() >= self.limits.max_size;
+        if is_full && coming < self.proofs_wanted && self.room_made_at.is_none_or(|at| at + ROOM_PATIENCE <= now) {
+            self.room_made_at = Some(now);
+            self.doom_one(CloseReason::Credentials(Ending::Rotated), |slot| slot.term.replaceable);
+        }
+    }
+
+    /// Picks the one likeliest to be free soonest.
+    fn doom_one(&mut self, reason: CloseReason, may_go: impl Fn(&Slot) -> bool) {
+        let candidates = self.slots.values_mut().filter(|slot| slot.is_open() && slot.doom.is_none() && may_go(slot));
+        let soonest =
+            |slot: &&mut Slot| (slot.phase != Phase::Idle, slot.pin.is_some(), std::cmp::Reverse(slot.used_at));
+        if let Some(slot) = candidates.min_by_key(soonest) {
+            slot.doom = Some(reason);
+        }
+    }
+
+    fn review(&mut self, id: SlotId, now: Instant) {
+        let is_spare = self.open() > self.limits.min_size;
+        let slot = &mut self.slots[id];
+        if self.stopping {
+            slot.doom = Some(CloseReason::Shutdown);
+        }
+        let has_idled_out = self.limits.idle_timeout.is_some_and(|timeout| slot.used_at + timeout <= now);
+        let is_over = self.stopping || slot.term.ends_at.is_some_and(|at| at <= now);
+        match (slot.phase, slot.must_go(now)) {
+            (Phase::Idle, _) => match slot.due_for_retirement(now) {
+                Some(reason) => self.close(id, reason),
+                None if is_spare && has_idled_out => self.close(id, CloseReason::Idle),
+                None if slot.verified_at + self.limits.validation_interval <= now => self.tend(id, Chore::Check),
+                None => {}
+            },
+            (Phase::Lent, Some(reason)) if is_over && !slot.is_evicted => {
+                slot.is_evicted = true;
+                self.actions.push_back(Action::Evict(id, reason));
+            }
+            (Phase::Lent, Some(_)) if !slot.is_recalled => {
+                slot.is_recalled = true;
+                self.actions.push_back(Action::Recall(id));
+            }
+            _ => {}
+        }
+    }
+
+    /// PostgreSQL keeps serving a role that was dropped, so some connection has to ask after the login roles.
+    fn audit(&mut self, now: Instant) {
+        let Some(every) = self.audit_interval() else { return self.audit_at = None };
+        let due_at = *self.audit_at.get_or_insert(now + every);
+        if let Some(&oldest) = self.idle.first() {
+            if self.claim_audit(now) {
+                self.tend(oldest, Chore::Check);
+            }
+        } else if due_at.max(self.audit_asked_at.unwrap_or(due_at)) + AUDIT_PATIENCE <= now {
+            self.audit_asked_at = Some(now);
+            let lent = self.slots.iter().filter(|(_, slot)| slot.phase == Phase::Lent);
+            self.actions.extend(lent.map(|(id, _)| Action::AskForAudit(id)));
+        }
+    }
+
+    fn audit_interval(&self) -> Option<Duration> {
+        self.slots.values().filter(|slot| slot.is_open()).filter_map(|slot| slot.term.audit_every).min()
+    }
+
+    /// Whether an audit is due. The caller that is told so must run it.
+    pub fn claim_audit(&mut self, now: Instant) -> bool {
+        let is_due = self.audit_at.is_some_and(|at| at <= now);
+        if is_due {
+            self.audit_at = self.audit_interval().map(|every| now + every);
+        }
+        is_due
+    }
+
+    pub(super) fn is_audit_starved(&self, now: Instant) -> bool {
+        self.idle.is_empty() && self.audit_at.is_some_and(|at| at + AUDIT_PATIENCE * 2 <= now)
+    }
+
+    fn next_deadline(&self, awaits_proof: bool, now: Instant) -> Option<Instant> {
+        let of_slots = self.slots.values().filter(|slot| slot.is_open()).flat_map(|slot| {
+            // One that is out may come back at any moment, and that must not need a tick.
+            let (used_at, verified_at) =
+                if slot.phase == Phase::Idle { (slot.used_at, slot.verified_at) } else { (now, now) };
+            let idles_out_at = self.limits.idle_timeout.map(|timeout| used_at + timeout);
+            let checked_at = Some(verified_at + self.limits.validation_interval);
+            [slot.retires_at, slot.term.ends_at, slot.lifetime_ends_at, idles_out_at, checked_at]
+        });
+        let oldest_waiter = self.waiters.iter().map(|(_, since)| *since + self.limits.acquire_timeout).min();
+        let audit = self.audit_at.map(|at| if at > now { at } else { now + AUDIT_PATIENCE });
+        let room = self.room_made_at.filter(|_| awaits_proof).map(|at| at + ROOM_PATIENCE);
+        earlier(next_after(now, of_slots), next_after(now, [oldest_waiter, audit, room, self.connect_retry.retry_at()]))
+    }
+}

@@ -1,0 +1,149 @@
+//! Logging in to PostgreSQL: SCRAM-SHA-256 with or without channel binding, MD5, or a plain password.
+
+use std::io;
+
+use postgres_protocol::authentication::{
+    md5_hash,
+    sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256},
+};
+use secrecy::ExposeSecret;
+
+use crate::{
+    credentials::Conninfo,
+    net::{Stream, tls},
+    pool::ConnectError,
+    postgres::{
+        link::Link,
+        state::Parameters,
+        wire::{Complaint, Fields, Violation, write},
+    },
+};
+
+const PROTOCOL_3_0: u32 = 3 << 16;
+const LARGEST_REPLY: usize = 64 * 1024;
+
+pub struct Login {
+    pub parameters: Parameters,
+    pub key: Vec<u8>,
+}
+
+impl From<io::Error> for ConnectError {
+    fn from(error: io::Error) -> Self {
+        Self { is_refusal: false, text: error.to_string() }
+    }
+}
+
+impl From<Violation> for ConnectError {
+    fn from(violation: Violation) -> Self {
+        io::Error::other(violation).into()
+    }
+}
+
+pub fn startup_packet<'a>(parameters: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Vec<u8> {
+    let pairs: Vec<u8> = parameters.flat_map(|(name, value)| [name, b"\0", value, b"\0"].concat()).collect();
+    [&(pairs.len() as u32 + 9).to_be_bytes(), &PROTOCOL_3_0.to_be_bytes(), &pairs[..], b"\0"].concat()
+}
+
+pub async fn log_in(link: &mut Link, conninfo: &Conninfo, packet: &[u8]) -> Result<Login, ConnectError> {
+    link.outbox.extend_from_slice(packet);
+    authenticate(link, conninfo).await?;
+    let mut login = Login { parameters: Parameters::default(), key: Vec::new() };
+    loop {
+        match receive(link).await? {
+            (b'S', body) => {
+                let mut fields = Fields(&body);
+                login.parameters.set(fields.text()?, fields.text()?)?;
+            }
+            (b'K', key) => login.key = key,
+            (b'Z', _) => return Ok(login),
+            _ => return Err(Violation("the server sent an unexpected message during login").into()),
+        }
+    }
+}
+
+async fn receive(link: &mut Link) -> Result<(u8, Vec<u8>), ConnectError> {
+    loop {
+        match link.receive(LARGEST_REPLY).await? {
+            (b'N', _) => {}
+            (b'E', body) => {
+                let complaint = Complaint::from_server(&body);
+                // The last three are what a role that was dropped, or has lost its membership, gets for `role`.
+                let is_refusal =
+                    complaint.code.starts_with("28") || ["42501", "42704", "22023"].contains(&&*complaint.code);
+                return Err(ConnectError { is_refusal, text: complaint.to_string() });
+            }
+            other => return Ok(other),
+        }
+    }
+}
+
+/// The code and data of an Authentication message.
+async fn challenge(link: &mut Link) -> Result<(i32, Vec<u8>), ConnectError> {
+    let (b'R', body) = receive(link).await? else { return Err(Violation("this is not a PostgreSQL server").into()) };
+    let mut fields = Fields(&body);
+    Ok((fields.int()?, fields.0.to_vec()))
+}
+
+async fn expect(link: &mut Link, wanted: i32) -> Result<Vec<u8>, ConnectError> {
+    match challenge(link).await? {
+        (code, data) if code == wanted => Ok(data),
+        _ => Err(Violation("the server broke off the authentication exchange").into()),
+    }
+}
+
+async fn authenticate(link: &mut Link, conninfo: &Conninfo) -> Result<(), ConnectError> {
+    let (code, data) = challenge(link).await?;
+    let binding = conninfo.get("channel_binding").unwrap_or("prefer");
+    let password = conninfo.password().map(|password| password.expose_secret().as_bytes());
+    let reply = match (code, password) {
+        (10, Some(password)) => return scram(link, password, &data, binding).await,
+        (0 | 3 | 5, _) if binding == "require" => return Err(unbound()),
+        (0, _) => return Ok(()),
+        (3, Some(password)) => password.to_vec(),
+        (5, Some(password)) => {
+            let salt = data.try_into().map_err(|_| Violation("the server sent a malformed MD5 salt"))?;
+            // The server has cut the name, and salted the stored hash with what was left.
+            let user = conninfo.user().unwrap_or_default().as_bytes();
+            md5_hash(&user[..user.len().min(crate::postgres::wire::LONGEST_NAME)], password, salt).into_bytes()
+        }
+        (3 | 5 | 10, None) => {
+            return Err(ConnectError {
+                is_refusal: true,
+                text: "it wants a password, and the credentials have none".into(),
+            });
+        }
+        _ => return Err(io::Error::other("it wants GSSAPI, SSPI or another method that is not supported").into()),
+    };
+    write::message(&mut link.outbox, b'p', &[&reply, b"\0"]);
+    expect(link, 0).await.map(drop)
+}
+
+fn unbound() -> ConnectError {
+    io::Error::other("channel_binding=require needs TLS and SCRAM-SHA-256-PLUS, which the server did not offer").into()
+}
+
+async fn scram(link: &mut Link, password: &[u8], mechanisms: &[u8], binding: &str) -> Result<(), ConnectError> {
+    let offers = |mechanism: &str| mechanisms.split(|byte| *byte == 0).any(|offered| offered == mechanism.as_bytes());
+    let end_point = match &link.stream {
+        Stream::Tls(secured) if binding != "disable" => {
+            secured.get_ref().1.peer_certificates().and_then(<[_]>::first).and_then(tls::channel_binding)
+        }
+        _ => None,
+    };
+    let (mechanism, channel) = match end_point {
+        Some(hash) if offers(SCRAM_SHA_256_PLUS) => (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash)),
+        _ if binding == "require" => return Err(unbound()),
+        _ if !offers(SCRAM_SHA_256) => return Err(io::Error::other("it does not offer SCRAM-SHA-256").into()),
+        Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
+        None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
+    };
+    let mut scram = ScramSha256::new(password, channel);
+    let length = (scram.message().len() as u32).to_be_bytes();
+    write::message(&mut link.outbox, b'p', &[mechanism.as_bytes(), b"\0", &length, scram.message()]);
+    let server_first = expect(link, 11).await?;
+    let hashing = tokio::task::spawn_blocking(move || scram.update(&server_first).map(|()| scram));
+    let mut scram = hashing.await.map_err(io::Error::from)??;
+    write::message(&mut link.outbox, b'p', &[scram.message()]);
+    scram.finish(&expect(link, 12).await?)?;
+    expect(link, 0).await.map(drop)
+}

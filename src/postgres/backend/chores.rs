@@ -1,0 +1,168 @@
+//! Our own round trips on a backend on which nothing else is going on.
+
+use std::{fmt, io, sync::Arc, time::Duration};
+
+use tokio::time::timeout;
+
+use super::Backend;
+use crate::postgres::{
+    state::Settings,
+    wire::{Complaint, Fields, LARGEST_INSPECTED, Script, Violation, sqlstate, write},
+};
+
+const CHORE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A waiter may depend on a check, and a healthy server answers one at once.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
+/// A client's short `statement_timeout`, or its late cancel, can hit a chore. It rarely does twice.
+const ATTEMPTS: usize = 20;
+const MOST_ROWS: usize = 16 * 1024;
+pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+
+/// The first column of each row.
+pub type Rows = Vec<Option<Vec<u8>>>;
+
+#[derive(Debug)]
+pub enum Failure {
+    /// The body of the server's error, and how many rows came before it. The backend is still sound.
+    Sql(Vec<u8>, usize),
+    Broken(io::Error),
+}
+
+impl Failure {
+    pub fn complaint(&self) -> Complaint {
+        match self {
+            Self::Sql(body, _) => Complaint::from_server(body),
+            Self::Broken(error) => {
+                Complaint::new(sqlstate::CONNECTION_FAILURE, format!("the backend was lost: {error}"))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.complaint().fmt(f)
+    }
+}
+
+impl From<Violation> for Failure {
+    fn from(violation: Violation) -> Self {
+        Self::Broken(io::Error::other(violation))
+    }
+}
+
+impl Backend {
+    /// Runs a script and leaves the backend outside any transaction.
+    pub(super) async fn run(&mut self, build: impl Fn(&mut Script)) -> Result<Rows, Failure> {
+        let attempts = async {
+            let mut attempts_left = ATTEMPTS;
+            loop {
+                let outcome = self.exchange(&build).await;
+                attempts_left -= 1;
+                match &outcome {
+                    Err(failure @ Failure::Sql(..)) => {
+                        self.roll_back().await?;
+                        if attempts_left == 0 || failure.complaint().code != sqlstate::QUERY_CANCELED {
+                            return outcome;
+                        }
+                    }
+                    _ => return outcome,
+                }
+            }
+        };
+        timeout(CHORE_TIMEOUT, attempts).await.map_err(|late| Failure::Broken(late.into()))?
+    }
+
+    async fn roll_back(&mut self) -> Result<(), Failure> {
+        while self.server.is_in_transaction() {
+            if let Err(broken @ Failure::Broken(_)) = self.exchange(&|script| script.run("ROLLBACK")).await {
+                return Err(broken);
+            }
+        }
+        Ok(())
+    }
+
+    async fn exchange(&mut self, build: &impl Fn(&mut Script)) -> Result<Rows, Failure> {
+        let mut script = Script::new(&mut self.link.outbox);
+        self.server.take_garbage().iter().for_each(|name| script.close(name));
+        build(&mut script);
+        script.end();
+        self.link.outbox.extend_from_slice(write::SYNC);
+        // So it stays if this future is dropped half-way.
+        let was_broken = std::mem::replace(&mut self.server.is_broken, true);
+        let (mut rows, mut error) = (Rows::new(), None);
+        loop {
+            let (tag, body) = self.link.receive(LARGEST_INSPECTED).await.map_err(|cause| {
+                let said = error.as_deref().map(Complaint::from_server);
+                Failure::Broken(said.map_or(cause, |said| io::Error::other(said.to_string())))
+            })?;
+            let mut fields = Fields(&body);
+            match tag {
+                b'D' if rows.len() >= MOST_ROWS => return Err(Violation("the server sent too many rows").into()),
+                b'D' => rows.push(fields.count().and_then(|_| fields.value())?.map(<[u8]>::to_vec)),
+                b'S' => Arc::make_mut(&mut self.server.parameters).set(fields.text()?, fields.text()?)?,
+                b'A' => write::message(&mut self.notifications, tag, &[&body]),
+                b'E' => error = Some(body),
+                b'Z' => {
+                    self.server.handle_status(fields.byte()?);
+                    self.server.is_broken = was_broken;
+                    return error.map_or(Ok(()), |body| Err(Failure::Sql(body, rows.len()))).map(|()| rows);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub async fn reset(&mut self) -> Result<(), Failure> {
+        let is_in_transaction = self.server.is_in_transaction();
+        self.run(|script| {
+            if is_in_transaction {
+                script.run("ROLLBACK");
+            }
+            script.run("DISCARD ALL");
+        })
+        .await?;
+        self.server.handle_reset();
+        self.notifications = Vec::new();
+        Ok(())
+    }
+
+    /// Puts `settings` in force, and returns them as the server spells them.
+    pub async fn apply(&mut self, settings: &Arc<Settings>) -> Result<Settings, Failure> {
+        let before = self.server.settings.clone();
+        let spelled = self.run(|script| settings.replay(&before, script)).await?;
+        self.server.settings = settings.clone();
+        let pairs = settings.in_order().zip(spelled);
+        Ok(Settings::new(
+            pairs.map(|((name, given), spelled)| (name.into(), spelled.as_deref().unwrap_or(given).into())).collect(),
+        ))
+    }
+
+    /// The names that `ALTER ROLE ... SET` gives the role that the backend acts as, in this database.
+    pub async fn role_defaults(&mut self) -> Result<Vec<String>, Failure> {
+        const DEFAULTS: &str = "SELECT pg_catalog.convert_to(pg_catalog.split_part(pg_catalog.unnest(s.setconfig), '=', 1), 'UTF8') \
+            FROM pg_catalog.pg_db_role_setting s \
+            JOIN pg_catalog.pg_roles r ON r.oid OPERATOR(pg_catalog.=) s.setrole \
+            LEFT JOIN pg_catalog.pg_database d ON d.oid OPERATOR(pg_catalog.=) s.setdatabase \
+            WHERE r.rolname OPERATOR(pg_catalog.=) CURRENT_USER \
+            AND (d.datname IS NULL OR d.datname OPERATOR(pg_catalog.=) pg_catalog.current_database())";
+        let names = self.run(|script| script.run(DEFAULTS)).await?;
+        Ok(names.into_iter().flatten().map(|name| String::from_utf8_lossy(&name).into_owned()).collect())
+    }
+
+    /// A round trip, which also finds those of `logins` that are no longer roles.
+    pub(super) async fn find_dropped(&mut self, logins: &[String]) -> Result<Vec<String>, Failure> {
+        const IF_DROPPED: &str = "SELECT $1 WHERE pg_catalog.to_regrole(pg_catalog.quote_ident(\
+            pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()))) IS NULL";
+        let check = self.run(|script| {
+            if !logins.is_empty() {
+                script.run(BEGIN);
+                script.prepare(IF_DROPPED, 1);
+                logins.iter().for_each(|login| script.execute(&[login.as_bytes()]));
+                script.run("COMMIT");
+            }
+        });
+        let dropped = timeout(CHECK_TIMEOUT, check).await.map_err(|late| Failure::Broken(late.into()))??;
+        Ok(dropped.into_iter().flatten().map(|login| String::from_utf8_lossy(&login).into_owned()).collect())
+    }
+}

@@ -1,0 +1,193 @@
+//! Asks a backend what its client has really set or holds.
+//!
+//! The client's `search_path` could capture even `=`, so every name and operator is qualified.
+
+use std::sync::Arc;
+
+use super::{
+    Backend, Failure,
+    chores::{BEGIN, Rows},
+};
+use crate::postgres::{
+    sql::{Effects, Flags, Name},
+    state::{SET_CONFIG, Settings},
+    wire::{Script, sqlstate},
+};
+
+/// A client with more, or longer, settings keeps its backend.
+const MOST_SETTINGS: usize = 256;
+const LONGEST_VALUE: usize = 64 * 1024;
+const IDENTITIES: [&[u8]; 2] = [b"role", b"session_authorization"];
+
+const HOLDINGS: [(Flags, &str); 5] = [
+    (Flags::LISTEN, "pg_listening_channels()"),
+    (
+        Flags::LOCK,
+        "pg_locks WHERE locktype OPERATOR(pg_catalog.=) 'advisory' AND pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid()",
+    ),
+    // pg_class would miss temporary types and functions. 2615 is pg_namespace.
+    (
+        Flags::TEMP,
+        "pg_depend WHERE refclassid OPERATOR(pg_catalog.=) '2615' AND refobjid OPERATOR(pg_catalog.=) pg_catalog.pg_my_temp_schema()",
+    ),
+    (Flags::CURSOR, "pg_cursors WHERE is_holdable"),
+    (Flags::PREPARED, "pg_prepared_statements WHERE from_sql OR NOT pg_catalog.starts_with(name, 'leasepool_')"),
+];
+const VALUE: &str = "SELECT pg_catalog.substr(pg_catalog.convert_to(pg_catalog.current_setting(\
+    pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()), true), pg_catalog.getdatabaseencoding()), 1, 65537)";
+/// Ten times as costly as reading one setting, and blind to custom ones.
+const SET_IN_SESSION: &str = "SELECT pg_catalog.convert_to(name, pg_catalog.getdatabaseencoding()) \
+    FROM pg_catalog.pg_settings WHERE source OPERATOR(pg_catalog.=) 'session'";
+
+#[derive(Clone, Copy)]
+pub struct Inquiry<'a> {
+    pub suspected: &'a Effects,
+    /// A statement has failed, so a suspected SET may never have happened.
+    pub has_seen_error: bool,
+    pub startup: &'a Settings,
+    pub recorded: &'a Arc<Settings>,
+}
+
+struct Reading {
+    name: Name,
+    value: Option<Vec<u8>>,
+    default: Option<Vec<u8>>,
+}
+
+impl Backend {
+    /// Returns what pins the backend, and the client's settings. Puts back startup values that were RESET.
+    pub async fn probe(&mut self, inquiry: Inquiry<'_>) -> Result<(Flags, Arc<Settings>), Failure> {
+        let Inquiry { suspected, startup, recorded, has_seen_error } = inquiry;
+        let mut wanted = suspected.clone();
+        if wanted.flags.intersects(Flags::RESETS_ALL | Flags::SETS_ANY) {
+            recorded.values().keys().chain(startup.values().keys()).for_each(|name| wanted.add_setting(name, false));
+        }
+        if wanted.flags.contains(Flags::SETS_ANY) {
+            wanted.add_setting(b"session_authorization", false);
+            self.set_in_session().await?.iter().for_each(|name| wanted.add_setting(name, false));
+        }
+        let (mut pins, readings) = self.read(&mut wanted, &inquiry).await?;
+        pins |= wanted.flags & (Flags::TAINT | Flags::UNREADABLE);
+        if readings.is_empty() {
+            return Ok((pins, recorded.clone()));
+        }
+
+        // A startup setting at the server's default was either RESET, or SET to just that.
+        let may_be_reset = |reading: &Reading| {
+            let differs = |given| Some(given) != reading.value.as_deref();
+            suspected.flags.contains(Flags::RESETS)
+                && reading.value == reading.default
+                && startup.get(&reading.name).is_some_and(differs)
+        };
+        let may_be_set = |name: &Name| suspected.settings.contains(name) || recorded.get(name) != startup.get(name);
+        let is_unclear = readings.iter().any(|reading| may_be_reset(reading) && may_be_set(&reading.name));
+        let explicit = if is_unclear { self.set_in_session().await? } else { Vec::new() };
+
+        let (mut values, mut restored) = (recorded.values().clone(), std::collections::BTreeMap::new());
+        for reading in readings {
+            let is_reset = may_be_reset(&reading) && !explicit.contains(&reading.name);
+            let Reading { name, value, default } = reading;
+            // A custom setting that was ever set reads as empty, where otherwise it would be an error.
+            let is_defined = name.contains(&b'.') && value.as_deref() == Some(b"") && !has_seen_error;
+            let follows_user = *name == *b"role" && values.contains_key(&b"session_authorization"[..]);
+            match (startup.get(&name), value) {
+                (Some(given), _) if is_reset => {
+                    restored.insert(name.clone(), given.into());
+                    values.insert(name, given.into())
+                }
+                (_, Some(value)) if value.len() > LONGEST_VALUE => {
+                    pins |= Flags::UNREADABLE;
+                    None
+                }
+                (given, Some(value))
+                    if given.is_some() || is_defined || follows_user || default.as_ref() != Some(&value) =>
+                {
+                    values.insert(name, value.into())
+                }
+                _ => values.remove(&name),
+            };
+        }
+        self.restore(&Settings::new(restored)).await?;
+        if values.len() > MOST_SETTINGS {
+            return Ok((pins | Flags::UNREADABLE, recorded.clone()));
+        }
+        Ok((pins, if values == *recorded.values() { recorded.clone() } else { Arc::new(Settings::new(values)) }))
+    }
+
+    async fn restore(&mut self, settings: &Settings) -> Result<(), Failure> {
+        if !settings.values().is_empty() {
+            self.run(|script| {
+                script.run(BEGIN);
+                script.prepare(SET_CONFIG, 2);
+                settings.in_order().for_each(|(name, value)| script.execute(&[name, value]));
+                script.run("COMMIT");
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    async fn set_in_session(&mut self) -> Result<Vec<Name>, Failure> {
+        let names = self.run(|script| [BEGIN, SET_IN_SESSION, "COMMIT"].into_iter().for_each(|sql| script.run(sql)));
+        Ok(names.await?.into_iter().flatten().map(|name| name.to_ascii_lowercase().into()).collect())
+    }
+
+    async fn read(&mut self, wanted: &mut Effects, inquiry: &Inquiry<'_>) -> Result<(Flags, Vec<Reading>), Failure> {
+        let holdings: Vec<_> = HOLDINGS.iter().filter(|(flag, _)| wanted.flags.contains(*flag)).collect();
+        let names = &mut wanted.settings;
+        // Whom the client acts as comes first, since it is undone to read the rest.
+        names.sort_by_key(|name| (**name != *IDENTITIES[1], **name != *IDENTITIES[0]));
+        let rows = loop {
+            if holdings.is_empty() && names.is_empty() {
+                return Ok((Flags::empty(), Vec::new()));
+            }
+            let has_identity = IDENTITIES.iter().any(|name| inquiry.recorded.get(name).is_some());
+            match self.run(|script| write_probe(script, &holdings, names, has_identity)).await {
+                // A setting that this user may not even read is one whose SET has failed.
+                Err(failure @ Failure::Sql(_, before))
+                    if inquiry.has_seen_error
+                        && failure.complaint().code == sqlstate::INSUFFICIENT_PRIVILEGE
+                        && (holdings.len()..holdings.len() + names.len()).contains(&before) =>
+                {
+                    names.remove(before - holdings.len());
+                }
+                outcome => break outcome?,
+            }
+        };
+        Ok(interpret(rows, &holdings, std::mem::take(names)))
+    }
+}
+
+/// Defaults are read after a RESET ALL that is then rolled back, which is far cheaper than `pg_settings`.
+fn write_probe(script: &mut Script, holdings: &[&(Flags, &str)], names: &[Name], has_identity: bool) {
+    let read = |script: &mut Script, names: &[Name]| {
+        script.prepare(VALUE, 1);
+        names.iter().for_each(|name| script.execute(&[name]));
+    };
+    script.run(BEGIN);
+    for (_, source) in holdings {
+        script.run(&format!("SELECT EXISTS (SELECT FROM pg_catalog.{source})"));
+    }
+    let (identities, others) = names.split_at(names.iter().take_while(|name| IDENTITIES.contains(&&***name)).count());
+    if !identities.is_empty() || has_identity && !others.is_empty() {
+        read(script, identities);
+        script.run("RESET SESSION AUTHORIZATION");
+        script.run("RESET ROLE");
+    }
+    if !names.is_empty() {
+        read(script, others);
+        script.run("RESET ALL");
+        read(script, names);
+    }
+    script.run("ROLLBACK");
+}
+
+fn interpret(mut rows: Rows, holdings: &[&(Flags, &str)], names: Vec<Name>) -> (Flags, Vec<Reading>) {
+    rows.resize(holdings.len() + 2 * names.len(), None);
+    let defaults = rows.split_off(holdings.len() + names.len());
+    let values = rows.split_off(holdings.len());
+    let found = holdings.iter().zip(rows).filter(|(_, exists)| exists.as_deref() != Some(&[0]));
+    let readings =
+        names.into_iter().zip(values).zip(defaults).map(|((name, value), default)| Reading { name, value, default });
+    (found.map(|((flag, _), _)| *flag).collect(), readings.collect())
+}

@@ -1,0 +1,168 @@
+//! The first packet of a connection. Pure.
+
+use std::collections::BTreeMap;
+
+use crate::postgres::{
+    state::Settings,
+    wire::{Complaint, Fields, LONGEST_NAME, Violation, sqlstate, write},
+};
+
+/// PostgreSQL's own limit.
+pub const LARGEST_PACKET: usize = 10_000;
+const NEWEST_MINOR: u16 = 2;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Opening {
+    Tls,
+    GssEncryption,
+    Cancel { pid: i32, secret: Vec<u8> },
+    Startup(Box<Startup>),
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Startup {
+    pub user: Vec<u8>,
+    pub database: Vec<u8>,
+    pub replication: Option<Vec<u8>>,
+    pub settings: Settings,
+    minor: u16,
+    unknown_extensions: Vec<Vec<u8>>,
+}
+
+impl Opening {
+    /// `packet` is without its length.
+    pub fn parse(packet: &[u8]) -> Result<Self, Complaint> {
+        let mut fields = Fields(packet);
+        match (fields.count()?, fields.count()? as u16) {
+            (1234, 5678) => Ok(Self::Cancel { pid: fields.int()?, secret: fields.0.to_vec() }),
+            (1234, 5679) => Ok(Self::Tls),
+            (1234, 5680) => Ok(Self::GssEncryption),
+            (3, minor) => Startup::parse(minor, fields).map(Box::new).map(Self::Startup),
+            (major, minor) => {
+                let text =
+                    format!("unsupported frontend protocol {major}.{minor}: server supports 3.0 to 3.{NEWEST_MINOR}");
+                Err(Complaint::new(sqlstate::FEATURE_NOT_SUPPORTED, text))
+            }
+        }
+    }
+}
+
+impl Startup {
+    fn parse(minor: u16, mut fields: Fields) -> Result<Self, Complaint> {
+        let mut startup = Self { minor, ..Self::default() };
+        let (mut from_options, mut direct) = (BTreeMap::new(), BTreeMap::new());
+        while let name @ [_, ..] = fields.text()? {
+            let value = fields.text()?;
+            match name {
+                b"user" => startup.user = value[..value.len().min(LONGEST_NAME)].to_vec(),
+                b"database" => startup.database = value[..value.len().min(LONGEST_NAME)].to_vec(),
+                b"options" => from_options = parse_options(value)?,
+                b"replication" => {
+                    let is_off = ["false", "f", "off", "no", "n", "0"]
+                        .iter()
+                        .any(|off| off.as_bytes().eq_ignore_ascii_case(value));
+                    startup.replication = (!is_off).then(|| value.to_vec());
+                }
+                _ if name.starts_with(b"_pq_.") => startup.unknown_extensions.push(name.to_vec()),
+                _ => drop(direct.insert(name.to_ascii_lowercase().into(), value.into())),
+            }
+        }
+        if !fields.0.is_empty() {
+            return Err(Violation("invalid startup packet layout: expected terminator as last byte").into());
+        }
+        if startup.user.is_empty() {
+            return Err(Complaint::new(
+                sqlstate::INVALID_AUTHORIZATION,
+                "no PostgreSQL user name specified in startup packet",
+            ));
+        }
+        if startup.database.is_empty() {
+            startup.database = startup.user.clone();
+        }
+        from_options.append(&mut direct);
+        startup.settings = Settings::new(from_options);
+        Ok(startup)
+    }
+
+    /// Protocol 3.2 allows a key that cannot be guessed.
+    pub fn cancel_secret_length(&self) -> usize {
+        if self.minor >= 2 { 32 } else { 4 }
+    }
+
+    /// Writes NegotiateProtocolVersion, if the client asked for more than we speak.
+    pub fn negotiate(&self, out: &mut Vec<u8>) {
+        if self.minor > NEWEST_MINOR || !self.unknown_extensions.is_empty() {
+            let version = 3 << 16 | u32::from(self.minor.min(NEWEST_MINOR));
+            let names: Vec<u8> = self.unknown_extensions.iter().flat_map(|name| [name, &b"\0"[..]].concat()).collect();
+            write::message(
+                out,
+                b'v',
+                &[&version.to_be_bytes(), &(self.unknown_extensions.len() as u32).to_be_bytes(), &names],
+            );
+        }
+    }
+}
+
+type Values = BTreeMap<Box<[u8]>, Box<[u8]>>;
+
+/// `-c name=value` and `--name=value`, split at spaces that no backslash escapes.
+fn parse_options(options: &[u8]) -> Result<Values, Complaint> {
+    let (mut words, mut is_escaped) = (vec![Vec::new()], false);
+    for &byte in options {
+        match (std::mem::take(&mut is_escaped), byte, words.last_mut()) {
+            (false, b'\\', _) => is_escaped = true,
+            (false, b' ' | b'\t'..=b'\r', _) | (.., None) => words.push(Vec::new()),
+            (.., Some(word)) => word.push(byte),
+        }
+    }
+    let mut words = words.iter().map(Vec::as_slice).filter(|word| !word.is_empty());
+    let mut values = Values::new();
+    while let Some(word) = words.next() {
+        let assignment = match word {
+            b"-c" => words.next(),
+            _ => word.strip_prefix(b"-c").or(word.strip_prefix(b"--")),
+        };
+        let split = assignment.and_then(|assignment| assignment.split_at_checked(memchr::memchr(b'=', assignment)?));
+        let Some((name, [_, value @ ..])) = split else {
+            let word = String::from_utf8_lossy(assignment.unwrap_or(word));
+            let text = format!("invalid startup option \"{word}\": write -c name=value or --name=value");
+            return Err(Complaint::new(sqlstate::SYNTAX_ERROR, text));
+        };
+        let name = name.iter().map(|byte| if *byte == b'-' { b'_' } else { byte.to_ascii_lowercase() });
+        values.insert(name.collect(), value.into());
+    }
+    Ok(values)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(pairs: &[&str]) -> Result<Startup, Complaint> {
+        let packet = [&[0, 3, 0, 0], pairs.join("\0").as_bytes(), b"\0\0"].concat();
+        match Opening::parse(&packet)? {
+            Opening::Startup(startup) => Ok(*startup),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn options_take_every_spelling_and_yield_to_plain_parameters() {
+        let options = r"-c Work_Mem=1MB  -clock_timeout=2s --search-path=a,\ b\\ -c timezone=UTC";
+        let startup = parse(&["user", "u", "TimeZone", "Asia/Tokyo", "options", options]).unwrap();
+        let found: Vec<_> = startup.settings.in_order().map(|(name, value)| [name, value].join(&b'=')).collect();
+        assert_eq!(
+            found,
+            ["lock_timeout=2s", r"search_path=a, b\", "timezone=Asia/Tokyo", "work_mem=1MB"].map(str::as_bytes)
+        );
+        assert_eq!(startup.database, b"u");
+    }
+
+    #[test]
+    fn bad_packets_get_the_servers_codes() {
+        assert_eq!(parse(&["database", "d"]).unwrap_err().code, "28000");
+        assert_eq!(parse(&["user", "u", "options", "-c work_mem"]).unwrap_err().code, "42601");
+        assert_eq!(parse(&["user", "u", "", "x"]).unwrap_err().code, "08P01");
+        assert_eq!(Opening::parse(&[0, 2, 0, 0]).unwrap_err().code, "0A000");
+    }
+}

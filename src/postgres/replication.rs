@@ -1,0 +1,66 @@
+//! A replication client: a backend of its own, opened for it and closed after it, and a plain pipe between.
+
+use std::{
+    future::poll_fn,
+    io,
+    task::{Context, Poll},
+};
+
+use super::{
+    link::{Link, with_scratch},
+    login::Admitted,
+    route::REPLICATION,
+    tracker::Mode,
+    wire::{Complaint, sqlstate},
+};
+use crate::pool::{CloseReason, Ring, Standing};
+
+pub async fn serve(admitted: &Admitted, kind: &[u8], client: &mut Link) -> Result<(), Complaint> {
+    let (route, doorbell) = (&admitted.route, &admitted.membership.doorbell);
+    let mut loan = route.borrow(doorbell).await?;
+    if route.rules.mode == Mode::Transaction
+        && let Err(limit) = loan.pin(REPLICATION)
+    {
+        loan.release();
+        return Err(route.too_many_pins(REPLICATION, limit));
+    }
+    let extra: Vec<_> = admitted.startup.settings.in_order().chain([(REPLICATION.as_bytes(), kind)]).collect();
+    let extra = &extra;
+    let reopened = loan.reopen(|conninfo| async move { route.pool.connector().open(&conninfo, extra).await }).await;
+    // We do not follow its messages, so we may never add one.
+    loan.server.is_broken = true;
+    reopened.map_err(|cause| Complaint::new(sqlstate::CONNECTION_FAILURE, cause))?;
+    admitted.announce(&loan.defaults, client);
+    loan.link.outbox.append(&mut client.inbox);
+    loop {
+        let rings = poll_fn(|cx| match doorbell.answer(Ring::all(), cx.waker()) {
+            rings if rings.is_empty() => pipe(client, &mut loan.link, cx).map(|_| None),
+            rings => Poll::Ready(Some(rings)),
+        });
+        let Some(rings) = rings.await else { break };
+        if rings.contains(Ring::CANCEL) {
+            loan.cancel().await;
+        }
+        if rings.contains(Ring::DRAIN) || matches!(loan.standing(), Standing::Evicted(_)) {
+            break;
+        }
+    }
+    loan.discard(CloseReason::Tainted);
+    Ok(())
+}
+
+/// Ready when either side has closed.
+fn pipe(client: &mut Link, backend: &mut Link, cx: &mut Context<'_>) -> Poll<io::Error> {
+    loop {
+        match (pump(client, backend, cx), pump(backend, client, cx)) {
+            (Poll::Ready(Err(closed)), _) | (_, Poll::Ready(Err(closed))) => return Poll::Ready(closed),
+            (Poll::Pending, Poll::Pending) => return Poll::Pending,
+            _ => {}
+        }
+    }
+}
+
+fn pump(from: &mut Link, to: &mut Link, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    std::task::ready!(to.poll_flush(cx));
+    with_scratch(|scratch| from.poll_read(cx, &mut scratch.read).map_ok(|read| to.send(cx, read)))
+}

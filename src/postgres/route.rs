@@ -1,0 +1,153 @@
+//! One pool as its clients meet it: its rules, and what it has learned of their logins.
+
+use std::{
+    future::poll_fn,
+    num::NonZeroUsize,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use super::{
+    backend::{Connector, Failure},
+    state::{Parameters, Settings},
+    tracker::{PIN_REASONS, Rules},
+    wire::{Complaint, sqlstate},
+};
+use crate::{
+    pool::{CloseReason, Denial, Doorbell, Loan, Pool, Refusal, Ring},
+    telemetry::Scrape,
+};
+
+const LOGINS_REMEMBERED: NonZeroUsize = NonZeroUsize::new(1024).expect("not zero");
+pub(super) const REPLICATION: &str = "replication";
+
+pub struct Route {
+    /// The name that clients ask for.
+    pub database: String,
+    pub pool: Arc<Pool<Connector>>,
+    pub(super) rules: Rules,
+    pub(super) sessions_moved: AtomicU64,
+    logins: Mutex<LruCache<u128, Welcome>>,
+}
+
+/// What the server made of one set of startup parameters.
+#[derive(Clone)]
+pub(super) struct Welcome {
+    pub settings: Arc<Settings>,
+    pub parameters: Arc<Parameters>,
+    /// What that backend would have announced with none.
+    defaults: Arc<Parameters>,
+}
+
+impl From<&Refusal> for Complaint {
+    fn from(refusal: &Refusal) -> Self {
+        let code = match refusal.denial {
+            Denial::QueueFull | Denial::TimedOut => sqlstate::TOO_MANY_CONNECTIONS,
+            Denial::Unreachable => sqlstate::CONNECTION_FAILURE,
+            Denial::Stopping => sqlstate::ADMIN_SHUTDOWN,
+        };
+        Self::new(code, refusal)
+    }
+}
+
+impl Route {
+    pub fn new(database: &str, pool: Arc<Pool<Connector>>, rules: Rules) -> Self {
+        let logins = Mutex::new(LruCache::sparse(LOGINS_REMEMBERED));
+        Self { database: database.to_owned(), pool, rules, sessions_moved: AtomicU64::new(0), logins }
+    }
+
+    pub(super) async fn borrow(&self, doorbell: &Arc<Doorbell>) -> Result<Loan<'_, Connector>, Complaint> {
+        let outcome = match self.pool.borrow(doorbell) {
+            Ok(outcome) => outcome,
+            Err(mut ticket) => {
+                poll_fn(|cx| {
+                    doorbell.answer(Ring::empty(), cx.waker());
+                    ticket.poll()
+                })
+                .await
+            }
+        };
+        outcome.map_err(|refusal| Complaint::from(&*refusal))
+    }
+
+    /// Has a backend judge a set of startup parameters, unless one already has.
+    pub(super) async fn welcome(&self, asked: Settings, doorbell: &Arc<Doorbell>) -> Result<Welcome, Complaint> {
+        if let Some(welcome) = self.recall_welcome(&asked) {
+            return Ok(welcome);
+        }
+        let asked = Arc::new(asked);
+        let mut may_retry = true;
+        loop {
+            let mut loan = self.borrow(doorbell).await?;
+            // Many clients may have come at once with the same parameters.
+            if let Some(welcome) = self.recall_welcome(&asked) {
+                loan.release();
+                return Ok(welcome);
+            }
+            match loan.apply(&asked).await {
+                Ok(spelled) => {
+                    let settings = Arc::new(spelled);
+                    loan.server.settings = settings.clone();
+                    let welcome = Welcome {
+                        settings,
+                        parameters: loan.server.parameters.clone(),
+                        defaults: loan.defaults.clone(),
+                    };
+                    self.logins.lock().put(asked.fingerprint, welcome.clone());
+                    loan.release();
+                    return Ok(welcome);
+                }
+                Err(failure @ Failure::Sql(..)) => {
+                    loan.release();
+                    return Err(failure.complaint());
+                }
+                Err(failure) => {
+                    loan.discard(CloseReason::Broken);
+                    if !std::mem::take(&mut may_retry) {
+                        return Err(failure.complaint());
+                    }
+                }
+            }
+        }
+    }
+
+    fn recall_welcome(&self, asked: &Settings) -> Option<Welcome> {
+        let defaults = self.pool.connector().defaults()?;
+        let mut logins = self.logins.lock();
+        let plain = || Welcome { settings: Arc::default(), parameters: defaults.clone(), defaults: defaults.clone() };
+        let known = if asked.values().is_empty() {
+            logins.get_or_insert_mut(asked.fingerprint, plain)
+        } else {
+            logins.get_mut(&asked.fingerprint)?
+        };
+        // After a rotation or an upgrade, what the parameters changed is laid over the new defaults.
+        if known.defaults.fingerprint != defaults.fingerprint {
+            let mut parameters = Parameters::clone(&defaults);
+            for (name, value) in known.parameters.changed_since(&known.defaults) {
+                parameters.set(name, value).ok()?;
+            }
+            (known.parameters, known.defaults) = (Arc::new(parameters), defaults);
+        }
+        Some(known.clone())
+    }
+
+    pub(super) fn too_many_pins(&self, reason: &str, limit: usize) -> Complaint {
+        let text = format!(
+            "too many pinned connections: this session needs a backend of its own ({reason}), and pool \"{}\" already has \
+             max_pinned = {limit}. Its last transaction had ended before this error",
+            self.pool.name()
+        );
+        Complaint::new(sqlstate::TOO_MANY_CONNECTIONS, text)
+    }
+
+    pub fn report(&self, scrape: &mut Scrape) {
+        self.pool.report(scrape, PIN_REASONS.iter().map(|(_, reason)| *reason).chain([REPLICATION]));
+        let (pool, moved) = ([("pool", self.pool.name())], self.sessions_moved.load(Ordering::Relaxed));
+        scrape.counter("sessions_moved_total", "Session-mode clients moved to another backend.", &pool, moved);
+    }
+}

@@ -1,0 +1,101 @@
+//! Reads the arguments of `set_config(name, value, is_local)`.
+
+use super::{Effects, Flags, Name, lexer::Token};
+
+const DEEPEST: usize = 8;
+
+/// The calls that are open, outermost first.
+#[derive(Default)]
+pub struct Calls(Vec<Call>);
+
+#[derive(Default)]
+struct Call {
+    /// Brackets open within the current argument.
+    brackets: usize,
+    position: usize,
+    name: Argument,
+    current: Argument,
+}
+
+/// An argument, as long as it is a single constant or parameter with at most a cast.
+#[derive(Default, PartialEq, Eq)]
+enum Argument {
+    #[default]
+    Empty,
+    Text(Name),
+    Parameter(u16),
+    True,
+    Null,
+    Expression,
+}
+
+impl Calls {
+    pub fn open(&mut self, effects: &mut Effects) {
+        if self.0.len() < DEEPEST {
+            self.0.push(Call::default());
+        } else {
+            effects.add_unreadable_setting(false);
+        }
+    }
+
+    #[inline]
+    pub fn take(&mut self, token: Token, is_transcoded: bool, effects: &mut Effects) {
+        self.0.retain_mut(|call| call.take(token, is_transcoded, effects));
+    }
+}
+
+impl Call {
+    /// Returns whether the call is still open.
+    fn take(&mut self, token: Token, is_transcoded: bool, effects: &mut Effects) -> bool {
+        let is_first = self.current == Argument::Empty;
+        match token {
+            Token::Symbol(b',') if self.brackets == 0 => {
+                match std::mem::take(&mut self.current) {
+                    name if self.position == 0 => self.name = name,
+                    Argument::Null => effects.flags |= Flags::RESETS,
+                    _ => {}
+                }
+                self.position += 1;
+            }
+            Token::Symbol(b')') if self.brackets == 0 => {
+                self.close(effects);
+                return false;
+            }
+            // The text was cut short, as a fragment in a DO block may be.
+            Token::End => {
+                self.current = Argument::Expression;
+                self.close(effects);
+                return false;
+            }
+            Token::Symbol(b'(') => self.brackets += 1,
+            Token::Symbol(b'[') => (self.brackets, self.current) = (self.brackets + 1, Argument::Expression),
+            Token::Symbol(b')' | b']') => self.brackets = self.brackets.saturating_sub(1),
+            Token::Symbol(b':' | b'.')
+            | Token::Word(b"cast" | b"as" | b"pg_catalog" | b"text" | b"varchar" | b"bool" | b"boolean")
+                if !is_first || self.brackets > 0 || token == Token::Word(b"cast") => {}
+            Token::Text(Some(text)) if is_first && (text.is_ascii() || !is_transcoded) => {
+                self.current = Argument::Text(text.into());
+            }
+            Token::Parameter(number) if is_first => self.current = Argument::Parameter(number),
+            Token::Word(b"true") if is_first => self.current = Argument::True,
+            Token::Word(b"null") if is_first => self.current = Argument::Null,
+            _ => self.current = Argument::Expression,
+        }
+        true
+    }
+
+    fn close(&self, effects: &mut Effects) {
+        let is_local = match &self.current {
+            Argument::Text(text) => {
+                [&b"t"[..], b"true", b"on", b"yes", b"1"].iter().any(|yes| yes.eq_ignore_ascii_case(text))
+            }
+            other => *other == Argument::True,
+        };
+        match &self.name {
+            // `%` is a placeholder of format(), and never part of a name.
+            Argument::Text(name) if !name.contains(&b'%') => effects.add_setting(name, is_local),
+            Argument::Parameter(number) => effects.add_bound_setting(*number, is_local),
+            _ => effects.add_unreadable_setting(is_local),
+        }
+    }
+}

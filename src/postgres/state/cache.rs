@@ -1,0 +1,105 @@
+//! The statements that exist on one backend under our names.
+
+use std::io::Write;
+
+use lru::LruCache;
+
+use crate::postgres::sql::Name;
+
+const PREFIX: &str = "leasepool_";
+/// Bounds the server's memory where statements are few but huge.
+const MOST_TEXT: usize = 16 << 20;
+
+/// `leasepool_<number>`, built without allocating. Number 0 is never prepared.
+pub struct OwnName([u8; 32], usize);
+
+impl OwnName {
+    pub fn new(number: u64) -> Self {
+        let mut bytes = [0; 32];
+        let mut free = &mut bytes[..];
+        write!(free, "{PREFIX}{number}").ok();
+        let length = 32 - free.len();
+        Self(bytes, length)
+    }
+
+    pub fn is_ours(name: &[u8]) -> bool {
+        name.starts_with(PREFIX.as_bytes())
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0[..self.1]
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Cached {
+    pub number: u64,
+    pub shape: u64,
+    pub text_length: usize,
+}
+
+#[derive(Debug)]
+pub struct StatementCache {
+    entries: LruCache<u128, Cached>,
+    text_length: usize,
+    last_number: u64,
+    /// Names to close before the next request.
+    pub garbage: Vec<Name>,
+}
+
+impl Default for StatementCache {
+    fn default() -> Self {
+        Self { entries: LruCache::unbounded(), text_length: 0, last_number: 0, garbage: Vec::new() }
+    }
+}
+
+impl StatementCache {
+    /// Numbers are never used twice, so a late Close cannot hit a newer statement.
+    pub fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    pub fn get(&mut self, key: u128) -> Option<Cached> {
+        self.entries.get(&key).copied()
+    }
+
+    pub fn has(&self, key: u128, shape: u64) -> bool {
+        self.entries.peek(&key).is_some_and(|cached| cached.shape == shape)
+    }
+
+    pub fn take(&mut self, key: u128) -> Option<Cached> {
+        self.entries.pop(&key).inspect(|taken| self.text_length -= taken.text_length)
+    }
+
+    pub fn insert(&mut self, key: u128, cached: Cached, capacity: usize) {
+        if let Some(replaced) = self.take(key) {
+            self.discard(replaced.number);
+        }
+        self.text_length += cached.text_length;
+        while (self.entries.len() >= capacity || self.text_length > MOST_TEXT)
+            && let Some((_, oldest)) = self.entries.pop_lru()
+        {
+            self.text_length -= oldest.text_length;
+            self.discard(oldest.number);
+        }
+        self.entries.put(key, cached);
+    }
+
+    pub fn discard(&mut self, number: u64) {
+        self.garbage.push(OwnName::new(number).as_bytes().into());
+    }
+
+    /// Some may have been dropped behind our back.
+    pub fn distrust(&mut self) {
+        while let Some((_, cached)) = self.entries.pop_lru() {
+            self.discard(cached.number);
+        }
+        self.text_length = 0;
+    }
+
+    /// The server has dropped them all.
+    pub fn clear(&mut self) {
+        *self = Self { last_number: self.last_number, ..Self::default() };
+    }
+}

@@ -1,0 +1,52 @@
+//! The values that a server announces with ParameterStatus.
+
+use std::collections::BTreeMap;
+
+use super::fingerprint;
+use crate::postgres::{
+    sql::{Dialect, Name},
+    wire::{Violation, write},
+};
+
+/// PostgreSQL announces about 15.
+const MOST: usize = 256;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Parameters {
+    values: BTreeMap<Name, Box<[u8]>>,
+    pub fingerprint: u128,
+    pub dialect: Dialect,
+}
+
+impl Parameters {
+    pub fn get(&self, name: &[u8]) -> Option<&[u8]> {
+        self.values.get(name).map(|value| &**value)
+    }
+
+    pub fn set(&mut self, name: &[u8], value: &[u8]) -> Result<(), Violation> {
+        if self.values.len() >= MOST {
+            return Err(Violation("the server announced too many parameters"));
+        }
+        self.values.insert(name.into(), value.into());
+        self.fingerprint = fingerprint(self.values.iter().flat_map(|(name, value)| [&**name, &**value]));
+        let encoding = self.get(b"client_encoding").unwrap_or_default();
+        let has_single_kana = matches!(encoding, b"SJIS" | b"SHIFT_JIS_2004");
+        self.dialect = Dialect {
+            backslash_escapes: self.get(b"standard_conforming_strings") == Some(b"off"),
+            has_trail_bytes: has_single_kana || matches!(encoding, b"BIG5" | b"GBK" | b"GB18030" | b"UHC" | b"JOHAB"),
+            has_single_kana,
+            is_transcoded: self.get(b"server_encoding") != Some(encoding),
+        };
+        Ok(())
+    }
+
+    pub fn changed_since<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+        let all = self.values.iter().map(|(name, value)| (&**name, &**value));
+        all.filter(|(name, value)| before.get(name) != Some(value))
+    }
+
+    /// Brings up to date a client that was told `before`.
+    pub fn announce(&self, before: &Self, out: &mut Vec<u8>) {
+        self.changed_since(before).for_each(|(name, value)| write::parameter_status(out, name, value));
+    }
+}

@@ -1,0 +1,99 @@
+//! The settings in which a session differs from a fresh backend, and how to put them in force.
+
+use std::collections::BTreeMap;
+
+use super::fingerprint;
+use crate::postgres::{
+    sql::{LITERAL_SETTINGS, Name},
+    wire::Script,
+};
+
+macro_rules! set_config {
+    ($is_local:literal) => {
+        concat!(
+            "SELECT pg_catalog.convert_to(pg_catalog.set_config(",
+            "pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()), ",
+            "pg_catalog.convert_from($2, pg_catalog.getdatabaseencoding()), ",
+            $is_local,
+            "), pg_catalog.getdatabaseencoding())"
+        )
+    };
+}
+pub const SET_CONFIG: &str = set_config!("false");
+pub const SET_LOCALLY: &str = set_config!("true");
+
+/// Put in force after the rest, in this order: a timeout could cancel what follows, and a role forbid it.
+const LAST: [&[u8]; 4] = [b"transaction_timeout", b"statement_timeout", b"session_authorization", b"role"];
+
+/// Names are in lower case, and values in the server's encoding.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Settings {
+    values: BTreeMap<Name, Box<[u8]>>,
+    pub fingerprint: u128,
+    /// Of the settings that fix a statement's meaning when it is parsed.
+    pub literals: u128,
+    /// Of those on whose change the server analyses a statement again.
+    pub path: u128,
+    /// `statement_timeout` may be short enough to cancel our own SQL.
+    pub is_impatient: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::new(BTreeMap::new())
+    }
+}
+
+impl Settings {
+    pub fn new(values: BTreeMap<Name, Box<[u8]>>) -> Self {
+        let of = |wanted: &dyn Fn(&[u8]) -> bool| {
+            fingerprint(values.iter().filter(|(name, _)| wanted(name)).flat_map(|(name, value)| [&**name, &**value]))
+        };
+        Self {
+            fingerprint: of(&|_| true),
+            literals: of(&|name| LITERAL_SETTINGS.contains(&name)),
+            path: of(&|name| matches!(name, b"search_path" | b"role" | b"session_authorization")),
+            is_impatient: values.get(&b"statement_timeout"[..]).is_some_and(|value| may_be_under_a_second(value)),
+            values,
+        }
+    }
+
+    pub fn values(&self) -> &BTreeMap<Name, Box<[u8]>> {
+        &self.values
+    }
+
+    pub fn get(&self, name: &[u8]) -> Option<&[u8]> {
+        self.values.get(name).map(|value| &**value)
+    }
+
+    /// Turns a backend that has `before` into one that has these. It commits, so that the request
+    /// which follows starts a transaction of its own, under these settings.
+    pub fn replay(&self, before: &Self, script: &mut Script) {
+        script.run("BEGIN ISOLATION LEVEL READ COMMITTED");
+        // RESET ALL leaves these two alone.
+        if before.get(b"session_authorization").is_some() {
+            script.run("RESET SESSION AUTHORIZATION");
+        }
+        if before.get(b"session_authorization").or(before.get(b"role")).is_some() {
+            script.run("RESET ROLE");
+        }
+        script.run("RESET ALL");
+        if !self.values.is_empty() {
+            script.prepare(SET_CONFIG, 2);
+        }
+        self.in_order().for_each(|(name, value)| script.execute(&[name, value]));
+        script.run("COMMIT");
+    }
+
+    /// In the order in which they are put in force.
+    pub fn in_order(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        let first = self.values.keys().map(|name| &**name).filter(|name| !LAST.contains(name));
+        first.chain(LAST).filter_map(|name| Some((name, self.get(name)?)))
+    }
+}
+
+fn may_be_under_a_second(value: &[u8]) -> bool {
+    let value = String::from_utf8_lossy(value);
+    let timeout = value.parse().map(std::time::Duration::from_millis).or_else(|_| humantime::parse_duration(&value));
+    !timeout.is_ok_and(|timeout| timeout.is_zero() || timeout.as_secs() > 0)
+}

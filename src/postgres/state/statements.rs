@@ -1,0 +1,151 @@
+//! A client's prepared statements, remembered so that they can be prepared again on any backend.
+
+use std::{
+    collections::{HashMap, HashSet},
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use super::{Parameters, fingerprint};
+use crate::postgres::{
+    sql::{Effects, Name},
+    wire::{Fields, Violation},
+};
+
+/// What remembering a statement costs beyond its text.
+const OVERHEAD: usize = 256;
+
+#[derive(Debug, Clone, Default)]
+pub struct Statement {
+    pub sql: Vec<u8>,
+    /// As declared, until the server says how it resolved them.
+    pub types: Vec<u8>,
+    /// The shape of its rows, if we have seen it. Zero stands for no rows.
+    pub rows: Option<u64>,
+    pub effects: Effects,
+    /// What the client had been told of its settings when this was parsed.
+    pub parsed_under: Option<Arc<Parameters>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Named {
+    pub statement: Statement,
+    key: u128,
+    /// The fingerprint of the settings that it was parsed under, if they were known.
+    literals: Option<u128>,
+    /// Mixed into the key where it must not be shared.
+    salt: u128,
+    /// Its Parse is unanswered: the backend's number for it, and the batch that it is in.
+    pub pending: Option<(u64, u64)>,
+    /// Its Close is unanswered.
+    pub is_closing: bool,
+    /// The backend's number for it when it was last used.
+    pub last_number: u64,
+    cost: usize,
+}
+
+impl Named {
+    pub fn new(statement: Statement, literals: Option<u128>) -> Self {
+        let key = fingerprint([&statement.sql[..], &statement.types, &literals.unwrap_or(0).to_le_bytes()]);
+        let cost = statement.sql.len() + statement.types.len() + OVERHEAD;
+        Self {
+            statement,
+            key,
+            literals,
+            salt: fastrand::u128(..),
+            pending: None,
+            is_closing: false,
+            last_number: 0,
+            cost,
+        }
+    }
+
+    /// Its key in a backend's cache, for a client whose settings now have these fingerprints.
+    ///
+    /// The server may analyse a statement again at any use, under the settings of that moment. So a
+    /// client whose settings have changed since the Parse must have a copy of its own.
+    pub fn key(&self, literals: Option<u128>, path: u128) -> u128 {
+        self.shared_key(path).filter(|_| self.literals == literals).unwrap_or(self.key ^ self.salt)
+    }
+
+    pub fn shared_key(&self, path: u128) -> Option<u128> {
+        self.literals.map(|_| self.key ^ path)
+    }
+}
+
+impl Statement {
+    /// Equal for two statements that take the same parameters and give the same columns.
+    pub fn shape(&self) -> u64 {
+        Self::shape_of(&self.types, self.rows)
+    }
+
+    pub fn shape_of(types: &[u8], rows: Option<u64>) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (types, rows).hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+/// Hashes what PostgreSQL compares before it refuses a cached plan: column names, types and typmods.
+pub fn row_shape(description: &[u8]) -> Result<u64, Violation> {
+    let (mut fields, mut hasher) = (Fields(description), DefaultHasher::new());
+    for _ in 0..fields.count()? {
+        let name = fields.text()?;
+        let (_table_and_column, type_and_typmod, _format) = (fields.bytes(6)?, fields.bytes(10)?, fields.bytes(2)?);
+        // Other bytes depend on the client's encoding.
+        (name.is_ascii().then_some(name), type_and_typmod).hash(&mut hasher);
+    }
+    Ok(hasher.finish() | 1)
+}
+
+#[derive(Debug, Default)]
+pub struct Statements {
+    named: HashMap<Name, Box<Named>>,
+    /// Names that may exist as they are on the pinned backend, from SQL's PREPARE or an oversized Parse.
+    native: HashSet<Name>,
+    cost: usize,
+}
+
+impl Statements {
+    pub fn get(&self, name: &[u8]) -> Option<&Named> {
+        self.named.get(name).map(|named| &**named)
+    }
+
+    pub fn get_mut(&mut self, name: &[u8]) -> Option<&mut Named> {
+        self.named.get_mut(name).map(|named| &mut **named)
+    }
+
+    pub fn name_of(&self, number: u64) -> Option<&[u8]> {
+        self.named.iter().find(|(_, named)| named.last_number == number).map(|(name, _)| &**name)
+    }
+
+    /// Whether a Parse of this length may be remembered under `name`.
+    pub fn can_remember(&self, name: &[u8], length: usize, budget: usize) -> bool {
+        self.cost + length + OVERHEAD <= budget && !self.native.contains(name)
+    }
+
+    pub fn insert(&mut self, name: &[u8], named: Named) {
+        self.cost += named.cost;
+        self.named.insert(name.into(), Box::new(named));
+    }
+
+    pub fn remove(&mut self, name: &[u8]) {
+        self.cost -= self.named.remove(name).map_or(0, |named| named.cost);
+    }
+
+    /// Past the budget there is no need: every Parse goes to the backend as it is.
+    pub fn note_native(&mut self, name: &[u8], budget: usize) {
+        if self.cost <= budget && self.native.insert(name.into()) {
+            self.cost += OVERHEAD;
+        }
+    }
+
+    pub fn forget_named(&mut self) {
+        self.named = HashMap::new();
+        self.cost = self.native.len() * OVERHEAD;
+    }
+
+    pub fn forget_native(&mut self) {
+        self.cost -= std::mem::take(&mut self.native).len() * OVERHEAD;
+    }
+}

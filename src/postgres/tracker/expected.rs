@@ -1,0 +1,68 @@
+//! The replies that a backend owes.
+
+use crate::postgres::{sql::Name, state::Statement};
+
+/// Each stands for one message sent, and holds what is needed to finish or undo it.
+#[derive(Debug)]
+pub enum Expected {
+    Query,
+    FunctionCall,
+    Sync,
+    Execute,
+    /// CopyDone or CopyFail. It has no reply, but marks where the server stops ignoring Sync.
+    CopyEnd {
+        follows_sync: bool,
+    },
+    /// With our number for the statement, or zero.
+    Bind(u64),
+    Describe {
+        number: u64,
+        is_of_unnamed: bool,
+    },
+    /// Sent under our name, with a Describe of ours after it.
+    Parse {
+        name: Name,
+        number: u64,
+        key: u128,
+    },
+    /// `None` if it is too large to remember.
+    ParseUnnamed(Option<Box<Statement>>),
+    ParseNative,
+    Close(Name),
+    CloseUnnamed,
+    CloseNative,
+    Garbage(Name),
+    /// A script of ours. Its replies are swallowed up to its last CloseComplete.
+    Own {
+        closes: u32,
+        purpose: Purpose,
+    },
+    /// A Describe that is meant to fail, so that the server really aborts.
+    StaleShape,
+    /// After a failed COPY, an unknown number of ReadyForQuery, then ours, then a CloseComplete.
+    Resync {
+        is_sent: bool,
+        withheld: Option<u8>,
+        has_forwarded: bool,
+    },
+}
+
+#[derive(Debug)]
+pub enum Purpose {
+    Replay,
+    Aliases,
+    Sequences,
+    /// `cached` is absent for the unnamed statement.
+    Prepare {
+        cached: Option<Placement>,
+        types: Vec<u8>,
+        rows: u64,
+    },
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Placement {
+    pub key: u128,
+    pub number: u64,
+    pub text_length: usize,
+}

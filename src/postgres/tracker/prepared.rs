@@ -1,0 +1,292 @@
+//! Parse, Bind, Describe and Close: the client's statement names, mapped onto the backend's.
+
+use super::{Expected, Tracker, Unnamed, requests::Step};
+use crate::postgres::{
+    sql::{self, Effects, Flags},
+    state::{Named, OwnName, Statement},
+    wire::{Fields, Message, Pipe, Violation, write},
+};
+
+const MOST_NOTED_PORTALS: usize = 64;
+/// A larger buffer is not kept for the next unnamed statement.
+const LARGEST_SPARE: usize = 1024;
+
+/// Where a Bind or Describe should point.
+pub(super) enum Target {
+    Wait,
+    /// Leave the name as it is. If there is no such statement, the server says so.
+    Native,
+    Own(u64),
+    /// It would give other columns than the client was told of.
+    Stale,
+}
+
+impl Tracker<'_> {
+    pub(super) fn parse(&mut self, message: &Message, pipe: &mut Pipe) -> Result<Step, Violation> {
+        let mut fields = Fields(message.body);
+        let name = fields.name()?;
+        if self.client.statements.get(name).is_some() {
+            return Ok(self.parse_duplicate(name, message, pipe));
+        }
+        let (length, budget) = (message.body.len() + message.beyond, self.rules.statement_bytes_per_client);
+        let fits =
+            if name.is_empty() { length <= budget } else { self.client.statements.can_remember(name, length, budget) };
+        if !fits {
+            self.parse_native(name, fields.0, message, pipe);
+            return Ok(Step::Taken);
+        }
+        let (text, types) = (fields.text()?, fields.0);
+        let effects = sql::scan(text, self.client.told.dialect);
+        if self.stage_aliases(&effects, false, pipe) == Step::Wait {
+            return Ok(Step::Wait);
+        }
+        let parsed_under = Some(self.client.told.clone());
+        if name.is_empty() {
+            let mut statement = self.server.spare_statement.take().unwrap_or_default();
+            text.clone_into(&mut statement.sql);
+            types.clone_into(&mut statement.types);
+            (statement.rows, statement.parsed_under, statement.effects) = (None, parsed_under, effects.clone());
+            pipe.pass(message.seen());
+            self.expect_unnamed(Expected::ParseUnnamed(Some(statement)), effects);
+        } else {
+            pipe.skip(message.seen());
+            let statement = Statement { sql: text.to_vec(), types: types.to_vec(), rows: None, effects, parsed_under };
+            self.parse_named(name, statement, pipe.inject());
+        }
+        Ok(Step::Taken)
+    }
+
+    /// It is always really parsed, even if the backend has it: the client is owed today's errors and columns.
+    fn parse_named(&mut self, name: &[u8], statement: Statement, out: &mut Vec<u8>) {
+        let number = self.server.cache.next_number();
+        let own = OwnName::new(number);
+        write::parse(out, own.as_bytes(), &statement.sql, &statement.types);
+        write::describe_statement(out, own.as_bytes());
+        let mut named = Named::new(statement, self.literals());
+        named.pending = Some((number, self.server.hold.batch));
+        let key = named.key(self.literals(), self.client.settings.path);
+        self.client.statements.insert(name, named);
+        self.expect(Expected::Parse { name: name.into(), number, key });
+    }
+
+    /// With the name taken on the backend too, the server gives the very error that it would have.
+    fn parse_duplicate(&mut self, name: &[u8], message: &Message, pipe: &mut Pipe) -> Step {
+        let effects = Effects { statements: vec![(sql::Verb::Prepare, name.into())], ..Effects::default() };
+        let step = self.stage_aliases(&effects, false, pipe);
+        if step == Step::Taken {
+            self.client.forward(message, pipe);
+            self.expect(Expected::ParseNative);
+        }
+        step
+    }
+
+    fn parse_native(&mut self, name: &[u8], text: &[u8], message: &Message, pipe: &mut Pipe) {
+        self.hide_own_statements(name, pipe);
+        self.client.forward(message, pipe);
+        self.client.scan_tail(text, false);
+        if message.beyond == 0 {
+            self.suspect_unbound(&sql::scan(text, self.client.told.dialect));
+        }
+        if name.is_empty() {
+            self.expect_unnamed(Expected::ParseUnnamed(None), Effects::default());
+        } else {
+            self.suspect(&Effects {
+                flags: Flags::PREPARED,
+                statements: vec![(sql::Verb::Prepare, name.into())],
+                ..Effects::default()
+            });
+            self.expect(Expected::ParseNative);
+        }
+    }
+
+    fn expect_unnamed(&mut self, reply: Expected, effects: Effects) {
+        let hold = &mut self.server.hold;
+        hold.unnamed_changes += 1;
+        (hold.batch_sets_unnamed, hold.portal_is_of_unnamed, hold.latest_unnamed) = (true, false, effects);
+        self.expect(reply);
+    }
+
+    /// A message that replaces or drops the unnamed statement has run.
+    pub(super) fn change_unnamed(&mut self, new: Unnamed) {
+        let server = &mut *self.server;
+        server.hold.unnamed_changes -= 1;
+        server.has_clients_unnamed = true;
+        server.hold.needs_review |= matches!(new, Unnamed::Native) || matches!(self.client.unnamed, Unnamed::Native);
+        if let Unnamed::Remembered(old) = std::mem::replace(&mut self.client.unnamed, new)
+            && old.sql.capacity() + old.types.capacity() <= LARGEST_SPARE
+        {
+            server.spare_statement = Some(old);
+        }
+    }
+
+    pub(super) fn bind(&mut self, message: &Message, pipe: &mut Pipe) -> Result<Step, Violation> {
+        let mut fields = Fields(message.body);
+        let (portal, name) = (fields.name()?, fields.name()?);
+        if self.must_settle_for(name) {
+            return Ok(Step::Wait);
+        }
+        let notable = self.notable_effects(name);
+        if notable.as_ref().is_some_and(|effects| self.stage(effects, false, pipe) == Step::Wait) {
+            return Ok(Step::Wait);
+        }
+        let number = match self.find(name, pipe) {
+            Target::Wait => return Ok(Step::Wait),
+            Target::Stale => return Ok(self.raise_stale_shape(message, pipe)),
+            Target::Native => {
+                self.client.forward(message, pipe);
+                0
+            }
+            Target::Own(number) => {
+                pipe.skip(message.seen() - fields.0.len());
+                let own = OwnName::new(number);
+                let names = [portal, b"\0", own.as_bytes(), b"\0"];
+                write::start_of(pipe.inject(), b'B', &names, fields.0.len() + message.beyond);
+                pipe.pass(fields.0.len());
+                self.client.expect_tail(message, true);
+                number
+            }
+        };
+        self.expect(Expected::Bind(number));
+        self.server.hold.has_begun |=
+            self.effects_of(name).is_some_and(|effects| effects.flags.contains(Flags::BEGINS));
+        let hold = &mut self.server.hold;
+        hold.portal_is_of_unnamed = portal.is_empty() && name.is_empty();
+        hold.portals.retain(|(noted, _)| **noted != *portal);
+        if let Some(effects) = notable {
+            self.note_portal(portal, effects, fields);
+        }
+        Ok(Step::Taken)
+    }
+
+    fn note_portal(&mut self, portal: &[u8], mut effects: Effects, parameters: Fields) {
+        for (number, is_local) in std::mem::take(&mut effects.bound_settings) {
+            match parameter(parameters, number) {
+                Ok(Some(name)) if name.is_ascii() || !self.client.told.dialect.is_transcoded => {
+                    effects.add_setting(name, is_local)
+                }
+                Ok(None) => {}
+                _ => effects.add_unreadable_setting(is_local),
+            }
+        }
+        self.suspect(&effects);
+        if effects.flags.contains(Flags::DEALLOCATES) || !effects.statements.is_empty() {
+            let portals = &mut self.server.hold.portals;
+            portals.insert(0, (portal.into(), effects));
+            portals.truncate(MOST_NOTED_PORTALS);
+        }
+    }
+
+    pub(super) fn describe(
+        &mut self,
+        message: &Message,
+        pipe: &mut Pipe,
+        to_client: &mut Vec<u8>,
+    ) -> Result<Step, Violation> {
+        let mut fields = Fields(message.body);
+        let (kind, name) = (fields.byte()?, fields.name()?);
+        if kind != b'S' {
+            pipe.pass(message.seen());
+            let is_of_unnamed = name.is_empty() && self.server.hold.portal_is_of_unnamed;
+            self.expect(Expected::Describe { number: 0, is_of_unnamed });
+            return Ok(Step::Taken);
+        }
+        if self.must_settle_for(name) {
+            return Ok(Step::Wait);
+        }
+        // The server describes a statement with no rows from memory, even where a Parse would now fail.
+        if let Some(types) = self.types_of_absent_command(name) {
+            if !self.is_settled() {
+                return Ok(Step::Wait);
+            }
+            write::message(to_client, b't', &[types]);
+            to_client.extend_from_slice(write::NO_DATA);
+            pipe.skip(message.seen());
+            self.server.hold.batch_open = true;
+            return Ok(Step::Taken);
+        }
+        if self.notable_effects(name).is_some_and(|effects| self.stage_aliases(&effects, false, pipe) == Step::Wait) {
+            return Ok(Step::Wait);
+        }
+        let number = match self.find(name, pipe) {
+            Target::Wait => return Ok(Step::Wait),
+            Target::Stale => return Ok(self.raise_stale_shape(message, pipe)),
+            Target::Native => {
+                pipe.pass(message.seen());
+                0
+            }
+            Target::Own(number) => {
+                pipe.skip(message.seen());
+                write::describe_statement(pipe.inject(), OwnName::new(number).as_bytes());
+                number
+            }
+        };
+        self.expect(Expected::Describe { number, is_of_unnamed: name.is_empty() });
+        Ok(Step::Taken)
+    }
+
+    pub(super) fn close(&mut self, message: &Message, pipe: &mut Pipe) -> Result<Step, Violation> {
+        let mut fields = Fields(message.body);
+        let (is_statement, name) = (fields.byte()? == b'S', fields.name()?);
+        match self.client.statements.get_mut(name).filter(|_| is_statement) {
+            Some(named) if named.is_closing => return Ok(Step::Wait),
+            // The backend's copy stays for others. A Close of nothing keeps the reply in its place.
+            Some(named) => {
+                named.is_closing = true;
+                pipe.skip(message.seen());
+                write::close_statement(pipe.inject(), OwnName::new(0).as_bytes());
+                self.expect(Expected::Close(name.into()));
+            }
+            None if is_statement && name.is_empty() => {
+                pipe.pass(message.seen());
+                self.expect_unnamed(Expected::CloseUnnamed, Effects::default());
+            }
+            None => {
+                self.hide_own_statements(name, pipe);
+                pipe.pass(message.seen());
+                self.suspect(&Effects { flags: Flags::RELEASES, ..Effects::default() });
+                self.expect(Expected::CloseNative);
+            }
+        }
+        Ok(Step::Taken)
+    }
+
+    /// Within a batch, an error skips the use of a statement along with its change. Across batches it does not.
+    fn must_settle_for(&self, name: &[u8]) -> bool {
+        let hold = &self.server.hold;
+        let is_in_flux = match self.client.statements.get(name) {
+            Some(named) => named.is_closing || named.pending.is_some_and(|(_, batch)| batch != hold.batch),
+            None => name.is_empty() && !hold.batch_sets_unnamed && hold.unnamed_changes > 0,
+        };
+        is_in_flux && !self.is_settled()
+    }
+
+    fn effects_of(&self, name: &[u8]) -> Option<&Effects> {
+        match &self.client.unnamed {
+            _ if !name.is_empty() => self.client.statements.get(name).map(|named| &named.statement.effects),
+            _ if self.server.hold.batch_sets_unnamed => Some(&self.server.hold.latest_unnamed),
+            Unnamed::Remembered(statement) => Some(&statement.effects),
+            _ => None,
+        }
+    }
+
+    fn notable_effects(&self, name: &[u8]) -> Option<Effects> {
+        self.effects_of(name).filter(|effects| !effects.is_ordinary()).cloned()
+    }
+
+    fn raise_stale_shape(&mut self, message: &Message, pipe: &mut Pipe) -> Step {
+        self.client.discard(message, pipe);
+        write::describe_statement(pipe.inject(), OwnName::new(0).as_bytes());
+        self.expect(Expected::StaleShape);
+        Step::Taken
+    }
+}
+
+/// The value of `$number`, from the part of a Bind that follows the names.
+fn parameter(mut fields: Fields<'_>, number: u16) -> Result<Option<&[u8]>, Violation> {
+    let formats = fields.count()?;
+    fields.bytes(formats * 2)?;
+    if fields.count()? < number.into() {
+        return Ok(None);
+    }
+    (0..number).try_fold(None, |_, _| fields.value())
+}

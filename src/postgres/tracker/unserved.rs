@@ -1,0 +1,151 @@
+//! A client that holds no backend: messages that need none, and requests that were refused one.
+
+use super::{Client, Fault, IDLE, Rules, Stop, Unnamed, requests::peek_request};
+use crate::postgres::{
+    sql::{self, Effects, Flags},
+    state::{Named, Statement},
+    wire::{Complaint, Fields, Message, Pipe, Violation, write},
+};
+
+/// The request at hand is being thrown away, up to its end.
+pub struct Refusal {
+    complaint: Complaint,
+    is_told: bool,
+    /// It is a Query, which ends with its last byte.
+    is_query: bool,
+    is_first_message: bool,
+    /// It may open a transaction.
+    begins: bool,
+}
+
+impl Client {
+    /// The next request never runs, and gets this error.
+    pub fn handle_refusal(&mut self, complaint: Complaint) {
+        let refusal = Refusal { complaint, is_told: false, is_query: false, is_first_message: true, begins: false };
+        self.refusal = Some(Box::new(refusal));
+    }
+
+    pub fn is_between_requests(&self) -> bool {
+        self.refusal.is_none() && self.tail.is_none()
+    }
+
+    /// Takes the client's bytes, up to the first message that needs a backend.
+    pub fn handle_unserved(&mut self, pipe: &mut Pipe, to_client: &mut Vec<u8>, rules: &Rules) -> Result<Stop, Fault> {
+        loop {
+            if let Some((effects, _)) = self.advance_tail(pipe) {
+                self.note_refused(&effects);
+            }
+            if self.tail.is_some() {
+                return Ok(Stop::NeedsBytes);
+            }
+            if self.refusal.as_ref().is_some_and(|refusal| refusal.is_query) {
+                self.tell_refusal(true, to_client)?;
+            }
+            let Some(message) = peek_request(pipe.rest(), rules.statement_bytes_per_client)? else {
+                return Ok(Stop::NeedsBytes);
+            };
+            match message.tag {
+                b'X' => return Ok(Stop::Terminated),
+                _ if self.refusal.is_some() => self.refuse(&message, pipe, to_client)?,
+                _ if self.answer_locally(&message, to_client, rules)? => self.discard(&message, pipe),
+                _ => return Ok(Stop::NeedsBackend),
+            }
+        }
+    }
+
+    fn answer_locally(&mut self, message: &Message, to_client: &mut Vec<u8>, rules: &Rules) -> Result<bool, Violation> {
+        let mut fields = Fields(message.body);
+        match message.tag {
+            b'H' | b'd' | b'c' | b'f' => {}
+            b'S' => write::ready(to_client, IDLE),
+            b'C' => {
+                match (fields.byte()?, fields.name()?) {
+                    (b'S', b"") => self.drop_unnamed(),
+                    (b'S', name) => self.statements.remove(name),
+                    (b'P', _) => {}
+                    _ => return Ok(false),
+                }
+                to_client.extend_from_slice(write::CLOSE_COMPLETE);
+            }
+            // pgbench prepares BEGIN with a blocking call, on the thread that its other clients need
+            // to finish their transactions. Waiting for a backend here would wait for ever.
+            b'P' if message.beyond == 0 && message.body.first() != Some(&0) => {
+                let (name, text) = (fields.name()?, fields.text()?);
+                let is_free = self.statements.get(name).is_none()
+                    && self.statements.can_remember(name, message.body.len(), rules.statement_bytes_per_client);
+                if !(is_free && fields.0 == write::NO_TYPES && sql::is_plain_begin(text)) {
+                    return Ok(false);
+                }
+                let effects = sql::scan(text, self.told.dialect);
+                let statement = Statement {
+                    sql: text.to_vec(),
+                    types: fields.0.to_vec(),
+                    rows: Some(0),
+                    effects,
+                    parsed_under: None,
+                };
+                self.statements.insert(name, Named::new(statement, Some(self.settings.literals)));
+                to_client.extend_from_slice(write::PARSE_COMPLETE);
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn drop_unnamed(&mut self) {
+        // The backend last used still has it, and must not be taken to be in step.
+        (self.unnamed, self.last_server) = (Unnamed::None, 0);
+    }
+
+    fn refuse(&mut self, message: &Message, pipe: &mut Pipe, to_client: &mut Vec<u8>) -> Result<(), Fault> {
+        self.discard(message, pipe);
+        let mut fields = Fields(message.body);
+        let is_first = self.refusal.as_mut().is_some_and(|refusal| std::mem::take(&mut refusal.is_first_message));
+        match message.tag {
+            b'S' | b'H' => return self.tell_refusal(message.tag == b'S', to_client),
+            b'Q' | b'P' => {
+                // A later Bind must not run an older unnamed statement in place of the refused one.
+                if message.tag == b'Q' || fields.name()?.is_empty() {
+                    self.drop_unnamed();
+                }
+                self.scan_tail(fields.0, false);
+                self.note_refused(&sql::scan(fields.0, self.told.dialect));
+            }
+            b'B' => {
+                let statement = match (fields.name().and_then(|_| fields.name())?, &self.unnamed) {
+                    (b"", Unnamed::Remembered(statement)) => Some(&**statement),
+                    (name, _) => self.statements.get(name).map(|named| &named.statement),
+                };
+                let flags = statement.map(|statement| statement.effects.flags).unwrap_or_default();
+                self.note_refused(&Effects { flags, ..Effects::default() });
+            }
+            _ => {}
+        }
+        if let Some(refusal) = &mut self.refusal {
+            refusal.is_query = is_first && matches!(message.tag, b'Q' | b'F');
+        }
+        Ok(())
+    }
+
+    fn note_refused(&mut self, effects: &Effects) {
+        if let Some(refusal) = &mut self.refusal {
+            refusal.begins |= effects.flags.contains(Flags::BEGINS);
+        }
+    }
+
+    fn tell_refusal(&mut self, is_end: bool, to_client: &mut Vec<u8>) -> Result<(), Fault> {
+        let Some(refusal) = &mut self.refusal else { return Ok(()) };
+        // What the client sends next would otherwise run outside the transaction that it thinks is open.
+        if refusal.begins {
+            return Err(Fault::Client(refusal.complaint.clone()));
+        }
+        if !std::mem::replace(&mut refusal.is_told, true) {
+            refusal.complaint.write_error(to_client);
+        }
+        if is_end {
+            write::ready(to_client, IDLE);
+            self.refusal = None;
+        }
+        Ok(())
+    }
+}

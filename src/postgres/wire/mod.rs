@@ -1,0 +1,108 @@
+//! PostgreSQL's messages as bytes. Text is never decoded, so every client encoding passes untouched.
+
+mod error;
+mod pipe;
+mod script;
+pub mod write;
+
+pub use error::{Complaint, error_field, rewrite_error, sqlstate};
+pub use pipe::Pipe;
+pub use script::Script;
+
+pub const HEADER: usize = 5;
+/// PostgreSQL's own limit.
+const LARGEST_MESSAGE: usize = 1 << 30;
+/// Messages up to this size are looked at whole, and longer ones by their start. It fits the largest
+/// RowDescription and ParameterDescription.
+pub const LARGEST_INSPECTED: usize = 320 * 1024;
+/// The server compares no more of a name than this.
+pub const LONGEST_NAME: usize = 63;
+
+/// The peer broke the protocol, so nothing more that it sends can be understood.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Violation(pub &'static str);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Message<'a> {
+    pub tag: u8,
+    /// The whole body, or as much as is inspected.
+    pub body: &'a [u8],
+    /// How much of the body lies beyond that.
+    pub beyond: usize,
+}
+
+/// The tag and the body's length, once the header is there.
+#[inline]
+pub fn header(bytes: &[u8]) -> Result<Option<(u8, usize)>, Violation> {
+    let Some(&[tag, a, b, c, d]) = bytes.first_chunk() else { return Ok(None) };
+    match u32::from_be_bytes([a, b, c, d]) as usize {
+        length @ 4..=LARGEST_MESSAGE => Ok(Some((tag, length - 4))),
+        _ => Err(Violation("invalid message length")),
+    }
+}
+
+impl<'a> Message<'a> {
+    /// The first message, once as much of it is there as `inspected` asks for its tag and length.
+    #[inline]
+    pub fn peek(
+        bytes: &'a [u8],
+        inspected: impl FnOnce(u8, usize) -> Result<usize, Violation>,
+    ) -> Result<Option<Self>, Violation> {
+        let Some((tag, length)) = header(bytes)? else { return Ok(None) };
+        let seen = length.min(inspected(tag, length)?);
+        Ok(bytes.get(HEADER..HEADER + seen).map(|body| Self { tag, body, beyond: length - seen }))
+    }
+
+    /// The header and the inspected part.
+    pub fn seen(&self) -> usize {
+        HEADER + self.body.len()
+    }
+}
+
+/// Reads the fields of a message's body.
+#[derive(Debug, Clone, Copy)]
+pub struct Fields<'a>(pub &'a [u8]);
+
+impl<'a> Fields<'a> {
+    const TOO_SHORT: Violation = Violation("a message is shorter than its fields");
+
+    pub fn text(&mut self) -> Result<&'a [u8], Violation> {
+        let end = memchr::memchr(0, self.0).ok_or(Violation("a string in a message has no end"))?;
+        let text = &self.0[..end];
+        self.0 = &self.0[end + 1..];
+        Ok(text)
+    }
+
+    /// A statement's or portal's name, cut as the server cuts it.
+    pub fn name(&mut self) -> Result<&'a [u8], Violation> {
+        self.text().map(|name| &name[..name.len().min(LONGEST_NAME)])
+    }
+
+    pub fn bytes(&mut self, count: usize) -> Result<&'a [u8], Violation> {
+        self.0.split_off(..count).ok_or(Self::TOO_SHORT)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], Violation> {
+        let (array, rest) = self.0.split_first_chunk().ok_or(Self::TOO_SHORT)?;
+        self.0 = rest;
+        Ok(*array)
+    }
+
+    pub fn byte(&mut self) -> Result<u8, Violation> {
+        self.array().map(u8::from_be_bytes)
+    }
+
+    pub fn count(&mut self) -> Result<usize, Violation> {
+        self.array().map(|bytes| u16::from_be_bytes(bytes).into())
+    }
+
+    pub fn int(&mut self) -> Result<i32, Violation> {
+        self.array().map(i32::from_be_bytes)
+    }
+
+    /// A parameter or a column, which may be NULL.
+    pub fn value(&mut self) -> Result<Option<&'a [u8]>, Violation> {
+        usize::try_from(self.int()?).ok().map(|length| self.bytes(length)).transpose()
+    }
+}

@@ -1,0 +1,64 @@
+//! Our own SQL, sent so that it disturbs nothing of the client's.
+
+use super::write;
+
+/// A simple Query or an unnamed Parse would destroy the client's unnamed statement and portal.
+const OWN: &[u8] = b"leasepool_own";
+const BYTEA: [u8; 4] = 17u32.to_be_bytes();
+/// One format code, binary, for all parameters or all columns.
+const ALL_BINARY: &[u8] = &[0, 1, 0, 1];
+
+/// Extended-protocol messages with no Sync. Values go in and out as `bytea`, so they are never SQL, and
+/// the client's encoding cannot fail them. The last reply is the CloseComplete that [`end`](Self::end) counts.
+pub struct Script<'a> {
+    out: &'a mut Vec<u8>,
+    closes: u32,
+}
+
+impl<'a> Script<'a> {
+    pub fn new(out: &'a mut Vec<u8>) -> Self {
+        Self { out, closes: 0 }
+    }
+
+    pub fn run(&mut self, sql: &str) {
+        self.prepare(sql, 0);
+        self.execute(&[]);
+    }
+
+    pub fn prepare(&mut self, sql: &str, parameters: u16) {
+        let types = [&parameters.to_be_bytes(), &BYTEA.repeat(parameters.into())[..]].concat();
+        self.prepare_as(OWN, sql.as_bytes(), &types);
+    }
+
+    pub fn prepare_as(&mut self, name: &[u8], sql: &[u8], types: &[u8]) {
+        self.close(name);
+        write::parse(self.out, name, sql, types);
+    }
+
+    pub fn describe(&mut self, name: &[u8]) {
+        write::describe_statement(self.out, name);
+    }
+
+    pub fn execute(&mut self, values: &[&[u8]]) {
+        let mut encoded = (values.len() as u16).to_be_bytes().to_vec();
+        for value in values {
+            encoded.extend((value.len() as u32).to_be_bytes());
+            encoded.extend(*value);
+        }
+        write::message(self.out, b'B', &[OWN, b"\0", OWN, b"\0", ALL_BINARY, &encoded, ALL_BINARY]);
+        write::message(self.out, b'E', &[OWN, b"\0", &[0; 4]]);
+        write::message(self.out, b'C', &[b"P", OWN, b"\0"]);
+        self.closes += 1;
+    }
+
+    pub fn close(&mut self, name: &[u8]) {
+        write::close_statement(self.out, name);
+        self.closes += 1;
+    }
+
+    /// Returns how many CloseComplete replies to expect.
+    pub fn end(mut self) -> u32 {
+        self.close(OWN);
+        self.closes
+    }
+}

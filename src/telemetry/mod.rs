@@ -1,0 +1,8 @@
+//! Logs and metrics. Counts are plain numbers kept under their owner's lock, and read at scrape time.
+
+mod counts;
+pub mod logs;
+mod scrape;
+
+pub use counts::{Histogram, Tally};
+pub use scrape::Scrape;

@@ -49,8 +49,7 @@ impl Pooler {
         let mut relay = if workers.get() == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
         let relay = relay.worker_threads(workers.get()).thread_name("relay").enable_all().build()?;
         let control = Builder::new_current_thread().enable_all().build()?;
-        let listeners =
-            relay.block_on(async { config.listen.addresses.iter().map(Listener::bind).collect::<io::Result<_>>() })?;
+        let listeners = relay.block_on(async { Listener::bind_all(&config.listen.addresses) })?;
         let http = control.block_on(TcpListener::bind(config.http));
         let http = http.map_err(|error| io::Error::other(format!("cannot serve HTTP on {}: {error}", config.http)))?;
         Ok(Self { parts: Arc::new(Parts::new(&config)?), config, listeners, http, relay, control })

@@ -11,9 +11,10 @@ use super::{
     Mistake, Surroundings,
     values::{Span, Strings, in_range},
 };
-use crate::{net::ListenAddress, postgres::DoorRules};
-
-const DEFAULT_PORT: u16 = 6432;
+use crate::{
+    net::{DEFAULT_PORT, ListenAddress},
+    postgres::DoorRules,
+};
 
 #[derive(Debug)]
 pub struct Listen {
@@ -68,9 +69,9 @@ impl ListenTable {
         let given = if overrides.is_empty() { &self.address.0 } else { overrides };
         let (directories, hosts): (Vec<_>, Vec<_>) = given.iter().partition(|address| address.starts_with(['/', '.']));
         let sockets = hosts.into_iter().map(|host| socket_address(host)).collect::<Result<Vec<_>, _>>()?;
-        let port = sockets.first().map_or(DEFAULT_PORT, SocketAddr::port);
+
         let directories =
-            directories.into_iter().map(|path| ListenAddress::SocketDirectory(surroundings.folder.join(path), port));
+            directories.into_iter().map(|path| ListenAddress::SocketDirectory(surroundings.folder.join(path)));
         let addresses: Vec<_> = sockets.into_iter().map(ListenAddress::Tcp).chain(directories).collect();
         if addresses.is_empty() {
             return Err(Mistake::at("address", "the list is empty; give an address or a socket directory"));

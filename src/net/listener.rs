@@ -11,13 +11,13 @@ use tokio::net::{TcpListener, TcpSocket, UnixListener};
 
 use super::{Endpoint, Stream};
 
+pub const DEFAULT_PORT: u16 = 6432;
 const BACKLOG: u32 = 4096;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ListenAddress {
     Tcp(SocketAddr),
-    /// Holds `.s.PGSQL.<port>`, the name that libpq looks for.
-    SocketDirectory(PathBuf, u16),
+    SocketDirectory(PathBuf),
 }
 
 pub enum Listener {
@@ -54,11 +54,24 @@ impl Peer {
 }
 
 impl Listener {
-    pub fn bind(address: &ListenAddress) -> io::Result<Self> {
+    /// A socket is named `.s.PGSQL.<port>`, as libpq expects, after the first TCP port before it in the list.
+    pub fn bind_all(addresses: &[ListenAddress]) -> io::Result<Vec<Self>> {
+        let mut listeners = Vec::new();
+        for address in addresses {
+            let port = match listeners.first() {
+                Some(Self::Tcp(first)) => first.local_addr()?.port(),
+                _ => DEFAULT_PORT,
+            };
+            listeners.push(Self::bind(address, port)?);
+        }
+        Ok(listeners)
+    }
+
+    fn bind(address: &ListenAddress, port: u16) -> io::Result<Self> {
         let (bound, place) = match address {
             ListenAddress::Tcp(address) => (Self::bind_tcp(*address).map(Self::Tcp), Endpoint::Tcp(*address)),
-            ListenAddress::SocketDirectory(directory, port) => {
-                let path = socket_path(directory, *port);
+            ListenAddress::SocketDirectory(directory) => {
+                let path = socket_path(directory, port);
                 (Self::bind_unix(&path), Endpoint::Unix(path))
             }
         };

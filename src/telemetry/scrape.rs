@@ -75,6 +75,8 @@ impl Scrape {
     }
 
     pub fn into_text(self) -> prometheus::Result<String> {
-        TextEncoder::new().encode_to_string(&self.families.into_values().collect::<Vec<_>>())
+        let text = TextEncoder::new().encode_to_string(&self.families.into_values().collect::<Vec<_>>())?;
+        // The encoder spells infinity as Rust does, and not as the format does.
+        Ok(text.replace(" inf\n", " +Inf\n"))
     }
 }

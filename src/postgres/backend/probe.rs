@@ -9,7 +9,7 @@ use super::{
     chores::{BEGIN, Rows},
 };
 use crate::postgres::{
-    sql::{Effects, Flags, Name},
+    sql::{Effects, Flags, IDENTITIES, Name},
     state::{SET_CONFIG, Settings},
     wire::{Script, sqlstate},
 };
@@ -17,7 +17,6 @@ use crate::postgres::{
 /// A client with more, or longer, settings keeps its backend.
 const MOST_SETTINGS: usize = 256;
 const LONGEST_VALUE: usize = 64 * 1024;
-const IDENTITIES: [&[u8]; 2] = [b"role", b"session_authorization"];
 
 const HOLDINGS: [(Flags, &str); 5] = [
     (Flags::LISTEN, "pg_listening_channels()"),
@@ -75,7 +74,7 @@ impl Backend {
         // A startup setting at the server's default was either RESET, or SET to just that.
         let may_be_reset = |reading: &Reading| {
             let differs = |given| Some(given) != reading.value.as_deref();
-            suspected.flags.contains(Flags::RESETS)
+            may_have_reset(suspected, &reading.name)
                 && reading.value == reading.default
                 && startup.get(&reading.name).is_some_and(differs)
         };
@@ -156,6 +155,14 @@ impl Backend {
         };
         Ok(interpret(rows, &holdings, std::mem::take(names)))
     }
+}
+
+/// For a name that `pg_settings` lists, any RESET will do, since the server can then be asked.
+fn may_have_reset(suspected: &Effects, name: &Name) -> bool {
+    let (is_identity, is_custom) = (IDENTITIES.contains(&&**name), name.contains(&b'.'));
+    let is_covered = suspected.settings.contains(name) || !is_identity && suspected.flags.contains(Flags::RESETS_ALL);
+    let is_assigned_last = (is_identity || is_custom) && suspected.assigned.contains(name);
+    suspected.flags.contains(Flags::RESETS) && is_covered && !is_assigned_last
 }
 
 /// Defaults are read after a RESET ALL that is then rolled back, which is far cheaper than `pg_settings`.

@@ -21,6 +21,9 @@ pub const LITERAL_SETTINGS: [&[u8]; 11] = [
     b"xmloption",
 ];
 
+/// RESET ALL leaves these alone, and `pg_settings` does not list them.
+pub const IDENTITIES: [&[u8]; 2] = [b"role", b"session_authorization"];
+
 bitflags::bitflags! {
     #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
     pub struct Flags: u32 {
@@ -70,6 +73,8 @@ pub struct Effects {
     pub flags: Flags,
     /// In lower case.
     pub settings: Vec<Name>,
+    /// Those of them that were last given a value, and not reset.
+    pub assigned: Vec<Name>,
     /// Calls of `set_config` whose name is a parameter: its number, and whether the call is surely local.
     pub bound_settings: Vec<(u16, bool)>,
     /// Prepared statements that it names, in order.
@@ -85,14 +90,32 @@ impl Effects {
         match &name[..] {
             b"seed" | b"temp_buffers" => self.flags |= Flags::TAINT,
             b"transaction_isolation" | b"transaction_read_only" | b"transaction_deferrable" | b"" => {}
-            _ if is_local || self.settings.iter().any(|known| **known == name) => {}
-            _ if self.settings.len() >= MOST_SETTINGS => self.flags |= Flags::UNREADABLE,
-            b"session_authorization" => {
-                self.settings.push(name.into());
-                self.add_setting(b"role", false);
+            _ if is_local => {}
+            _ => {
+                if name == b"session_authorization" {
+                    self.add_setting(b"role", false);
+                }
+                for names in [&mut self.settings, &mut self.assigned] {
+                    match names.iter().any(|known| **known == name) {
+                        true => {}
+                        false if names.len() >= MOST_SETTINGS => self.flags |= Flags::UNREADABLE,
+                        false => names.push(name[..].into()),
+                    }
+                }
             }
-            _ => self.settings.push(name.into()),
         }
+    }
+
+    /// The setting that was just added is reset, and not given a value.
+    pub fn mark_reset(&mut self, name: &[u8]) {
+        let takes_role_along = name.eq_ignore_ascii_case(b"session_authorization");
+        self.flags |= Flags::RESETS;
+        self.assigned.retain(|known| !(known.eq_ignore_ascii_case(name) || takes_role_along && **known == *b"role"));
+    }
+
+    pub fn mark_all_reset(&mut self) {
+        self.flags |= Flags::RESETS | Flags::RESETS_ALL | Flags::LITERALS;
+        self.assigned.retain(|known| IDENTITIES.contains(&&**known));
     }
 
     pub fn add_unreadable_setting(&mut self, is_local: bool) {
@@ -117,7 +140,11 @@ impl Effects {
     /// Takes over the flags and named settings of `other`.
     pub fn absorb(&mut self, other: &Self) {
         self.flags |= other.flags;
+        if other.flags.contains(Flags::RESETS_ALL) {
+            self.mark_all_reset();
+        }
         other.settings.iter().for_each(|name| self.add_setting(name, false));
+        self.assigned.retain(|name| other.assigned.contains(name) || !other.settings.contains(name));
     }
 
     pub fn is_ordinary(&self) -> bool {

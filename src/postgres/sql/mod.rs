@@ -11,7 +11,7 @@ mod set_config;
 mod tests;
 
 pub use begin::is_plain_begin;
-pub use effects::{Effects, Flags, LITERAL_SETTINGS, Name, Verb};
+pub use effects::{Effects, Flags, IDENTITIES, LITERAL_SETTINGS, Name, Verb};
 pub use lexer::{Dialect, Scanner};
 
 pub fn scan(sql: &[u8], dialect: Dialect) -> Effects {

@@ -114,11 +114,16 @@ impl Recogniser {
                 return Clause::Update;
             }
             (Clause::Discard, Token::Word(b"all")) => {
-                self.raise(Flags::RESETS | Flags::RESETS_ALL | Flags::LITERALS | Flags::DEALLOCATES);
+                self.raise(Flags::DEALLOCATES);
+                self.effects.add_setting(b"session_authorization", false);
+                self.effects.mark_reset(b"session_authorization");
+                self.effects.mark_all_reset();
             }
             (Clause::Naming(verb) | Clause::NamingOrKeyword(verb), _) => return self.name_statement(verb, token),
             (Clause::SettingName | Clause::SettingEnd, _) => return self.name_setting(token),
-            (Clause::SettingValue, Token::Word(b"default" | b"local") | Token::End) => self.raise(Flags::RESETS),
+            (Clause::SettingValue, Token::Word(b"default" | b"local") | Token::End) => {
+                self.effects.mark_reset(&self.setting)
+            }
             (Clause::SettingValue, Token::Word(b"to") | Token::Symbol(b'=')) => return Clause::SettingValue,
             _ => {}
         }
@@ -136,7 +141,7 @@ impl Recogniser {
             b"set" | b"reset" => {
                 self.setting.clear();
                 self.is_local = false;
-                (if word == b"reset" { Flags::RESETS } else { Flags::empty() }, Clause::SettingName)
+                (Flags::empty(), Clause::SettingName)
             }
             b"do" => (Flags::HOLDINGS | Flags::SETS_ANY | Flags::RELEASES, Clause::Do),
             b"listen" => (Flags::LISTEN, Clause::Other),
@@ -205,7 +210,7 @@ impl Recogniser {
             }
             (b"local", _) | (b"transaction" | b"constraints", _) => return Clause::Other,
             (b"all", _) => {
-                self.raise(Flags::RESETS_ALL | Flags::LITERALS);
+                self.effects.mark_all_reset();
                 return Clause::Other;
             }
             (b"time", Token::Word(b"zone")) => b"timezone",
@@ -227,10 +232,13 @@ impl Recogniser {
         match next {
             _ if self.is_local => Clause::Other,
             Token::Word(b"default") | Token::End => {
-                self.raise(Flags::RESETS);
+                self.effects.mark_reset(name);
                 Clause::Other
             }
-            Token::Word(b"to" | b"zone" | b"authorization") | Token::Symbol(b'=') => Clause::SettingValue,
+            Token::Word(b"to" | b"zone" | b"authorization") | Token::Symbol(b'=') => {
+                self.setting = name.to_vec();
+                Clause::SettingValue
+            }
             _ => Clause::Other,
         }
     }

@@ -1,6 +1,6 @@
 //! Reads the arguments of `set_config(name, value, is_local)`.
 
-use super::{Effects, Flags, Name, lexer::Token};
+use super::{Effects, Name, lexer::Token};
 
 const DEEPEST: usize = 8;
 
@@ -14,6 +14,8 @@ struct Call {
     brackets: usize,
     position: usize,
     name: Argument,
+    /// The value is NULL.
+    resets: bool,
     current: Argument,
 }
 
@@ -52,8 +54,7 @@ impl Call {
             Token::Symbol(b',') if self.brackets == 0 => {
                 match std::mem::take(&mut self.current) {
                     name if self.position == 0 => self.name = name,
-                    Argument::Null => effects.flags |= Flags::RESETS,
-                    _ => {}
+                    value => self.resets = value == Argument::Null,
                 }
                 self.position += 1;
             }
@@ -93,7 +94,12 @@ impl Call {
         };
         match &self.name {
             // `%` is a placeholder of format(), and never part of a name.
-            Argument::Text(name) if !name.contains(&b'%') => effects.add_setting(name, is_local),
+            Argument::Text(name) if !name.contains(&b'%') => {
+                effects.add_setting(name, is_local);
+                if self.resets && !is_local {
+                    effects.mark_reset(name);
+                }
+            }
             Argument::Parameter(number) => effects.add_bound_setting(*number, is_local),
             _ => effects.add_unreadable_setting(is_local),
         }

@@ -26,6 +26,13 @@ impl OwnName {
         name.starts_with(PREFIX.as_bytes())
     }
 
+    /// Where a message from the server quotes one.
+    pub fn find_in(text: &[u8]) -> Option<std::ops::Range<usize>> {
+        let start = memchr::memmem::find(text, PREFIX.as_bytes())?;
+        let digits = text[start + PREFIX.len()..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+        Some(start..start + PREFIX.len() + digits)
+    }
+
     pub fn as_bytes(&self) -> &[u8] {
         &self.0[..self.1]
     }

@@ -8,12 +8,15 @@ use std::{
 
 use super::{Parameters, fingerprint};
 use crate::postgres::{
-    sql::{Effects, Name},
+    sql::{Effects, Name, Verb},
     wire::{Fields, Violation},
 };
 
 /// What remembering a statement costs beyond its text.
 const OVERHEAD: usize = 256;
+const MOST_EXPANSIONS: usize = 4096;
+/// One statement names at most itself and another.
+const MOST_INNER: usize = 2;
 
 #[derive(Debug, Clone, Default)]
 pub struct Statement {
@@ -39,8 +42,7 @@ pub struct Named {
     pub pending: Option<(u64, u64)>,
     /// Its Close is unanswered.
     pub is_closing: bool,
-    /// The backend's number for it when it was last used.
-    pub last_number: u64,
+
     cost: usize,
 }
 
@@ -48,16 +50,7 @@ impl Named {
     pub fn new(statement: Statement, literals: Option<u128>) -> Self {
         let key = fingerprint([&statement.sql[..], &statement.types, &literals.unwrap_or(0).to_le_bytes()]);
         let cost = statement.sql.len() + statement.types.len() + OVERHEAD;
-        Self {
-            statement,
-            key,
-            literals,
-            salt: fastrand::u128(..),
-            pending: None,
-            is_closing: false,
-            last_number: 0,
-            cost,
-        }
+        Self { statement, key, literals, salt: fastrand::u128(..), pending: None, is_closing: false, cost }
     }
 
     /// Its key in a backend's cache, for a client whose settings now have these fingerprints.
@@ -101,7 +94,7 @@ pub fn row_shape(description: &[u8]) -> Result<u64, Violation> {
 #[derive(Debug, Default)]
 pub struct Statements {
     named: HashMap<Name, Box<Named>>,
-    /// Names that may exist as they are on the pinned backend, from SQL's PREPARE or an oversized Parse.
+    /// Names that exist as they are on the pinned backend, from SQL's PREPARE or an oversized Parse.
     native: HashSet<Name>,
     cost: usize,
 }
@@ -115,8 +108,22 @@ impl Statements {
         self.named.get_mut(name).map(|named| &mut **named)
     }
 
-    pub fn name_of(&self, number: u64) -> Option<&[u8]> {
-        self.named.iter().find(|(_, named)| named.last_number == number).map(|(name, _)| &**name)
+    /// Adds to `effects` those of the statements that it runs with SQL's EXECUTE, each in its place.
+    pub fn expand(&self, mut effects: Effects) -> Effects {
+        let mut unread = std::mem::take(&mut effects.statements);
+        unread.reverse();
+        // A statement may execute itself.
+        let mut expansions = 0..MOST_EXPANSIONS;
+        while let Some((verb, name)) = unread.pop() {
+            effects.add_statement(verb, &name);
+            if let Some(named) = self.get(&name).filter(|_| verb == Verb::Execute && expansions.next().is_some()) {
+                let inner = &named.statement.effects;
+                effects.absorb(inner);
+                inner.bound_settings.iter().for_each(|(_, is_local)| effects.add_unreadable_setting(*is_local));
+                unread.extend(inner.statements.iter().take(MOST_INNER).rev().cloned());
+            }
+        }
+        effects
     }
 
     /// Whether a Parse of this length may be remembered under `name`.
@@ -131,6 +138,7 @@ impl Statements {
 
     pub fn remove(&mut self, name: &[u8]) {
         self.cost -= self.named.remove(name).map_or(0, |named| named.cost);
+        self.cost -= usize::from(self.native.remove(name)) * OVERHEAD;
     }
 
     /// Past the budget there is no need: every Parse goes to the backend as it is.
@@ -140,9 +148,8 @@ impl Statements {
         }
     }
 
-    pub fn forget_named(&mut self) {
-        self.named = HashMap::new();
-        self.cost = self.native.len() * OVERHEAD;
+    pub fn is_native(&self, name: &[u8]) -> bool {
+        self.native.contains(name)
     }
 
     pub fn forget_native(&mut self) {

@@ -1,6 +1,6 @@
 //! The replies that a backend owes.
 
-use crate::postgres::{sql::Name, state::Statement};
+use crate::postgres::{sql::Name, state::Statement, wire::LONGEST_NAME};
 
 /// Each stands for one message sent, and holds what is needed to finish or undo it.
 #[derive(Debug)]
@@ -13,10 +13,9 @@ pub enum Expected {
     CopyEnd {
         follows_sync: bool,
     },
-    /// With our number for the statement, or zero.
-    Bind(u64),
+    Bind(Option<Renamed>),
     Describe {
-        number: u64,
+        renamed: Option<Renamed>,
         is_of_unnamed: bool,
     },
     /// Sent under our name, with a Describe of ours after it.
@@ -27,10 +26,11 @@ pub enum Expected {
     },
     /// `None` if it is too large to remember.
     ParseUnnamed(Option<Box<Statement>>),
-    ParseNative,
+    ParseNative(Name),
     Close(Name),
     CloseUnnamed,
-    CloseNative,
+    /// Of a portal, or of nothing that we know.
+    CloseOther,
     Garbage(Name),
     /// A script of ours. Its replies are swallowed up to its last CloseComplete.
     Own {
@@ -65,4 +65,21 @@ pub struct Placement {
     pub key: u128,
     pub number: u64,
     pub text_length: usize,
+}
+
+/// The client's name for a statement that was sent under ours, in case an error quotes it. Needs no allocation.
+#[derive(Debug, Clone, Copy)]
+pub struct Renamed([u8; LONGEST_NAME], u8);
+
+impl Renamed {
+    pub fn from(name: &[u8]) -> Self {
+        let mut bytes = [0; LONGEST_NAME];
+        let length = name.len().min(LONGEST_NAME);
+        bytes[..length].copy_from_slice(&name[..length]);
+        Self(bytes, length as u8)
+    }
+
+    pub fn name(&self) -> &[u8] {
+        &self.0[..self.1.into()]
+    }
 }

@@ -50,14 +50,16 @@ impl Tracker<'_> {
                 ];
                 rewrite_error(pipe.inject(), body, &changes);
             }
-            Some(&Expected::Bind(number @ 1..) | &Expected::Describe { number: number @ 1.., .. }) => {
-                let own = OwnName::new(number);
-                let Some(place) = memchr::memmem::find(text, own.as_bytes()) else { return false };
+            Some(Expected::Bind(Some(renamed)) | Expected::Describe { renamed: Some(renamed), .. }) => {
+                let Some(own) = OwnName::find_in(text)
+                    .filter(|_| is(sqlstate::UNKNOWN_STATEMENT) || is(sqlstate::PROTOCOL_VIOLATION))
+                else {
+                    return false;
+                };
                 if is(sqlstate::UNKNOWN_STATEMENT) {
                     self.server.cache.distrust();
                 }
-                let Some(name) = self.client.statements.name_of(number) else { return false };
-                let text = [&text[..place], name, &text[place + own.as_bytes().len()..]].concat();
+                let text = [&text[..own.start], renamed.name(), &text[own.end..]].concat();
                 rewrite_error(pipe.inject(), body, &[(b'M', &text)]);
             }
             _ if reads_sequence && self.rules.mode == Mode::Transaction && is(sqlstate::NOT_IN_PREREQUISITE_STATE) => {

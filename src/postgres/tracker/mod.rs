@@ -27,6 +27,7 @@ use super::{
 };
 
 const IDLE: u8 = b'I';
+const DISCARD_SEQUENCES: [&str; 3] = ["BEGIN", "DISCARD SEQUENCES", "COMMIT"];
 /// The queue keeps room for this many replies between clients.
 const QUEUE_KEPT: usize = 64;
 
@@ -145,6 +146,8 @@ struct Hold {
     batch_open: bool,
     batch: u64,
     batch_sets_unnamed: bool,
+    batch_has_execute: bool,
+    has_query_in_batch: bool,
     /// The server ignores everything up to the next Sync, and so do we.
     is_skipping: bool,
     is_unflushed: bool,
@@ -163,7 +166,8 @@ struct Hold {
     portals: Vec<(Name, Effects)>,
     /// Client statements that exist under their own names for this request, and whether with their real text.
     aliases: Vec<(Name, bool)>,
-    deallocations: VecDeque<Name>,
+    /// What the PREPARE and DEALLOCATE commands of the request under way name, in order.
+    namings: VecDeque<Name>,
     has_begun: bool,
     /// A setting that changes what literals mean may differ from what the server last announced.
     has_unannounced_literals: bool,
@@ -201,6 +205,13 @@ impl Client {
             refusal: None,
             last_server: 0,
             reads_sequences: false,
+        }
+    }
+
+    fn statement(&self, name: &[u8]) -> Option<&Statement> {
+        match &self.unnamed {
+            Unnamed::Remembered(statement) if name.is_empty() => Some(statement),
+            _ => self.statements.get(name).map(|named| &named.statement),
         }
     }
 }
@@ -311,7 +322,7 @@ impl Tracker<'_> {
             script.run("DISCARD ALL");
         }
         if shares_sequences {
-            ["BEGIN", "DISCARD SEQUENCES", "COMMIT"].into_iter().for_each(|sql| script.run(sql));
+            DISCARD_SEQUENCES.into_iter().for_each(|sql| script.run(sql));
             server.has_private_sequences = true;
         }
         if needs_replay {

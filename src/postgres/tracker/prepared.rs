@@ -1,6 +1,6 @@
 //! Parse, Bind, Describe and Close: the client's statement names, mapped onto the backend's.
 
-use super::{Expected, Tracker, Unnamed, requests::Step};
+use super::{Expected, Tracker, Unnamed, expected::Renamed, requests::Step};
 use crate::postgres::{
     sql::{self, Effects, Flags},
     state::{Named, OwnName, Statement},
@@ -75,7 +75,7 @@ impl Tracker<'_> {
         let step = self.stage_aliases(&effects, false, pipe);
         if step == Step::Taken {
             self.client.forward(message, pipe);
-            self.expect(Expected::ParseNative);
+            self.expect(Expected::ParseNative(name.into()));
         }
         step
     }
@@ -90,12 +90,10 @@ impl Tracker<'_> {
         if name.is_empty() {
             self.expect_unnamed(Expected::ParseUnnamed(None), Effects::default());
         } else {
-            self.suspect(&Effects {
-                flags: Flags::PREPARED,
-                statements: vec![(sql::Verb::Prepare, name.into())],
-                ..Effects::default()
-            });
-            self.expect(Expected::ParseNative);
+            let taint = if OwnName::is_ours(name) { Flags::TAINT } else { Flags::empty() };
+            self.suspect(&Effects { flags: Flags::PREPARED | taint, ..Effects::default() });
+            self.server.hold.has_barrier = true;
+            self.expect(Expected::ParseNative(name.into()));
         }
     }
 
@@ -129,12 +127,12 @@ impl Tracker<'_> {
         if notable.as_ref().is_some_and(|effects| self.stage(effects, false, pipe) == Step::Wait) {
             return Ok(Step::Wait);
         }
-        let number = match self.find(name, pipe) {
+        let renamed = match self.find(name, skip_to_parameters(&mut fields.clone()).ok(), pipe) {
             Target::Wait => return Ok(Step::Wait),
             Target::Stale => return Ok(self.raise_stale_shape(message, pipe)),
             Target::Native => {
                 self.client.forward(message, pipe);
-                0
+                None
             }
             Target::Own(number) => {
                 pipe.skip(message.seen() - fields.0.len());
@@ -143,10 +141,10 @@ impl Tracker<'_> {
                 write::start_of(pipe.inject(), b'B', &names, fields.0.len() + message.beyond);
                 pipe.pass(fields.0.len());
                 self.client.expect_tail(message, true);
-                number
+                Some(Renamed::from(name))
             }
         };
-        self.expect(Expected::Bind(number));
+        self.expect(Expected::Bind(renamed));
         self.server.hold.has_begun |=
             self.effects_of(name).is_some_and(|effects| effects.flags.contains(Flags::BEGINS));
         let hold = &mut self.server.hold;
@@ -187,7 +185,7 @@ impl Tracker<'_> {
         if kind != b'S' {
             pipe.pass(message.seen());
             let is_of_unnamed = name.is_empty() && self.server.hold.portal_is_of_unnamed;
-            self.expect(Expected::Describe { number: 0, is_of_unnamed });
+            self.expect(Expected::Describe { renamed: None, is_of_unnamed });
             return Ok(Step::Taken);
         }
         if self.must_settle_for(name) {
@@ -207,28 +205,37 @@ impl Tracker<'_> {
         if self.notable_effects(name).is_some_and(|effects| self.stage_aliases(&effects, false, pipe) == Step::Wait) {
             return Ok(Step::Wait);
         }
-        let number = match self.find(name, pipe) {
+        let renamed = match self.find(name, None, pipe) {
             Target::Wait => return Ok(Step::Wait),
-            Target::Stale => return Ok(self.raise_stale_shape(message, pipe)),
+            Target::Stale => {
+                // The server describes the parameters before it finds that the rows have changed.
+                self.client
+                    .statement(name)
+                    .iter()
+                    .for_each(|statement| write::message(to_client, b't', &[&statement.types]));
+                return Ok(self.raise_stale_shape(message, pipe));
+            }
             Target::Native => {
                 pipe.pass(message.seen());
-                0
+                None
             }
             Target::Own(number) => {
                 pipe.skip(message.seen());
                 write::describe_statement(pipe.inject(), OwnName::new(number).as_bytes());
-                number
+                Some(Renamed::from(name))
             }
         };
-        self.expect(Expected::Describe { number, is_of_unnamed: name.is_empty() });
+        self.expect(Expected::Describe { renamed, is_of_unnamed: name.is_empty() });
         Ok(Step::Taken)
     }
 
     pub(super) fn close(&mut self, message: &Message, pipe: &mut Pipe) -> Result<Step, Violation> {
         let mut fields = Fields(message.body);
         let (is_statement, name) = (fields.byte()? == b'S', fields.name()?);
+        if is_statement && !name.is_empty() && self.must_settle_for(name) {
+            return Ok(Step::Wait);
+        }
         match self.client.statements.get_mut(name).filter(|_| is_statement) {
-            Some(named) if named.is_closing => return Ok(Step::Wait),
             // The backend's copy stays for others. A Close of nothing keeps the reply in its place.
             Some(named) => {
                 named.is_closing = true;
@@ -244,7 +251,9 @@ impl Tracker<'_> {
                 self.hide_own_statements(name, pipe);
                 pipe.pass(message.seen());
                 self.suspect(&Effects { flags: Flags::RELEASES, ..Effects::default() });
-                self.expect(Expected::CloseNative);
+                let is_known = is_statement && self.client.statements.is_native(name);
+                self.server.hold.has_barrier |= is_known;
+                self.expect(if is_known { Expected::Close(name.into()) } else { Expected::CloseOther });
             }
         }
         Ok(Step::Taken)
@@ -261,16 +270,16 @@ impl Tracker<'_> {
     }
 
     fn effects_of(&self, name: &[u8]) -> Option<&Effects> {
-        match &self.client.unnamed {
-            _ if !name.is_empty() => self.client.statements.get(name).map(|named| &named.statement.effects),
-            _ if self.server.hold.batch_sets_unnamed => Some(&self.server.hold.latest_unnamed),
-            Unnamed::Remembered(statement) => Some(&statement.effects),
-            _ => None,
+        if name.is_empty() && self.server.hold.batch_sets_unnamed {
+            return Some(&self.server.hold.latest_unnamed);
         }
+        self.client.statement(name).map(|statement| &statement.effects)
     }
 
     fn notable_effects(&self, name: &[u8]) -> Option<Effects> {
-        self.effects_of(name).filter(|effects| !effects.is_ordinary()).cloned()
+        self.effects_of(name)
+            .filter(|effects| !effects.is_ordinary())
+            .map(|effects| self.client.statements.expand(effects.clone()))
     }
 
     fn raise_stale_shape(&mut self, message: &Message, pipe: &mut Pipe) -> Step {
@@ -281,11 +290,16 @@ impl Tracker<'_> {
     }
 }
 
-/// The value of `$number`, from the part of a Bind that follows the names.
-fn parameter(mut fields: Fields<'_>, number: u16) -> Result<Option<&[u8]>, Violation> {
+/// From the part of a Bind that follows the names. Returns how many parameters there are.
+fn skip_to_parameters(fields: &mut Fields) -> Result<usize, Violation> {
     let formats = fields.count()?;
     fields.bytes(formats * 2)?;
-    if fields.count()? < number.into() {
+    fields.count()
+}
+
+/// The value of `$number`.
+fn parameter(mut fields: Fields<'_>, number: u16) -> Result<Option<&[u8]>, Violation> {
+    if skip_to_parameters(&mut fields)? < number.into() {
         return Ok(None);
     }
     (0..number).try_fold(None, |_, _| fields.value())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Expected, Fault, IDLE, Purpose, Tracker, Unnamed};
 use crate::postgres::{
     sql::Flags,
-    state::{Cached, Statement, row_shape},
+    state::{Cached, Statement, Statements, row_shape},
     wire::{Fields, HEADER, LARGEST_INSPECTED, Message, Pipe, Violation, header, write},
 };
 
@@ -96,7 +96,10 @@ impl Tracker<'_> {
     fn last_reply(&mut self, message: &Message, pipe: &mut Pipe) -> Result<bool, Violation> {
         match (message.tag, self.server.expected.pop_front().ok_or(UNEXPECTED)?) {
             (b'2', Expected::Bind(_)) | (b'I' | b's', Expected::Execute) => {}
-            (b'1', Expected::ParseNative) | (b'3', Expected::CloseNative) => {}
+            (b'3', Expected::CloseOther) => {}
+            (b'1', Expected::ParseNative(name)) => {
+                self.client.statements.note_native(&name, self.rules.statement_bytes_per_client)
+            }
             (b'1', Expected::ParseUnnamed(statement)) => {
                 self.change_unnamed(statement.map_or(Unnamed::Native, Unnamed::Remembered));
             }
@@ -196,14 +199,18 @@ impl Tracker<'_> {
         }
         match tag {
             b"DEALLOCATE\0" => {
-                let Some(name) = hold.deallocations.pop_front() else { return };
+                let Some(name) = hold.namings.pop_front() else { return };
                 self.client.statements.remove(&name);
                 // The name may be taken again at once, by a statement that must stay.
                 hold.aliases.retain(|(alias, _)| *alias != name);
                 self.server.cache.garbage.retain(|garbage| *garbage != name);
             }
+            b"PREPARE\0" => {
+                let Some(name) = hold.namings.pop_front() else { return };
+                self.client.statements.note_native(&name, self.rules.statement_bytes_per_client);
+            }
             b"DEALLOCATE ALL\0" | b"DISCARD ALL\0" => {
-                self.client.statements.forget_named();
+                self.client.statements = Statements::default();
                 self.server.cache.clear();
                 hold.aliases.clear();
                 if tag == b"DISCARD ALL\0" {
@@ -221,6 +228,10 @@ impl Tracker<'_> {
 
     /// Returns whether the ReadyForQuery is forwarded. It is not while the client's state is unknown.
     fn ready(&mut self, status: u8, pipe: &mut Pipe) -> bool {
+        // A Query after an Execute with no Sync leaves PostgreSQL 18 in an implicit transaction. After a
+        // Sync it then claims to be idle with that transaction still open, so nobody else may have it.
+        let hold = &self.server.hold;
+        self.server.is_broken |= hold.has_query_in_batch && !hold.has_begun && status == b'T';
         self.server.status = status;
         self.server.hold.has_unannounced_literals &= !self.is_quiet();
         if status == IDLE && self.is_quiet() {

@@ -183,6 +183,7 @@ impl Tracker<'_> {
         let hold = &mut self.server.hold;
         (hold.batch_open, hold.batch_sets_unnamed, hold.is_unflushed) = (false, false, false);
         hold.batch += 1;
+        hold.batch_has_execute = false;
         hold.requests_pipelined = hold.requests_pipelined.saturating_add(1);
         self.server.cache.garbage.extend(hold.aliases.drain(..).map(|(name, _)| name));
     }
@@ -197,7 +198,8 @@ impl Tracker<'_> {
     }
 
     fn query(&mut self, message: &Message, pipe: &mut Pipe) -> Result<Step, Violation> {
-        let effects = (message.beyond == 0).then(|| sql::scan(message.body, self.client.told.dialect));
+        let effects = (message.beyond == 0)
+            .then(|| self.client.statements.expand(sql::scan(message.body, self.client.told.dialect)));
         match &effects {
             Some(effects) if effects.is_ordinary() => self.suspect(effects),
             Some(effects) if self.stage(effects, true, pipe) == Step::Wait => return Ok(Step::Wait),
@@ -207,13 +209,14 @@ impl Tracker<'_> {
         self.client.forward(message, pipe);
         self.client.scan_tail(message.body, true);
         self.server.hold.unnamed_changes += 1;
+        self.server.hold.has_query_in_batch |= self.server.hold.batch_has_execute;
         self.end_request(Expected::Query);
         Ok(Step::Taken)
     }
 
     fn launch_query(&mut self, effects: &Effects) {
         self.suspect_unbound(effects);
-        self.await_deallocations(effects);
+        self.await_namings(effects);
     }
 
     fn execute(&mut self, message: &Message, pipe: &mut Pipe) -> Result<Step, Violation> {
@@ -223,10 +226,11 @@ impl Tracker<'_> {
             if self.stage_aliases(&effects, false, pipe) == Step::Wait {
                 return Ok(Step::Wait);
             }
-            self.await_deallocations(&effects);
+            self.await_namings(&effects);
         }
         pipe.pass(message.seen());
         self.expect(Expected::Execute);
+        self.server.hold.batch_has_execute = true;
         Ok(Step::Taken)
     }
 

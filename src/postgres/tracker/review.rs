@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Mode, Tracker, Unnamed};
 use crate::postgres::{
-    sql::{Effects, Flags, Verb},
-    state::{OwnName, Settings},
+    sql::{Effects, Flags},
+    state::Settings,
     wire::write,
 };
 
@@ -45,17 +45,6 @@ impl Tracker<'_> {
         if effects.flags.contains(Flags::DEALLOCATES_UNSEEN) {
             self.server.cache.distrust();
         }
-        for (verb, name) in &effects.statements {
-            match (verb, self.client.statements.get(name)) {
-                (Verb::Prepare, _) if OwnName::is_ours(name) => self.server.hold.suspected.flags |= Flags::TAINT,
-                (Verb::Prepare, _) => self.client.statements.note_native(name, self.rules.statement_bytes_per_client),
-                (Verb::Execute, Some(named)) => {
-                    let executed = Effects { statements: Vec::new(), ..named.statement.effects.clone() };
-                    self.suspect_unbound(&executed);
-                }
-                _ => {}
-            }
-        }
     }
 
     /// For SQL whose parameters we will not see.
@@ -73,7 +62,7 @@ impl Tracker<'_> {
 
     pub(super) fn end_transaction(&mut self) {
         let hold = &mut self.server.hold;
-        hold.has_begun = false;
+        (hold.has_begun, hold.has_query_in_batch) = (false, false);
         hold.portals.clear();
         // The server announces some settings whoever changes them, even a stored function.
         let before = hold.told_before.take();

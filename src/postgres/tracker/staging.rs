@@ -3,8 +3,10 @@
 //! Each step injects a script and says to wait. When the message is offered again, the step finds
 //! nothing left to do.
 
+use std::collections::VecDeque;
+
 use super::{
-    Expected, IDLE, Tracker, Unnamed,
+    DISCARD_SEQUENCES, Expected, IDLE, Tracker, Unnamed,
     expected::{Placement, Purpose},
     prepared::Target,
     requests::Step,
@@ -12,7 +14,7 @@ use super::{
 use crate::postgres::{
     sql::{Effects, Flags, LITERAL_SETTINGS, Verb},
     state::{OwnName, Parameters, SET_LOCALLY, Statement},
-    wire::{Pipe, Script, write},
+    wire::{Fields, Pipe, Script, write},
 };
 
 /// What has been done so far for the message at hand.
@@ -54,7 +56,9 @@ impl Tracker<'_> {
         }
         self.server.has_private_sequences = true;
         let mut script = Script::new(pipe.inject());
-        script.run("DISCARD SEQUENCES");
+        // Left uncommitted, it would draw a Query that follows into its implicit transaction.
+        let steps = if self.server.hold.batch_has_execute { &DISCARD_SEQUENCES[1..2] } else { &DISCARD_SEQUENCES };
+        steps.iter().for_each(|sql| script.run(sql));
         self.expect_script(script.end(), Purpose::Sequences, is_query)
     }
 
@@ -100,12 +104,12 @@ impl Tracker<'_> {
         }
     }
 
-    /// The command tags will tell which statements were dropped, and nothing may be translated until then.
-    pub(super) fn await_deallocations(&mut self, effects: &Effects) {
-        if effects.flags.contains(Flags::DEALLOCATES) {
-            let dropped = effects.statements.iter().filter(|(verb, _)| *verb == Verb::Deallocate);
-            self.server.hold.deallocations = dropped.map(|(_, name)| name.clone()).collect();
-            self.server.hold.has_barrier = true;
+    /// The command tags will tell which statements came and went, and nothing may be translated until then.
+    pub(super) fn await_namings(&mut self, effects: &Effects) {
+        let named = effects.statements.iter().filter(|(verb, _)| *verb != Verb::Execute);
+        let namings: VecDeque<_> = named.map(|(_, name)| name.clone()).collect();
+        if !namings.is_empty() || effects.flags.contains(Flags::DEALLOCATES) {
+            (self.server.hold.namings, self.server.hold.has_barrier) = (namings, true);
         }
     }
 
@@ -121,12 +125,13 @@ impl Tracker<'_> {
     }
 
     /// Finds the client's statement on the backend, preparing it there first if need be.
-    pub(super) fn find(&mut self, name: &[u8], pipe: &mut Pipe) -> Target {
+    /// A Bind says how many parameters it has `supplied`.
+    pub(super) fn find(&mut self, name: &[u8], supplied: Option<usize>, pipe: &mut Pipe) -> Target {
         if name.is_empty() {
             return self.find_unnamed(pipe);
         }
         let (literals, path) = (self.literals(), self.client.settings.path);
-        let Some(named) = self.client.statements.get_mut(name) else {
+        let Some(named) = self.client.statements.get(name) else {
             self.hide_own_statements(name, pipe);
             return Target::Native;
         };
@@ -139,7 +144,16 @@ impl Tracker<'_> {
         }
         let cached = || cache.get(key).filter(|cached| cached.shape == shape).map(|cached| cached.number);
         if let Some(number) = named.pending.map(|(number, _)| number).or_else(cached) {
-            named.last_number = number;
+            return Target::Own(number);
+        }
+        // The server counts parameters before all else, so an empty stand-in draws the very same error.
+        if supplied.is_some_and(|supplied| Fields(&named.statement.types).count() != Ok(supplied)) {
+            let number = self.server.cache.next_number();
+            let mut script = Script::new(pipe.inject());
+            script.prepare_as(OwnName::new(number).as_bytes(), b"", &named.statement.types);
+
+            self.server.cache.discard(number);
+            self.expect(Expected::Own { closes: script.end(), purpose: Purpose::Aliases });
             return Target::Own(number);
         }
         if self.server.hold.staged.rows.is_some() {
@@ -175,11 +189,7 @@ impl Tracker<'_> {
     }
 
     fn prepare_again(&mut self, name: &[u8], mut cached: Option<Placement>, pipe: &mut Pipe) {
-        let statement = match (self.client.statements.get(name), &self.client.unnamed) {
-            (Some(named), _) => &named.statement,
-            (None, Unnamed::Remembered(statement)) => statement,
-            _ => return,
-        };
+        let Some(statement) = self.client.statement(name) else { return };
         let now = &*self.client.told;
         let then = statement.parsed_under.as_deref().unwrap_or(now);
         let is_plannable = statement.effects.flags.contains(Flags::PLANNABLE);
@@ -205,6 +215,7 @@ impl Tracker<'_> {
         script.prepare_as(own, &statement.sql, &statement.types);
         switch(&mut script, now, then);
         script.describe(own);
+        self.server.hold.batch_has_execute |= switches && may_differ;
         self.expect_script(script.end(), Purpose::Prepare { cached, types: Vec::new(), rows: 0 }, false);
     }
 }

@@ -112,10 +112,7 @@ impl Client {
                 self.note_refused(&sql::scan(fields.0, self.told.dialect));
             }
             b'B' => {
-                let statement = match (fields.name().and_then(|_| fields.name())?, &self.unnamed) {
-                    (b"", Unnamed::Remembered(statement)) => Some(&**statement),
-                    (name, _) => self.statements.get(name).map(|named| &named.statement),
-                };
+                let statement = self.statement(fields.name().and_then(|_| fields.name())?);
                 let flags = statement.map(|statement| statement.effects.flags).unwrap_or_default();
                 self.note_refused(&Effects { flags, ..Effects::default() });
             }

@@ -17,7 +17,10 @@ pub struct Script<'a> {
 
 impl<'a> Script<'a> {
     pub fn new(out: &'a mut Vec<u8>) -> Self {
-        Self { out, closes: 0 }
+        let mut script = Self { out, closes: 0 };
+        // A script that failed within a transaction has left its portal behind.
+        script.close_portal();
+        script
     }
 
     pub fn run(&mut self, sql: &str) {
@@ -47,6 +50,10 @@ impl<'a> Script<'a> {
         }
         write::message(self.out, b'B', &[OWN, b"\0", OWN, b"\0", ALL_BINARY, &encoded, ALL_BINARY]);
         write::message(self.out, b'E', &[OWN, b"\0", &[0; 4]]);
+        self.close_portal();
+    }
+
+    fn close_portal(&mut self) {
         write::message(self.out, b'C', &[b"P", OWN, b"\0"]);
         self.closes += 1;
     }

@@ -1,0 +1,101 @@
+//! Logging in to PostgreSQL: each method, and each `sslmode`.
+
+use crate::support::{
+    certificates::Authority,
+    free_port,
+    pooler::Pooler,
+    postgres::{APP_PASSWORD, Postgres},
+    wire::*,
+};
+
+/// Whether the backend uses TLS, or else the error.
+fn attempt(login: &str, place: &str, options: &str) -> Result<String, String> {
+    let config = format!("[pools.shop]\nurl = 'postgres://{login}@{place}/shop?{options}'");
+    let pooler = Pooler::launch(&config, |_| {});
+    crate::support::wait_for("a connect", || {
+        pooler.get("/readyz").0 == 200 || pooler.metric("connect_failures_total", &[]) > 0.0
+    });
+    match pooler.logged("cannot open a backend").first() {
+        Some(line) => Err(line["error"].to_string()),
+        None => Ok(pooler.connect("shop").value("SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()")),
+    }
+}
+
+#[track_caller]
+fn assert_outcome(outcome: Result<String, String>, expected: Result<&str, &str>, case: &str) {
+    let is_expected = match (&outcome, expected) {
+        (Ok(found), Ok(expected)) => found == expected,
+        (Err(error), Err(cause)) => error.contains(cause),
+        _ => false,
+    };
+    assert!(is_expected, "{case}: expected {expected:?}, and got {outcome:?}");
+}
+
+#[test]
+fn each_password_method_and_kind_of_host() {
+    let postgres = Postgres::start();
+    postgres.sql("SET password_encryption = md5; CREATE ROLE older LOGIN PASSWORD 'pä ss'; RESET ALL; CREATE ROLE newer LOGIN PASSWORD 'pä ss'");
+    let place = format!("127.0.0.1:{}", postgres.port);
+    for (method, user) in [("md5", "older"), ("password", "newer"), ("scram-sha-256", "newer")] {
+        postgres.set_hba(&format!("host all all 127.0.0.1/32 {method}"));
+        assert_outcome(attempt(&format!("{user}:p%C3%A4%20ss"), &place, ""), Ok("f"), method);
+        assert_outcome(attempt(&format!("{user}:wrong"), &place, ""), Err("28P01"), method);
+        assert_outcome(attempt(user, &place, ""), Err("wants a password"), method);
+    }
+    let login = format!("app:{APP_PASSWORD}");
+    let socket = format!("host={}&port={}", postgres.socket_directory().display(), postgres.port);
+    assert_outcome(attempt("app", "", &socket), Ok("f"), "a Unix socket");
+    assert_outcome(attempt(&login, &format!("127.0.0.1:{},{place}", free_port()), ""), Ok("f"), "a dead first host");
+    assert_outcome(attempt(&login, &place, "sslmode=require"), Err("does not offer TLS"), "no TLS");
+}
+
+#[test]
+fn each_sslmode_has_libpqs_meaning() {
+    let (authority, stranger) = (Authority::new(), Authority::new());
+    let postgres = Postgres::start_with_tls(&authority);
+    let login = format!("app:{APP_PASSWORD}");
+    let (by_name, by_address) = (format!("localhost:{}", postgres.port), format!("127.0.0.1:{}", postgres.port));
+    let [right, wrong] = [&authority, &stranger].map(|authority| format!("sslrootcert={}", authority.file.display()));
+    for (place, options, expected) in [
+        (&by_address, "sslmode=disable".to_owned(), Ok("f")),
+        (&by_address, "sslmode=allow".into(), Ok("f")),
+        (&by_address, String::new(), Ok("t")),
+        (&by_address, format!("sslmode=prefer&{wrong}"), Ok("f")),
+        (&by_address, "sslmode=require&channel_binding=require".into(), Ok("t")),
+        (&by_address, "sslmode=disable&channel_binding=require".into(), Err("channel_binding=require")),
+        (&by_address, format!("sslmode=require&{wrong}"), Err("invalid peer certificate")),
+        (&by_address, format!("sslmode=verify-ca&{right}"), Ok("t")),
+        (&by_address, format!("sslmode=verify-full&{right}"), Err("not valid for name")),
+        (&by_name, format!("sslmode=verify-full&{right}"), Ok("t")),
+        (&by_name, "sslrootcert=system".into(), Err("invalid peer certificate")),
+        (&by_name, "sslmode=require&sslrootcert=system".into(), Err("needs sslmode=verify-full")),
+    ] {
+        assert_outcome(attempt(&login, place, &options), expected, &options);
+    }
+    postgres.set_hba("hostnossl all all 127.0.0.1/32 scram-sha-256");
+    assert_outcome(attempt(&login, &by_address, "sslmode=prefer"), Ok("f"), "prefer, where TLS is refused");
+    postgres.set_hba("hostssl all all 127.0.0.1/32 cert");
+    let (certificate, key) = authority.issue(authority.folder.path(), "app", "app");
+    let identity = format!("sslcert={}&sslkey={}", certificate.display(), key.display());
+    assert_outcome(attempt("app", &by_address, &format!("sslmode=allow&{identity}")), Ok("t"), "a client certificate");
+    assert_outcome(
+        attempt("app", &by_address, "sslmode=require"),
+        Err("valid client certificate"),
+        "no client certificate",
+    );
+}
+
+#[test]
+fn large_results_and_cancels_pass_over_tls() {
+    let postgres = Postgres::start_with_tls(&Authority::new());
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
+    let mut client = pooler.connect("shop");
+    let text = "x".repeat(5 << 20);
+    assert_eq!(client.value(&format!("SELECT '{text}' FROM pg_stat_ssl WHERE ssl")), text);
+    client.send(&[&query("SELECT pg_sleep(600)")]);
+    postgres.wait_until_running("SELECT pg_sleep(600)");
+    client.cancel();
+    first_column(client.until(b'Z')).unwrap_err().assert_error("ERROR", "57014", "");
+    (0..50).for_each(|_| drop(client.value("SELECT 1")));
+    assert_eq!(pooler.metric("connections_closed_total", &[]), 0.0);
+}

@@ -1,0 +1,84 @@
+//! A cancel reaches its own client's request, running or queued, and nothing else.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+};
+
+use crate::support::{pooler::Pooler, postgres::Postgres, wire::*};
+
+const SLEEP: &str = "SELECT pg_sleep(600)";
+
+#[test]
+fn a_running_query_is_cancelled_with_either_length_of_key() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
+    for (minor, key_length) in [(0, 8), (2, 36)] {
+        let mut client = Client::open(pooler.port).unwrap();
+        client.send(&[&startup(minor, &[("user", "app"), ("database", "shop"), ("application_name", "replayed")])]);
+        client.log_in("").unwrap();
+        assert_eq!(client.key.len(), key_length);
+        assert!(i32::from_be_bytes(client.key[..4].try_into().unwrap()) > 1 << 22);
+        pooler.connect("shop").value("SELECT 1");
+
+        client.send(&[&query("SELECT pg_sleep(0.5)")]);
+        client.key[5] ^= 1;
+        client.cancel();
+        client.key[5] ^= 1;
+        assert!(first_column(client.until(b'Z')).is_ok(), "a wrong key cancelled it");
+
+        client.send(&[&query(SLEEP)]);
+        postgres.wait_until_running(SLEEP);
+        client.cancel();
+        first_column(client.until(b'Z')).unwrap_err().assert_error("ERROR", "57014", "user request");
+        assert_eq!(client.value("SELECT 1"), "1");
+    }
+}
+
+#[test]
+fn a_queued_request_is_cancelled_and_never_runs() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1\nacquire_timeout = '60s'");
+    let (mut holder, mut waiter) = (pooler.connect("shop"), pooler.connect("shop"));
+    holder.value("CREATE TABLE items (n int)");
+    holder.send(&[&query(SLEEP)]);
+    postgres.wait_until_running(SLEEP);
+    waiter.send(&[&query("INSERT INTO items VALUES (1)")]);
+    pooler.wait_for_metric("pool_waiting_clients", &[], 1);
+    waiter.cancel();
+    waiter.until(b'Z')[0].assert_error("ERROR", "57014", "user request");
+    postgres.wait_until_running(SLEEP);
+    holder.cancel();
+    holder.until(b'Z');
+    assert_eq!(waiter.value("SELECT count(*) FROM items"), "0");
+}
+
+#[test]
+fn a_storm_of_cancels_never_hits_the_other_client_of_a_backend() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1\nacquire_timeout = '30s'");
+    let mut target = pooler.connect_with("shop", &[("application_name", "target")]);
+    let mut canceller = Client::open(pooler.port).unwrap();
+    canceller.key = target.key.clone();
+    let mut bystander = pooler.connect("shop");
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                canceller.cancel();
+                thread::sleep(std::time::Duration::from_millis(2));
+            }
+        });
+        let bystander = scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                bystander.value("SELECT pg_sleep(0.002)");
+            }
+        });
+        let errors: Vec<_> =
+            (0..2000).filter_map(|_| target.try_value("SELECT pg_sleep(0.002)").err()).take(200).collect();
+        is_over.store(true, Ordering::Relaxed);
+        bystander.join().unwrap();
+        assert!(!errors.is_empty());
+        errors.iter().for_each(|error| error.assert_error("ERROR", "57014", "user request"));
+    });
+}

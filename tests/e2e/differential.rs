@@ -1,0 +1,232 @@
+//! Random scripts of several clients, played directly and through the pooler, must get equal replies.
+//!
+//! `DIFFERENTIAL_STEPS` and `DIFFERENTIAL_SEED` make a longer or another run.
+
+use fastrand::Rng;
+
+use crate::support::{
+    pooler::Pooler,
+    postgres::{APP_PASSWORD, Postgres},
+    wire::*,
+};
+
+const CLIENTS: usize = 4;
+const NAMES: [&str; 4] = ["", "a", "b", "c"];
+const PORTALS: [&str; 3] = ["", "", "p"];
+/// With how many parameters each takes. None of them can block another client.
+const STATEMENTS: &[(&str, usize)] = &[
+    ("SELECT 1", 0),
+    ("SELECT $1::int + 1", 1),
+    ("SELECT 10 / ($1::int - 1)", 1),
+    ("SELECT generate_series(1, 3)", 0),
+    ("SELECT count(*) FROM items", 0),
+    ("SELECT * FROM shifting", 0),
+    ("INSERT INTO items VALUES ($1)", 1),
+    ("COPY (SELECT 1) TO STDOUT", 0),
+    ("SELECT 1 / (random() * 0)::int", 0),
+    ("not sql", 0),
+    ("TABLE absent", 0),
+    ("", 0),
+    ("BEGIN", 0),
+    ("BEGIN", 0),
+    ("COMMIT", 0),
+    ("COMMIT", 0),
+    ("ROLLBACK", 0),
+    ("ROLLBACK", 0),
+    ("SAVEPOINT s", 0),
+    ("ROLLBACK TO s", 0),
+    ("RELEASE s", 0),
+    ("SET work_mem = '5MB'", 0),
+    ("SET work_mem = '6MB'", 0),
+    ("SET work_mem = 'much'", 0),
+    ("SET LOCAL work_mem = '7MB'", 0),
+    ("SET timezone = 'Asia/Tokyo'", 0),
+    ("SET LOCAL timezone = 'Europe/Oslo'", 0),
+    ("SET ROLE visitor", 0),
+    ("RESET ROLE", 0),
+    ("RESET work_mem", 0),
+    ("RESET ALL", 0),
+    ("DISCARD ALL", 0),
+    ("SELECT set_config('app.tenant', $1, false)", 1),
+    ("SELECT set_config('app.tenant', $1, true)", 1),
+    ("DEALLOCATE a", 0),
+    ("DEALLOCATE ALL", 0),
+    ("PREPARE b AS SELECT 'by sql'", 0),
+    ("CREATE TEMP TABLE scratch AS SELECT 1", 0),
+    ("DROP TABLE scratch", 0),
+    ("SELECT to_regclass('scratch') IS NULL", 0),
+    ("LISTEN news", 0),
+    ("UNLISTEN *", 0),
+    (SHOW, 0),
+    (SHOW, 0),
+    (SHOW, 0),
+];
+const SHOW: &str = "SELECT current_user, current_setting('work_mem'), current_setting('timezone'), \
+    coalesce(current_setting('app.tenant', true), ''), (SELECT count(*) FROM pg_listening_channels())";
+
+/// One client, twice.
+struct Twins {
+    both: [Client; 2],
+    /// An error has made the server skip to the next Sync.
+    is_skipping: bool,
+    /// From the last ReadyForQuery, unless something has followed it.
+    status: Option<u8>,
+    has_unsynced_use: bool,
+    history: Vec<String>,
+}
+
+impl Twins {
+    fn connect(postgres: &Postgres, pooler: &Pooler) -> Self {
+        let direct =
+            Client::try_connect(postgres.port, &[("user", "app"), ("database", "twin")], APP_PASSWORD).unwrap();
+        Self {
+            both: [direct, pooler.connect("shop")],
+            is_skipping: false,
+            status: Some(b'I'),
+            has_unsynced_use: false,
+            history: Vec::new(),
+        }
+    }
+
+    /// The last message must make the server flush.
+    fn play(&mut self, messages: &[Vec<u8>], rng: &mut Rng) {
+        // PostgreSQL 18 itself goes wrong on a Query that follows an Execute with no Sync, and
+        // a Bind or Describe may bring an Execute of the pooler's with it.
+        let mut synced = Vec::new();
+        for message in messages {
+            if message[0] == b'Q' && self.has_unsynced_use {
+                synced.push(SYNC.to_vec());
+            }
+            self.has_unsynced_use =
+                b"BDE".contains(&message[0]) || self.has_unsynced_use && !b"SQ".contains(&message[0]);
+            synced.push(message.clone());
+        }
+        let (bytes, messages) = (synced.concat(), synced);
+        self.history.push(bytes.escape_ascii().to_string().replace("\\x00", "."));
+        let (first, second) = bytes.split_at(rng.usize(..=bytes.len()));
+        self.both[0].send(&[&bytes]);
+        self.both[1].send(&[first]);
+        self.both[1].send(&[second]);
+        for message in messages {
+            let last_replies: &[u8] = match message[0] {
+                b'S' => b"Z",
+                _ if self.is_skipping => continue,
+                b'Q' => b"Z",
+                b'P' | b'B' | b'C' => b"123E",
+                b'D' => b"TnE",
+                b'E' => b"CIsE",
+                _ => continue,
+            };
+            let last =
+                std::iter::repeat_with(|| self.receive()).find(|reply| last_replies.contains(&reply.tag)).unwrap();
+            self.is_skipping = last.tag == b'E';
+            self.status = (last.tag == b'Z').then(|| last.body[0]);
+        }
+        if self.status == Some(b'I') {
+            assert_eq!(self.both[0].parameters, self.both[1].parameters, "{:#?}", self.history);
+        }
+    }
+
+    fn receive(&mut self) -> Reply {
+        let [direct, pooled] = self.both.each_mut().map(|client| client.receive());
+        let recent = &self.history[self.history.len().saturating_sub(30)..];
+        assert!(
+            direct.tag != 0 && direct.essence() == pooled.essence(),
+            "{}\ndirect: {direct:?}\npooled: {pooled:?}",
+            recent.join("\n")
+        );
+        self.history.push(format!("    {direct:?}"));
+        direct
+    }
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+fn simple_query(rng: &mut Rng) -> Vec<u8> {
+    let statements = (0..rng.usize(1..=2)).map(|_| pick(rng, STATEMENTS).0);
+    query(statements.collect::<Vec<_>>().join("; ").replace("$1", "'2'"))
+}
+
+fn extended_messages(rng: &mut Rng) -> Vec<Vec<u8>> {
+    let (name, portal, (sql, parameters)) = (pick(rng, &NAMES), pick(rng, &PORTALS), pick(rng, STATEMENTS));
+    let value = [pick(rng, &["1", "2", "3"])];
+    match rng.u8(..12) {
+        0..3 => vec![parse("", sql), bind("", "", &value[..parameters]), describe('P', ""), execute("", 0)],
+        3 => vec![close('S', name), parse(name, sql), bind(portal, name, &value[..parameters]), execute(portal, 0)],
+        4 | 5 => vec![parse(name, sql), describe('S', name)],
+        6..9 => vec![bind(portal, name, &value[..usize::from(rng.u8(..5) == 0)]), execute(portal, rng.u32(..3))],
+        9 => vec![describe('S', name)],
+        10 => vec![bind(portal, name, &[]), execute(portal, 1), execute(portal, 1)],
+        _ => vec![if rng.bool() { close('S', name) } else { close('P', portal) }],
+    }
+}
+
+fn copy_in(rng: &mut Rng) -> Vec<Vec<u8>> {
+    let sql = "COPY items FROM STDIN";
+    let data = [copy_data(pick(rng, &["1\n", "2\n", "bad\n"])), COPY_DONE.to_vec()];
+    match rng.bool() {
+        true => [&[query(sql)][..], &data, &[SYNC.to_vec()]].concat(),
+        false => [
+            &[parse("", sql), bind("", "", &[]), execute("", 0)][..],
+            &data,
+            &[SYNC.to_vec(), parse("", ""), SYNC.to_vec()],
+        ]
+        .concat(),
+    }
+}
+
+#[test]
+fn random_scripts_get_equal_replies() {
+    let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let mut rng = Rng::with_seed(number("DIFFERENTIAL_SEED", 1));
+    let postgres = Postgres::start();
+    postgres.sql("CREATE DATABASE twin OWNER app");
+    let mut admins = ["twin", "shop"].map(|database| postgres.superuser(database));
+    let mut on_both = |sql: &str| admins.iter_mut().for_each(|admin| drop(admin.value(sql)));
+    on_both(
+        "CREATE TABLE items (n int); CREATE TABLE shifting AS SELECT 1 AS n; GRANT ALL ON items, shifting TO public",
+    );
+    let pooler = Pooler::for_shop(
+        &postgres,
+        &format!("max_size = {CLIENTS}\nmax_pinned = {CLIENTS}\nstatements_per_backend = 3"),
+    );
+    let mut clients = [(); CLIENTS].map(|()| Twins::connect(&postgres, &pooler));
+
+    for step in 0..number("DIFFERENTIAL_STEPS", 6000) {
+        let client = &mut clients[rng.usize(..CLIENTS)];
+        match rng.u16(..500) {
+            0..6 => {
+                let gone = std::mem::replace(client, Twins::connect(&postgres, &pooler));
+                if rng.bool() {
+                    gone.both.map(Client::quit);
+                }
+            }
+            6 => {
+                clients.iter_mut().for_each(|client| client.play(&[SYNC.to_vec(), query("ROLLBACK")], &mut rng));
+                on_both(&format!(
+                    "TRUNCATE items; ALTER TABLE shifting RENAME n TO was; ALTER TABLE shifting DROP was, ADD n varchar({step})"
+                ));
+            }
+            7..25 => client.play(&copy_in(&mut rng), &mut rng),
+            // PostgreSQL 18 can crash on an Execute of an old portal in a failed transaction.
+            90..110 if client.status == Some(b'T') => client.play(&[execute("p", 1), SYNC.to_vec()], &mut rng),
+            110..115 => client.play(&[parse("d", "SELECT $1::int * 2"), SYNC.to_vec()], &mut rng),
+            115..125 => client.play(&[query("EXECUTE d(21)"), FLUSH.to_vec()], &mut rng),
+            25..90 => client.play(&[SYNC.to_vec(), query("ROLLBACK")], &mut rng),
+            _ => {
+                let mut messages = Vec::new();
+                for _ in 0..rng.usize(1..=3) {
+                    match rng.u8(..10) {
+                        0..3 => messages.push(simple_query(&mut rng)),
+                        3..6 => messages.extend(extended_messages(&mut rng)),
+                        _ => messages.extend(extended_messages(&mut rng).into_iter().chain([SYNC.to_vec()])),
+                    }
+                }
+                messages.push(if rng.u8(..5) == 0 { FLUSH } else { SYNC }.to_vec());
+                client.play(&messages, &mut rng);
+            }
+        }
+    }
+}

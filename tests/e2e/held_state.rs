@@ -1,0 +1,144 @@
+//! State that cannot move pins a backend for as long as it exists, and no longer.
+
+use crate::support::{pooler::Pooler, postgres::Postgres, stage::compare, wait_for, wire::*};
+
+const LEFTOVERS: &str = "SELECT (SELECT count(*) FROM pg_listening_channels()), (SELECT count(*) FROM pg_cursors), \
+    to_regclass('scratch'), to_regtype('mood'), pg_try_advisory_xact_lock(7), coalesce(current_setting('app.hidden', true), '')";
+
+#[test]
+fn each_kind_pins_until_it_is_gone() {
+    compare(|stage| {
+        let mut client = stage.connect();
+        for (reason, take, use_it, give_up) in [
+            ("listen", "LISTEN \"a b\"", "NOTIFY \"a b\", 'self'", "UNLISTEN \"a b\""),
+            (
+                "advisory_lock",
+                "SELECT pg_catalog.\"pg_try_advisory_lock\" (7)",
+                "SELECT 1",
+                "SELECT pg_advisory_unlock_all()",
+            ),
+            ("advisory_lock", "BEGIN; SELECT pg_advisory_lock_shared(7); ROLLBACK", "SELECT 1", "DISCARD ALL"),
+            ("temp", "SELECT 1 AS n INTO TEMPORARY scratch", "TABLE scratch", "DISCARD TEMP"),
+            ("temp", "CREATE TYPE pg_temp.mood AS ENUM ('ok')", "SELECT 'ok'::mood::text", "DROP TYPE mood"),
+            (
+                "temp",
+                "DO $$ BEGIN EXECUTE 'CREATE ' || 'TEMP TABLE scratch ()'; END $$",
+                "TABLE scratch",
+                "DROP TABLE scratch",
+            ),
+            ("cursor", "DECLARE c SCROLL CURSOR WITH HOLD FOR VALUES (1), (2)", "FETCH c", "CLOSE ALL"),
+            ("setting", "SELECT set_config('app.' || 'hidden', 'x', false)", "SHOW app.hidden", "DISCARD ALL"),
+            (
+                "setting",
+                "DO $$ BEGIN EXECUTE format('SET app.%I = 1', 'hidden'); END $$",
+                "SHOW app.hidden",
+                "DISCARD ALL",
+            ),
+        ] {
+            client.sql(take);
+            stage.displace_but(&[reason], LEFTOVERS);
+            client.sql(use_it);
+            client.batch(&[&extended(give_up, &[])]);
+            stage.displace(LEFTOVERS);
+        }
+        [client]
+    });
+}
+
+#[test]
+fn look_alikes_pin_nothing() {
+    compare(|stage| {
+        let mut outsider = stage.postgres.superuser("shop");
+        outsider.value("SELECT pg_advisory_lock(8)");
+        let mut client = stage.connect();
+        for sql in [
+            "SELECT pg_try_advisory_lock(8)",
+            "BEGIN; CREATE TEMP TABLE scratch () ON COMMIT DROP; DECLARE c CURSOR FOR SELECT 1; COMMIT",
+            "BEGIN; LISTEN a; CREATE TEMP TABLE scratch (); ROLLBACK",
+            "SELECT $a$ $b$; LISTEN x $a$, E'\\'; LOAD ''x''', 1 AS \"; listen y\" /* ; SET ROLE visitor */",
+            "CLOSE ALL; UNLISTEN *; SELECT pg_advisory_unlock_all(); RESET ALL; DISCARD PLANS",
+            "LOAD 'not_allowed'",
+            "CREATE TABLE lasting (load int, listen int); UPDATE lasting SET load = 1",
+        ] {
+            client.sql(sql);
+            stage.displace(LEFTOVERS);
+        }
+        [client]
+    });
+}
+
+#[test]
+fn a_notification_reaches_an_idle_listener_and_a_leaver_is_cleaned_at_once() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
+    for says_goodbye in [true, false] {
+        let mut client = pooler.connect("shop");
+        client.value("LISTEN jobs; SELECT pg_advisory_lock(7); CREATE TEMP TABLE scratch ()");
+        postgres.superuser("shop").value("NOTIFY jobs, 'wake up'");
+        assert_eq!(client.receive().essence(), r"A jobs\x00wake up\x00");
+        if says_goodbye {
+            client.send(&[TERMINATE]);
+        }
+        drop(client);
+        wait_for("the lock to go", || postgres.sql("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == "0");
+        assert_eq!(pooler.connect("shop").value("SELECT count(*) FROM pg_listening_channels()"), "0");
+    }
+    assert_eq!(pooler.metric("connections_closed_total", &[]), 0.0);
+}
+
+#[test]
+fn what_no_reset_removes_closes_the_backend() {
+    let postgres = Postgres::start();
+    postgres.sql("ALTER ROLE app SUPERUSER");
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
+    for (index, sql) in
+        ["LOAD 'auto_explain'", "SELECT setseed(0.5)", "SET temp_buffers = '16MB'"].into_iter().enumerate()
+    {
+        let mut client = pooler.connect("shop");
+        client.value(sql);
+        client.value("DISCARD ALL");
+        assert_eq!(pooler.metric("pinned_connections", &["load"]), 1.0);
+        client.quit();
+        pooler.wait_for_metric("connections_closed_total", &["tainted"], index + 1);
+    }
+}
+
+#[test]
+fn max_pinned_keeps_a_backend_for_everyone_else() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 2");
+    let (mut first, mut second) = (pooler.connect("shop"), pooler.connect("shop"));
+    first.value("LISTEN a");
+    let error = second.error("CREATE TABLE items AS SELECT 1; SELECT pg_advisory_lock(7)");
+    error.assert_error(
+        "FATAL",
+        "53300",
+        "(advisory_lock), and pool \"shop\" already has max_pinned = 1. Its last transaction had ended",
+    );
+    assert_eq!(pooler.connect("shop").value("SELECT pg_try_advisory_xact_lock(7) FROM items"), "t");
+}
+
+#[test]
+fn currval_is_never_another_clients() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
+    let mut other = pooler.connect("shop");
+    other.value("CREATE SEQUENCE ids");
+    for read in [query("SELECT lastval()"), [&extended("SELECT currval('ids')", &[]), SYNC].concat()] {
+        let mut client = pooler.connect("shop");
+        for _ in 0..2 {
+            client.value("SELECT nextval('ids')");
+            other.value("SELECT nextval('ids')");
+            client.send(&[&read]);
+            first_column(client.until(b'Z')).unwrap_err().assert_error("ERROR", "55000", "transaction pooling");
+        }
+        let own = client.value("SELECT nextval('ids')");
+        assert_eq!(client.value("SELECT lastval()"), own);
+    }
+    let replies = pooler.connect("shop").sql("SELECT nextval('ids') = currval('ids')");
+    assert_eq!(replies[replies.len() - 1].essence(), "Z I");
+    assert_eq!(first_column(replies).unwrap(), "t");
+    let mut client = pooler.connect("shop");
+    let own = client.value("BEGIN; SELECT nextval('ids')");
+    assert_eq!(client.value("SELECT lastval(); COMMIT"), own);
+}

@@ -1,0 +1,150 @@
+//! The real leasepool binary, watched through its logs and metrics.
+
+use std::{
+    fs::{self, File},
+    process::{Command, ExitStatus, Output},
+};
+
+use rustix::process::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Process, folder, http, postgres::Postgres, wait_for, wire::Client};
+
+pub struct Pooler {
+    pub process: Process,
+    pub port: u16,
+    http: String,
+    pub folder: TempDir,
+}
+
+pub fn binary() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_leasepool"));
+    command.env_clear();
+    command
+}
+
+/// Runs `leasepool check` on a config.
+pub fn check(config: &str, arguments: &[&str]) -> Output {
+    let folder = folder();
+    fs::write(folder.path().join("leasepool.toml"), config).unwrap();
+    binary().current_dir(folder.path()).args(["check", "--config", "leasepool.toml"]).args(arguments).output().unwrap()
+}
+
+impl Pooler {
+    /// One pool, `shop`, with fixed credentials and these further keys.
+    pub fn for_shop(postgres: &Postgres, keys: &str) -> Self {
+        Self::start(&format!("[pools.shop]\n{}\n{keys}", postgres.pool_url()))
+    }
+
+    /// Returns once it is ready.
+    pub fn start(config: &str) -> Self {
+        let pooler = Self::launch(config, |_| {});
+        pooler.wait_until_ready();
+        pooler
+    }
+
+    /// Returns once it listens.
+    pub fn launch(config: &str, adjust: impl FnOnce(&mut Command)) -> Self {
+        let folder = folder();
+        fs::write(folder.path().join("leasepool.toml"), config).unwrap();
+        let mut command = binary();
+        command.arg("run").env("LEASEPOOL_CONFIG", folder.path().join("leasepool.toml"));
+        command.args(["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--log-format", "json"]);
+        adjust(&mut command);
+        let process = Process::spawn(command.stderr(File::create(folder.path().join("log")).unwrap()), Signal::KILL);
+        let mut pooler = Self { process, port: 0, http: String::new(), folder };
+        wait_for("leasepool to listen", || {
+            assert!(pooler.process.child.try_wait().unwrap().is_none(), "leasepool has exited");
+            !pooler.logged("serving metrics").is_empty()
+        });
+        let address = |message| pooler.logged(message)[0]["address"].as_str().unwrap().to_owned();
+        (pooler.port, pooler.http) =
+            (address("listening").rsplit(':').next().unwrap().parse().unwrap(), address("serving metrics"));
+        pooler
+    }
+
+    pub fn wait_until_ready(&self) {
+        wait_for("leasepool to be ready", || self.get("/readyz").0 == 200);
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap()
+    }
+
+    pub fn logged(&self, message: &str) -> Vec<Value> {
+        let log = self.log();
+        log.lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+            .filter(|line| line["message"] == message)
+            .collect()
+    }
+
+    pub fn get(&self, path: &str) -> (u16, String) {
+        let mut reply = http::agent().get(format!("http://{}{path}", self.http)).call().unwrap();
+        (reply.status().as_u16(), reply.body_mut().read_to_string().unwrap())
+    }
+
+    /// The sum of the series with this name whose labels hold each of `labels` as a value.
+    #[track_caller]
+    pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {
+        let text = self.get("/metrics").1;
+        let series =
+            text.lines().filter_map(|line| line.strip_prefix("leasepool_")?.strip_prefix(name)?.rsplit_once(' '));
+        let wanted = series.filter(|(rest, _)| {
+            (rest.is_empty() || rest.starts_with('{'))
+                && labels.iter().all(|label| rest.contains(&format!("=\"{label}\"")))
+        });
+        let values = wanted.map(|(_, value)| value.parse::<f64>().unwrap());
+        values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("no series {name} {labels:?}"))
+    }
+
+    #[track_caller]
+    pub fn wait_for_metric(&self, name: &str, labels: &[&str], value: usize) {
+        wait_for(&format!("{name} {labels:?} to be {value}"), || self.metric(name, labels) == value as f64);
+    }
+
+    pub fn connect(&self, database: &str) -> Client {
+        self.connect_with(database, &[])
+    }
+
+    pub fn connect_with(&self, database: &str, parameters: &[(&str, &str)]) -> Client {
+        self.try_connect(database, parameters).unwrap()
+    }
+
+    pub fn try_connect(&self, database: &str, parameters: &[(&str, &str)]) -> Result<Client, super::wire::Reply> {
+        Client::try_connect(self.port, &[&[("user", "app"), ("database", database)], parameters].concat(), "")
+    }
+
+    pub fn url(&self, database: &str) -> String {
+        format!("postgres://app@127.0.0.1:{}/{database}", self.port)
+    }
+
+    /// The most memory that it has had resident, in MiB.
+    pub fn peak_memory(&self) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.child.id())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() / 1024
+    }
+
+    pub fn stop(&mut self) -> ExitStatus {
+        self.process.signal(Signal::TERM);
+        self.exit_status()
+    }
+
+    pub fn exit_status(&mut self) -> ExitStatus {
+        wait_for("leasepool to exit", || self.process.child.try_wait().unwrap().is_some());
+        self.process.child.wait().unwrap()
+    }
+}
+
+impl Drop for Pooler {
+    fn drop(&mut self) {
+        let log = self.log();
+        if std::thread::panicking() {
+            super::show_end_of("leasepool's log", &log);
+        } else {
+            assert!(!log.contains("panicked"), "{log}");
+        }
+    }
+}

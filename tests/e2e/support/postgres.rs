@@ -1,0 +1,182 @@
+//! A PostgreSQL cluster. It has the roles of `deploy/vault/setup.sql`, and `app`, who owns the database `shop`.
+
+use std::{
+    fs::{self, File},
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::Path,
+    process::Command,
+};
+
+use rustix::process::{Signal, geteuid};
+use tempfile::TempDir;
+
+use super::{Process, certificates::Authority, folder, free_port, project_file, run, tool, wait_for, wire::Client};
+
+const NOBODY: u32 = 65_534;
+pub const APP_PASSWORD: &str = "app-s3cret-pw";
+pub const DEFAULT_HBA: &str = "host all all 127.0.0.1/32 scram-sha-256";
+
+pub struct Postgres {
+    process: Option<Process>,
+    pub port: u16,
+    pub folder: TempDir,
+}
+
+fn unprivileged(name: &str) -> Command {
+    let mut command = tool(name);
+    if geteuid().is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command.current_dir("/tmp");
+    command
+}
+
+impl Postgres {
+    pub fn start() -> Self {
+        let mut server = Self::create();
+        server.resume();
+        server.set_up();
+        server
+    }
+
+    /// With a certificate for `localhost`, and trusting `authority` for clients' certificates.
+    pub fn start_with_tls(authority: &Authority) -> Self {
+        let mut server = Self::create();
+        let data = server.folder.path().join("data");
+        let (_, key) = authority.issue(&data, "server", "localhost");
+        fs::set_permissions(&key, fs::Permissions::from_mode(0o600)).unwrap();
+        if geteuid().is_root() {
+            std::os::unix::fs::chown(&key, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        fs::write(data.join("postgresql.auto.conf"), format!("ssl = on\nssl_ca_file = '{}'", authority.file.display()))
+            .unwrap();
+        server.resume();
+        server.set_up();
+        server
+    }
+
+    fn create() -> Self {
+        let folder = folder();
+        run(unprivileged("initdb")
+            .args(["--no-sync", "--no-locale", "-E", "UTF8", "-U", "postgres"])
+            .arg(folder.path().join("data")));
+        let server = Self { process: None, port: free_port(), folder };
+        server.write_hba(DEFAULT_HBA);
+        server
+    }
+
+    fn set_up(&self) {
+        run(self
+            .psql("postgres")
+            .args(["-v", "vault_password=vault-pw", "-f"])
+            .arg(project_file("deploy/vault/setup.sql")));
+        self.sql(&format!(
+            "CREATE ROLE visitor; CREATE ROLE app LOGIN PASSWORD '{APP_PASSWORD}' IN ROLE visitor, orders_owner"
+        ));
+        self.sql("CREATE DATABASE shop OWNER app");
+    }
+
+    pub fn resume(&mut self) {
+        let log = File::options().create(true).append(true).open(self.folder.path().join("log")).unwrap();
+        let mut command = unprivileged("postgres");
+        command.arg("-D").arg(self.folder.path().join("data")).arg("-k").arg(self.folder.path());
+        command.args([
+            "-h",
+            "127.0.0.1",
+            "-p",
+            &self.port.to_string(),
+            "-F",
+            "--shared_buffers=32MB",
+            "--autovacuum=off",
+        ]);
+        self.process =
+            Some(Process::spawn(command.args(["--wal_level=logical", "--timezone=UTC"]).stderr(log), Signal::QUIT));
+        wait_for("PostgreSQL to start", || Client::try_connect(self.port, &[("user", "postgres")], "").is_ok());
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap()).into_owned()
+    }
+
+    pub fn crash(&mut self) {
+        self.process = None;
+    }
+
+    fn write_hba(&self, rules: &str) {
+        let always =
+            "local all all trust\nhost all postgres 127.0.0.1/32 trust\nhost all vault 127.0.0.1/32 scram-sha-256";
+        fs::write(self.folder.path().join("data/pg_hba.conf"), format!("{always}\n{rules}\n")).unwrap();
+    }
+
+    pub fn set_hba(&self, rules: &str) {
+        self.write_hba(rules);
+        let loaded = self.sql("SELECT pg_conf_load_time()");
+        self.sql("SELECT pg_reload_conf()");
+        wait_for("the reload", || self.sql("SELECT pg_conf_load_time()") != loaded);
+    }
+
+    pub fn socket_directory(&self) -> &Path {
+        self.folder.path()
+    }
+
+    fn psql(&self, database: &str) -> Command {
+        let mut command = tool("psql");
+        command.args([
+            "-X",
+            "-v",
+            "ON_ERROR_STOP=1",
+            &format!("postgres://postgres@127.0.0.1:{}/{database}", self.port),
+        ]);
+        command
+    }
+
+    pub fn superuser(&self, database: &str) -> Client {
+        Client::try_connect(self.port, &[("user", "postgres"), ("database", database)], "").unwrap()
+    }
+
+    /// As the superuser. Returns the first column, a line for each row.
+    pub fn sql(&self, sql: &str) -> String {
+        self.superuser("postgres").value(sql)
+    }
+
+    /// The `url` line of a pool that logs in to `shop` as `app`.
+    pub fn pool_url(&self) -> String {
+        format!("url = 'postgres://app:{APP_PASSWORD}@127.0.0.1:{}/shop'", self.port)
+    }
+
+    /// Connections to a database, other than the superuser's and Vault's own.
+    pub fn backends(&self, database: &str) -> usize {
+        self.sql(&backend_count(database)).parse().unwrap()
+    }
+
+    pub fn dynamic_users(&self) -> Vec<String> {
+        self.sql("SELECT rolname FROM pg_roles WHERE rolname LIKE 'v-%' ORDER BY oid")
+            .lines()
+            .map(str::to_owned)
+            .collect()
+    }
+
+    pub fn wait_until_running(&self, sql: &str) {
+        let running = format!("SELECT count(*) FROM pg_stat_activity WHERE state = 'active' AND query = $q${sql}$q$");
+        wait_for(sql, || self.sql(&running) == "1");
+    }
+
+    pub fn end_backends(&self) {
+        self.sql("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename <> 'postgres'");
+    }
+}
+
+pub fn backend_count(database: &str) -> String {
+    format!(
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = '{database}' AND backend_type = 'client backend' \
+         AND coalesce(usename, '') NOT IN ('postgres', 'vault')"
+    )
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            super::show_end_of("PostgreSQL's log", &self.log());
+        }
+    }
+}

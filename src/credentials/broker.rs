@@ -225,6 +225,10 @@ impl Grant {
         self.broker.update(|state, now| state.generations.handle_refused(self.generation, now));
     }
 
+    pub fn report_broken(&self) {
+        self.broker.update(|state, now| state.generations.handle_broken(self.generation, now));
+    }
+
     pub fn report_role_dropped(&self) {
         warn!(pool = self.broker.pool, user = self.conninfo.user(), "the login role was dropped");
         self.broker.update(|state, now| state.generations.handle_role_dropped(self.generation, now));

@@ -156,6 +156,9 @@ impl<C: Connector> Pool<C> {
                 Action::Close(slot, reason) => {
                     debug!(pool = &*self.name, reason = reason.label(), "closing a backend");
                     state.counts.closed.count(reason.label());
+                    if let Some(entry) = state.entries.get(slot).filter(|_| reason == CloseReason::Broken) {
+                        entry.grant.report_broken();
+                    }
                     tokio::spawn(self.clone().close(slot, state.take_connection(slot)));
                 }
                 Action::Recall(slot) | Action::Evict(slot, _) => state.ring_borrower(slot, Ring::LOAN),

@@ -12,7 +12,7 @@ use crate::support::{
 fn a_url_alone_serves_one_pool_named_after_its_database() {
     let postgres = Postgres::start();
     let url = format!("postgres://app:{APP_PASSWORD}@127.0.0.1:{}/shop?pool_size=3", postgres.port);
-    let mut pooler = Pooler::launch("", |command| drop(command.arg(url).args(["--workers", "2"])));
+    let mut pooler = Pooler::launch("", |command| _ = command.arg(url).args(["--workers", "2"]));
     assert_eq!(pooler.connect("shop").value("SELECT current_user"), "app");
     assert_eq!(pooler.metric("pool_max_connections", &["shop"]), 3.0);
     assert!(pooler.stop().success());

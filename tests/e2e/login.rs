@@ -74,7 +74,7 @@ fn encryption_is_declined_and_the_login_goes_on() {
 fn psql_connects_over_a_unix_socket() {
     let postgres = Postgres::start();
     let sockets = support::folder();
-    let listen = |command: &mut std::process::Command| drop(command.arg("--listen").arg(sockets.path()));
+    let listen = |command: &mut std::process::Command| _ = command.arg("--listen").arg(sockets.path());
     let mut pooler = Pooler::launch(&format!("[pools.shop]\n{}", postgres.pool_url()), listen);
     let socket = std::fs::read_dir(sockets.path()).unwrap().next().unwrap().unwrap().path();
     let port = socket.extension().unwrap().to_str().unwrap();

@@ -239,7 +239,7 @@ fn no_failure_shows_a_secret_even_at_trace_level() {
         let report = check(&config, &["--connect"]);
         let mut seen = String::from_utf8([report.stdout, report.stderr].concat()).unwrap();
         let mut pooler =
-            Pooler::launch(&config, |command| drop(command.env("LEASEPOOL_LOG", "trace").env("RUST_LOG", "trace")));
+            Pooler::launch(&config, |command| _ = command.env("LEASEPOOL_LOG", "trace").env("RUST_LOG", "trace"));
         if index == tables.len() - 1 {
             wait_for("a rotation", || pooler.metric("credential_rotations_total", &["orders"]) >= 1.0);
             vault.seal();

@@ -103,7 +103,8 @@ struct Signer(rcgen::KeyPair);
 
 impl Signer {
     fn sign(&self, mut claims: Value) -> String {
-        claims["exp"] = json!(SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() + 600);
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+        (claims["nbf"], claims["exp"]) = (json!(now), json!(now + 600));
         let text =
             [json!({ "alg": "ES256" }), claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
         let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &self.0.serialize_der()).unwrap();
@@ -115,7 +116,7 @@ impl Signer {
 #[test]
 fn a_jwt_is_read_anew_for_each_login() {
     let (_postgres, vault, pool) = servers();
-    let signer = Signer(rcgen::KeyPair::generate().unwrap());
+    let signer = Signer(rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap());
     vault.write("sys/auth/jwt", json!({ "type": "jwt" }));
     vault.write("auth/jwt/config", json!({ "jwt_validation_pubkeys": [signer.0.public_key_pem()] }));
     let accept_only = |subject: &str| {
@@ -155,7 +156,8 @@ fn a_kubernetes_login_outlasts_a_passing_refusal() {
         "token_policies": "orders" });
     vault.write("auth/kubernetes/role/orders", role);
     let account = json!({ "namespace": "shop", "serviceaccount": { "name": "orders", "uid": "1" } });
-    let token = Signer(rcgen::KeyPair::generate().unwrap()).sign(json!({ "aud": ["vault"], "kubernetes.io": account }));
+    let token = Signer(rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap())
+        .sign(json!({ "aud": ["vault"], "kubernetes.io": account }));
     fs::write(vault.file("projected"), &token).unwrap();
 
     let auth = format!("method = 'kubernetes', role = 'orders', jwt_file = '{}'", vault.file("projected").display());

@@ -44,19 +44,38 @@ pub struct Lease {
     pub token: TokenStanding,
     pub look_up_at: Instant,
     pub asked_at: Option<Instant>,
+    /// When a connection broke, as it would if the lease were being revoked.
+    pub doubted_at: Option<Instant>,
     pub retry: Backoff,
+    /// A renewal whose answer was lost may have worked, and then the lease lasts until this.
+    pub may_last_until: Option<Instant>,
     /// Vault no longer has it, so there is nothing to revoke.
     pub gone: bool,
 }
 
 impl Lease {
     pub fn new(life: Lifetime, token: TokenStanding, look_up_at: Instant) -> Self {
-        Self { life, token, look_up_at, asked_at: None, retry: VAULT_RETRY, gone: false }
+        Self {
+            life,
+            token,
+            look_up_at,
+            asked_at: None,
+            doubted_at: None,
+            may_last_until: None,
+            retry: VAULT_RETRY,
+            gone: false,
+        }
     }
 
     /// A lease dies with the token that fetched it, whatever its own duration says.
     pub fn ends_at(&self) -> Instant {
         self.token.life.as_ref().map_or(self.life.ends_at, |token| token.ends_at.min(self.life.ends_at))
+    }
+
+    /// When Vault will have revoked it by itself.
+    pub fn surely_ends_at(&self) -> Instant {
+        let own = self.may_last_until.map_or(self.life.ends_at, |at| at.max(self.life.ends_at));
+        self.token.life.as_ref().map_or(own, |token| token.ends_at.min(own))
     }
 
     fn shorter_ttl(&self) -> Duration {

@@ -221,6 +221,15 @@ impl Generations {
         };
     }
 
+    /// A connection broke. Revocation ends connections first and drops the role after, so one opened in
+    /// between would be left with no role. Vault answers a renewal only when a revocation is over.
+    pub fn handle_broken(&mut self, id: GenerationId, now: Instant) {
+        let lease = self.all.get_mut(id).and_then(|known| known.lease.as_mut());
+        if let Some(lease) = lease.filter(|lease| lease.retry.retry_at().is_none()) {
+            lease.doubted_at.get_or_insert(now);
+        }
+    }
+
     /// PostgreSQL says that the login role no longer exists.
     pub fn handle_role_dropped(&mut self, id: GenerationId, now: Instant) {
         self.end(id, Ending::Revoked, self.rules.revocation_grace, now);

@@ -14,6 +14,8 @@ const SLOW_READ: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 /// Bounds the roles that exist without a connection when each connection has its own lease.
 const MOST_UNPROVEN: usize = 4;
+/// How long new connections wait to hear that a lease in doubt is still there.
+const LONGEST_DOUBT: Duration = Duration::from_secs(1);
 const SPARE_KEPT: Duration = Duration::from_secs(5);
 
 impl Generations {
@@ -22,6 +24,7 @@ impl Generations {
         let answer = match self.choose(now) {
             _ if self.stopping => Err(CredentialError::Unavailable("leasepool is stopping".into())),
             Some(_) if self.awaits_read(request, now) => return None,
+            Some(id) if doubt_ends_at(&self.all[id]).is_some_and(|at| now < at) => return None,
             Some(id) => {
                 let chosen = &mut self.all[id];
                 chosen.users += 1;
@@ -106,8 +109,12 @@ impl Generations {
         let oldest = self.requests.front().map(|request| request.since);
         let of_generations = self.all.values().filter(|known| known.is_in_service()).flat_map(|known| {
             let spare_until = known.is_unclaimed_candidate().then(|| known.last_used + SPARE_KEPT);
-            [known.stale_at(), known.proof_retry.retry_at(), spare_until]
+            [known.stale_at(), known.proof_retry.retry_at(), spare_until, doubt_ends_at(known)]
         });
         of_generations.chain([SLOW_READ, LONGEST_WAIT].map(|wait| oldest.map(|since| since + wait)))
     }
+}
+
+fn doubt_ends_at(generation: &Generation) -> Option<Instant> {
+    Some(generation.lease.as_ref()?.doubted_at? + LONGEST_DOUBT)
 }

@@ -34,7 +34,11 @@ impl Generations {
         let (Action::Renew(id, _) | Action::LookUp(id) | Action::Revoke(id)) = *action else { return };
         let Some(lease) = self.all.get_mut(id).and_then(|known| known.lease.as_mut()) else { return };
         let Some(asked_at) = lease.asked_at.take() else { return };
+        lease.doubted_at.take_if(|at| *at <= asked_at || answer == Answer::Unavailable);
         if answer == Answer::Unavailable {
+            if let Action::Renew(_, ttl) = action {
+                lease.may_last_until = Some(now + *ttl);
+            }
             return lease.retry.fail(asked_at, &mut self.rng);
         }
         lease.retry.reset();
@@ -78,13 +82,15 @@ impl Generations {
             let action = match &mut known.lease {
                 Some(lease) if lease.asked_at.is_some() => continue,
                 // Past its end, Vault revokes a lease by itself.
-                Some(lease) if is_unwanted && !lease.gone && now < lease.ends_at() => Action::Revoke(id),
+                Some(lease) if is_unwanted && !lease.gone && now < lease.surely_ends_at() => Action::Revoke(id),
                 _ if is_unwanted => {
                     forgotten = Some(id);
                     break;
                 }
                 Some(_) if has_ended => continue,
-                Some(lease) if lease.life.renew_at().is_some_and(|at| at <= now) => Action::Renew(id, lease.life.ttl),
+                Some(lease) if lease.doubted_at.or(lease.life.renew_at()).is_some_and(|at| at <= now) => {
+                    Action::Renew(id, lease.life.ttl)
+                }
                 Some(lease) if lease.look_up_at <= now => Action::LookUp(id),
                 _ => continue,
             };
@@ -100,7 +106,13 @@ impl Generations {
     pub(super) fn upkeep_deadlines(&self) -> impl Iterator<Item = Option<Instant>> {
         self.all.values().filter_map(|known| Some((known, known.lease.as_ref()?))).flat_map(|(known, lease)| {
             let closes_at = known.term(&self.rules).ends_at;
-            [lease.life.renew_at(), Some(lease.look_up_at), lease.retry.retry_at(), Some(lease.ends_at()), closes_at]
+            [
+                lease.life.renew_at(),
+                Some(lease.look_up_at),
+                lease.retry.retry_at(),
+                Some(lease.surely_ends_at()),
+                closes_at,
+            ]
         })
     }
 }

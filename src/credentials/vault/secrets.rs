@@ -102,7 +102,9 @@ impl HeldLease {
         let body = json!({ "lease_id": self.id, "increment": ttl.as_secs() });
         match self.call("renew", "sys/leases/renew", body).await {
             Ok(reply) => Answer::Remaining(Duration::from_secs(reply.lease_duration.into())),
-            Err(failure) if failure.reason.contains("lease not found") => Answer::Gone,
+            Err(failure) if ["lease not found", "lease expired"].iter().any(|gone| failure.reason.contains(gone)) => {
+                Answer::Gone
+            }
             // Any other 400 may be passing: Vault also answers so when it cannot reach the database.
             Err(failure) if failure.status == Some(400) && !failure.reason.contains("not renewable") => {
                 Answer::Unavailable

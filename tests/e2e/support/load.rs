@@ -18,7 +18,8 @@ use super::{
     tool, wait_for,
 };
 
-const SCRIPT: &str = "BEGIN;\nINSERT INTO ledger VALUES (session_user);\nSELECT pg_sleep(0.002);\nCOMMIT;\n";
+const SCRIPT: &str =
+    "BEGIN;\nINSERT INTO ledger VALUES (current_setting('session_authorization'));\nSELECT pg_sleep(0.002);\nCOMMIT;\n";
 
 pub struct Load<'a> {
     postgres: &'a Postgres,

@@ -1,0 +1,27 @@
+# Each test starts servers of its own and mostly waits on them, so a few run at once even on two cores.
+export RUST_TEST_THREADS ?= 4
+PGJDBC_JAR ?= /usr/share/java/postgresql.jar
+
+.PHONY: demo test test-drivers lint
+
+demo:
+	cargo build --release --locked
+	exec "$$(scripts/tools.sh)/python" scripts/demo.py "$${CARGO_TARGET_DIR:-target}/release/leasepool"
+
+test:
+	scripts/tools.sh
+	cargo test --locked
+
+# Needs a JDK, pgjdbc and Node.js.
+test-drivers:
+	npm install --silent --no-save --prefix target/node pg@8
+	NODE_PATH="$(CURDIR)/target/node/node_modules" PGJDBC_JAR="$(PGJDBC_JAR)" \
+	    cargo test --locked --test e2e -- --ignored drivers::
+
+lint:
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	tools=$$(scripts/tools.sh) && \
+	    "$$tools/shellcheck" .ci/run scripts/*.sh && \
+	    "$$tools/ruff" check --line-length 120 . && \
+	    "$$tools/mypy" --strict --ignore-missing-imports scripts

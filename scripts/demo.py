@@ -1,0 +1,187 @@
+"""Runs PostgreSQL, Vault, leasepool and a light load on loopback, and shows the rotations going by."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import psycopg
+
+TOOLS = Path(sys.executable).parent
+DEPLOY = Path(__file__).parent.parent / "deploy" / "vault"
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+ROOT_TOKEN = os.urandom(16).hex()
+# The demo must not follow the user's own settings to another server.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name in ("PATH", "LANG")}
+NOBODY = 65534
+CLIENTS = 8
+
+
+def free_port(wanted: int = 0) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", wanted))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def fetch(url: str, body: dict[str, Any] | None = None) -> str:
+    data = None if body is None else json.dumps(body).encode()
+    with HTTP.open(urllib.request.Request(url, data, {"X-Vault-Token": ROOT_TOKEN}), timeout=10) as reply:
+        return str(reply.read().decode())
+
+
+def wait_for(log: Path, attempt: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        try:
+            attempt()
+            return
+        except (OSError, psycopg.OperationalError):
+            time.sleep(0.1)
+    sys.exit(f"{log.stem} did not start:\n{log.read_text()}")
+
+
+def start(cleanup: ExitStack, log: Path, command: list[Any], stop: int, **options: Any) -> None:
+    # In a session of its own, so that Ctrl-C leaves the order of stopping to us.
+    output = cleanup.enter_context(log.open("w"))
+    child = subprocess.Popen(command, stdout=output, stderr=output, env=ENVIRONMENT, start_new_session=True, **options)
+    cleanup.callback(child.wait)
+    cleanup.callback(child.send_signal, stop)
+
+
+def start_postgres(cleanup: ExitStack, folder: Path) -> int:
+    port, data, log = free_port(), folder / "postgres", folder / "PostgreSQL.log"
+    data.mkdir()
+    owner: dict[str, Any] = {"cwd": data}
+    if os.geteuid() == 0:
+        os.chown(data, NOBODY, NOBODY)
+        owner |= {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+    initdb = [TOOLS / "initdb", "-N", "--no-locale", "-EUTF8", "-Upostgres", "-Atrust", "--auth-host=scram-sha-256", data]
+    subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, env=ENVIRONMENT, **owner)
+    server = [TOOLS / "postgres", "-D", data, "-k", data, "-h", "127.0.0.1", "-p", str(port), "-F"]
+    start(cleanup, log, server, signal.SIGINT, **owner)
+    superuser = f"host={data} port={port} user=postgres"
+    wait_for(log, lambda: psycopg.connect(superuser).close())
+    setup = [TOOLS / "psql", "-Xq", superuser, "-v", f"vault_password={ROOT_TOKEN}", "-f", DEPLOY / "setup.sql"]
+    subprocess.run(setup, check=True, env=ENVIRONMENT)
+    return port
+
+
+def start_vault(cleanup: ExitStack, folder: Path, postgres_port: int) -> str:
+    """Returns leasepool's [vault] table."""
+    place, log = f"127.0.0.1:{free_port(18200)}", folder / "Vault.log"
+    options = ["-dev", "-dev-no-store-token", f"-dev-root-token-id={ROOT_TOKEN}", f"-dev-listen-address={place}"]
+    start(cleanup, log, [TOOLS / "vault", "server", *options], signal.SIGTERM)
+    wait_for(log, lambda: fetch(f"http://{place}/v1/sys/mounts/secret"))
+
+    def write(path: str, **body: Any) -> Any:
+        return json.loads(fetch(f"http://{place}/v1/{path}", body) or "{}")
+
+    write("sys/mounts/database", type="database")
+    write(
+        "database/config/orders",
+        plugin_name="postgresql-database-plugin",
+        allowed_roles="orders",
+        connection_url="postgres://{{username}}:{{password}}@127.0.0.1:" + f"{postgres_port}/orders",
+        username="vault",
+        password=ROOT_TOKEN,
+    )
+    statements = {f"{kind}_statements": [(DEPLOY / f"{kind}.sql").read_text()] for kind in ("creation", "revocation")}
+    write("database/roles/orders", db_name="orders", default_ttl=6, max_ttl=9, **statements)
+    write("sys/policies/acl/orders", policy=(DEPLOY / "policy.hcl").read_text())
+    write("sys/auth/approle", type="approle")
+    write("auth/approle/role/orders", role_id="orders", token_policies="orders", token_ttl="1m")
+    secret_id = write("auth/approle/role/orders/secret-id")["data"]["secret_id"]
+    auth = f"method = 'approle', role_id = 'orders', secret_id = '{secret_id}'"
+    return f"[vault]\naddress = 'http://{place}'\nauth = {{ {auth} }}\n"
+
+
+def start_leasepool(cleanup: ExitStack, folder: Path, vault_table: str, postgres_port: int) -> tuple[str, str]:
+    """Returns where apps connect, and where the metrics are."""
+    listen, http = (f"127.0.0.1:{free_port(port)}" for port in (6432, 9432))
+    config, log = folder / "leasepool.toml", folder / "leasepool.log"
+    config.touch(0o600)
+    config.write_text(
+        f"{vault_table}[pools.orders]\nurl = 'postgres://127.0.0.1:{postgres_port}/orders'\nrole = 'orders_owner'\n"
+        "credentials = { source = 'vault', path = 'database/creds/orders' }\nmax_size = 4\n"
+    )
+    start(cleanup, log, [sys.argv[1], "run", "--config", config, "--listen", listen, "--http", http], signal.SIGTERM)
+    wait_for(log, lambda: fetch(f"http://{http}/readyz"))
+    return f"postgres://app@{listen}/orders", f"http://{http}"
+
+
+class Load:
+    def __init__(self, url: str, stop: threading.Event) -> None:
+        self.logins: list[str] = []
+        self.errors: list[str] = []
+        with psycopg.connect(url) as connection:
+            connection.execute("CREATE TABLE visits (login name DEFAULT session_user, at timestamptz DEFAULT now())")
+        self.clients = [threading.Thread(target=self.visit, args=(url, stop)) for _ in range(CLIENTS)]
+        for client in self.clients:
+            client.start()
+
+    def visit(self, url: str, stop: threading.Event) -> None:
+        with psycopg.connect(url, autocommit=True) as connection:
+            while not stop.wait(0.1):
+                try:
+                    self.logins += connection.execute("INSERT INTO visits DEFAULT VALUES RETURNING login").fetchall()[0]
+                except psycopg.Error as error:
+                    self.errors.append(str(error))
+
+    def wait(self) -> None:
+        for client in self.clients:
+            client.join()
+
+
+def metric(text: str, name: str) -> float:
+    return sum(float(value) for value in re.findall(rf"^leasepool_{name}{{.*}} (.*)$", text, re.MULTILINE))
+
+
+def main() -> int:
+    seconds = os.environ.get("DEMO_SECONDS") or "inf"
+    if seconds != "inf" and not seconds.isdigit():
+        sys.exit("DEMO_SECONDS must be a whole number of seconds")
+    stop = threading.Event()
+    for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(kind, lambda *_: stop.set())
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="leasepool-demo-", dir="/tmp")))
+        folder.chmod(0o755)
+        postgres_port = start_postgres(cleanup, folder)
+        url, http = start_leasepool(cleanup, folder, start_vault(cleanup, folder, postgres_port), postgres_port)
+        print(f"\n{CLIENTS} clients share 4 backends. Vault's leases last 6 s, and 9 s at most. Ctrl-C stops it all.\n")
+        print(f"  connect:  {TOOLS / 'psql'} {url}\n  metrics:  {http}/metrics\n", flush=True)
+        load, end = Load(url, stop), time.monotonic() + float(seconds)
+        cleanup.callback(load.wait)
+        cleanup.callback(stop.set)
+        while not stop.wait(1) and time.monotonic() < end:
+            text = fetch(f"{http}/metrics")
+            print(
+                f"writes {len(load.logins):5}  errors {len(load.errors)}",
+                f"rotations {metric(text, 'credential_rotations_total'):.0f}",
+                f"lease left {metric(text, 'credential_ttl_seconds'):.1f} s",
+                "".join(load.logins[-1:]),
+                sep="  ",
+                flush=True,
+            )
+    print(f"\n{len(load.logins)} writes as {len(set(load.logins))} Vault users, with {len(load.errors)} errors.")
+    print(*load.errors[:3], sep="\n", end="")
+    return 1 if load.errors else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

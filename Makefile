@@ -2,7 +2,7 @@
 export RUST_TEST_THREADS ?= 4
 PGJDBC_JAR ?= /usr/share/java/postgresql.jar
 
-.PHONY: demo test test-drivers lint
+.PHONY: demo test test-drivers lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -25,3 +25,9 @@ lint:
 	    "$$tools/shellcheck" .ci/run scripts/*.sh && \
 	    "$$tools/ruff" check --line-length 120 . && \
 	    "$$tools/mypy" --strict --ignore-missing-imports scripts
+
+# Needs cargo-fuzz. There is no unsafe code for a sanitizer to check, so stable Rust will do.
+fuzz:
+	for target in $$(cargo fuzz list); do \
+	    cargo fuzz run --sanitizer none "$$target" -- -dict=fuzz/words.dict -max_total_time=$${FUZZ_SECONDS:-300} || exit; \
+	done

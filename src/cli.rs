@@ -1,6 +1,11 @@
 //! The command line.
 
-use std::{io, num::NonZeroUsize, path::PathBuf, process::ExitCode};
+use std::{
+    io::{self, IsTerminal, Write},
+    num::NonZeroUsize,
+    path::PathBuf,
+    process::ExitCode,
+};
 
 use clap::{Args, Parser, Subcommand};
 use tracing::{error, level_filters::LevelFilter};
@@ -9,6 +14,7 @@ use crate::{
     app::{Pooler, check_connections},
     config::{Config, ConfigError, Overrides},
     telemetry::logs,
+    text,
 };
 
 const BAD_USAGE: u8 = 2;
@@ -27,6 +33,8 @@ enum Command {
     Run(Run),
     /// Check a config file without serving.
     Check(Check),
+    /// Read a password from the terminal or standard input, and print a SCRAM verifier for [users.NAME].
+    HashPassword,
 }
 
 #[derive(Args)]
@@ -68,6 +76,7 @@ pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(run) => run.execute(),
         Command::Check(check) => check.execute(),
+        Command::HashPassword => hash_password().map(|()| ExitCode::SUCCESS).map_err(ConfigError::new),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error}");
@@ -95,7 +104,6 @@ impl Run {
 
 impl Check {
     fn execute(self) -> Result<ExitCode, ConfigError> {
-        use io::Write;
         let config = Config::load(&self.config, &Overrides::default())?;
         let mut out = io::stdout();
         let names: Vec<_> = config.pools.iter().map(|pool| pool.name.as_str()).collect();
@@ -103,5 +111,19 @@ impl Check {
             .and_then(|()| if self.connect { check_connections(&config, &mut out) } else { Ok(true) })
             .inspect_err(|error| eprintln!("error: {error}"));
         Ok(if passed.unwrap_or(false) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+fn hash_password() -> io::Result<()> {
+    let typed = if io::stdin().is_terminal() {
+        rpassword::prompt_password("Password: ")?
+    } else {
+        io::read_to_string(io::stdin())?
+    };
+    match text::unwrapped(&typed) {
+        password if password.is_empty() || password.contains('\n') => {
+            Err(io::Error::other("expected a password, on one line"))
+        }
+        password => writeln!(io::stdout(), "{}", postgres_protocol::password::scram_sha_256(password.as_bytes())),
     }
 }

@@ -18,3 +18,5 @@ mod text;
 pub use app::Pooler;
 pub use config::{Config, ConfigError, Overrides};
 pub use net::Endpoint;
+#[cfg(fuzzing)]
+pub use postgres::fuzzing;

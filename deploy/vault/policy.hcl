@@ -9,4 +9,6 @@ path "database/creds/orders" {
 # Only this role's leases, so that one service cannot revoke another's.
 path "sys/leases/revoke/database/creds/orders/*" {
   capabilities = ["update"]
+  # A lease_id in the body would win over the one in the path.
+  allowed_parameters = { "sync" = [] }
 }

@@ -5,9 +5,9 @@ use std::{fmt::Display, io, sync::Arc, time::Duration};
 use humantime::format_duration;
 use tokio::time::timeout;
 
-use super::parts;
+use super::{parts, refresh::read_password};
 use crate::{
-    config::{Config, Credentials, Pool},
+    config::{Config, Credentials, PasswordSource, Pool},
     credentials::{Conninfo, vault::Vault},
     pool::Connector as _,
     postgres::Connector,
@@ -50,6 +50,18 @@ pub fn check_connections(config: &Config, out: &mut impl io::Write) -> io::Resul
         for pool in &config.pools {
             if token_ttl.is_some() || !matches!(pool.credentials, Credentials::Vault { .. }) {
                 check_pool(pool, vault.as_ref(), token_ttl.flatten(), &mut report).await;
+            }
+        }
+        for user in &config.users {
+            if let Some(source @ PasswordSource::Vault { .. }) = user.password.as_ref().filter(|_| token_ttl.is_some())
+            {
+                let step = format!("user {}: password", user.rules.name);
+                match read_password(source, vault.as_ref()).await {
+                    Ok(_) => report.ok(&step, "read from Vault"),
+                    Err(error) => {
+                        report.fail(&step, error, "check `password_vault`, and that the policy may read its path")
+                    }
+                }
             }
         }
         if let Some((vault, session)) = vault.zip(session) {
@@ -119,7 +131,8 @@ async fn check_pool(pool: &Pool, vault: Option<&Arc<Vault>>, token_ttl: Option<D
 }
 
 async fn check_capability(vault: &Arc<Vault>, path: &str, needed: &str, step: &str, report: &mut Report) {
-    let fix = format!("add to the policy: path \"{path}\" {{ capabilities = [\"{needed}\"] }}");
+    let confinement = if path.ends_with('*') { ", allowed_parameters = { \"sync\" = [] }" } else { "" };
+    let fix = format!("add to the policy: path \"{path}\" {{ capabilities = [\"{needed}\"]{confinement} }}");
     match vault.capabilities(&path.replace('*', "any")).await {
         Ok(given) if given.iter().any(|given| given == needed || given == "root") => {
             report.ok(step, format!("may {needed} {path}"))

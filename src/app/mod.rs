@@ -1,7 +1,9 @@
 //! The only wiring: runtimes, start and stop.
 
 mod check;
+mod descriptors;
 mod parts;
+mod refresh;
 
 use std::{
     io,
@@ -42,17 +44,27 @@ pub struct Pooler {
     relay: Runtime,
     /// Runs Vault, brokers and HTTP, so that they can never hold up a query.
     control: Runtime,
+    /// Runs clients' TLS handshakes, if there are any.
+    handshakes: Option<Runtime>,
 }
 
 impl Pooler {
     pub fn bind(config: Config, workers: NonZeroUsize) -> io::Result<Self> {
+        descriptors::raise_limit(&config);
         let mut relay = if workers.get() == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
         let relay = relay.worker_threads(workers.get()).thread_name("relay").enable_all().build()?;
         let control = Builder::new_current_thread().enable_all().build()?;
         let listeners = relay.block_on(async { Listener::bind_all(&config.listen.addresses) })?;
         let http = control.block_on(TcpListener::bind(config.http));
         let http = http.map_err(|error| io::Error::other(format!("cannot serve HTTP on {}: {error}", config.http)))?;
-        Ok(Self { parts: Arc::new(Parts::new(&config)?), config, listeners, http, relay, control })
+        let handshakes = config
+            .listen
+            .tls
+            .as_ref()
+            .map(|_| Builder::new_multi_thread().worker_threads(workers.get()).thread_name("tls").build());
+        let handshakes = handshakes.transpose()?;
+        let parts = Arc::new(Parts::new(&config, handshakes.as_ref().map(Runtime::handle))?);
+        Ok(Self { config, parts, listeners, http, relay, control, handshakes })
     }
 
     pub fn endpoints(&self) -> io::Result<Vec<Endpoint>> {
@@ -77,7 +89,7 @@ impl Pooler {
     pub fn run(self, mut stops: mpsc::Receiver<()>) -> io::Result<()> {
         self.endpoints()?.iter().for_each(|endpoint| info!(address = %endpoint, "listening"));
         info!(address = %self.http_address()?, "serving metrics");
-        let Self { config, parts, listeners, http, relay, control } = self;
+        let Self { config, parts, listeners, http, relay, control, handshakes: _handshakes } = self;
 
         let mut tasks = Tasks::default();
         for listener in listeners {
@@ -88,6 +100,12 @@ impl Pooler {
             tasks.brokers.spawn_on(route.pool.broker().clone().run(), control.handle());
         }
         parts.vault.iter().for_each(|vault| drop(tasks.vault.spawn_on(vault.clone().run(), control.handle())));
+        for user in &config.users {
+            if let Some((known, source)) = parts.door.users.get(user.rules.name.as_bytes()).zip(user.password.clone()) {
+                control.spawn(refresh::follow_password(known.clone(), source, user.overlap, parts.vault.clone()));
+            }
+        }
+        control.spawn(refresh::follow_certificates(parts.door.clone()));
         control.spawn(admin::serve(http, parts.clone()));
 
         let (finished, is_finished) = oneshot::channel::<()>();

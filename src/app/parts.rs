@@ -8,12 +8,15 @@ use std::{
     },
 };
 
+use tokio::runtime::Handle;
+
 use crate::{
     admin::Observed,
     config::{self, Config, Credentials},
     credentials::{Broker, Source, vault::Vault},
+    net::tls::Acceptor,
     pool::Pool,
-    postgres::{Connector, Door, Route},
+    postgres::{Connector, Door, Route, Users},
     telemetry::Scrape,
 };
 
@@ -24,10 +27,23 @@ pub struct Parts {
 }
 
 impl Parts {
-    pub fn new(config: &Config) -> io::Result<Self> {
+    /// TLS handshakes run on `handshakes`.
+    pub fn new(config: &Config, handshakes: Option<&Handle>) -> io::Result<Self> {
         let vault = config.vault.clone().map(Vault::new).transpose()?;
         let routes = config.pools.iter().map(|pool| Arc::new(route(pool, vault.as_ref()))).collect();
-        Ok(Self { door: Door::new(routes, config.listen.rules.clone()), vault, is_stopping: AtomicBool::new(false) })
+        let users = Users::new(config.users.iter().map(|user| user.rules.clone()))?;
+        let tls = config
+            .listen
+            .tls
+            .clone()
+            .zip(handshakes)
+            .map(|(files, runtime)| Acceptor::new(files, runtime.clone()))
+            .transpose()?;
+        Ok(Self {
+            door: Door::new(routes, users, tls, config.listen.rules.clone()),
+            vault,
+            is_stopping: AtomicBool::new(false),
+        })
     }
 }
 

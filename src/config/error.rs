@@ -30,6 +30,11 @@ impl Mistake {
         Self { key: vec![key.to_owned()], offset: None, problem: problem.to_string() }
     }
 
+    /// In the table as a whole.
+    pub fn here(problem: impl fmt::Display) -> Self {
+        Self { key: Vec::new(), offset: None, problem: problem.to_string() }
+    }
+
     pub fn within(mut self, table: &str) -> Self {
         self.key.insert(0, table.to_owned());
         self

@@ -2,6 +2,7 @@
 
 use std::{
     net::{SocketAddr, ToSocketAddrs},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -12,14 +13,15 @@ use super::{
     values::{Span, Strings, in_range},
 };
 use crate::{
-    net::{DEFAULT_PORT, ListenAddress},
-    postgres::DoorRules,
+    net::{DEFAULT_PORT, ListenAddress, tls::ServerFiles},
+    postgres::{DoorRules, TlsRequired},
 };
 
 #[derive(Debug)]
 pub struct Listen {
     pub addresses: Vec<ListenAddress>,
     pub rules: DoorRules,
+    pub tls: Option<ServerFiles>,
     pub drain_delay: Duration,
     pub drain_timeout: Duration,
 }
@@ -32,6 +34,19 @@ pub struct ListenTable {
     login_timeout: Span,
     drain_delay: Span,
     drain_timeout: Span,
+    max_pending_logins: usize,
+    stall_timeout: Span,
+    tls: Option<TlsTable>,
+    insecure_allow_anyone: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, such as { cert = \"server.crt\", key = \"server.key\" }")]
+struct TlsTable {
+    cert: PathBuf,
+    key: PathBuf,
+    client_ca: Option<PathBuf>,
+    require: Option<bool>,
 }
 
 impl Default for ListenTable {
@@ -42,6 +57,10 @@ impl Default for ListenTable {
             login_timeout: Span::seconds(10),
             drain_delay: Span::seconds(0),
             drain_timeout: Span::seconds(25),
+            max_pending_logins: 1024,
+            stall_timeout: Span::seconds(60),
+            tls: None,
+            insecure_allow_anyone: false,
         }
     }
 }
@@ -65,7 +84,12 @@ fn socket_address(text: &str) -> Result<SocketAddr, Mistake> {
 }
 
 impl ListenTable {
-    pub(super) fn resolve(self, overrides: &[String], surroundings: &Surroundings) -> Result<Listen, Mistake> {
+    pub(super) fn resolve(
+        self,
+        overrides: &[String],
+        has_users: bool,
+        surroundings: &Surroundings,
+    ) -> Result<Listen, Mistake> {
         let given = if overrides.is_empty() { &self.address.0 } else { overrides };
         let (directories, hosts): (Vec<_>, Vec<_>) = given.iter().partition(|address| address.starts_with(['/', '.']));
         let sockets = hosts.into_iter().map(|host| socket_address(host)).collect::<Result<Vec<_>, _>>()?;
@@ -76,15 +100,32 @@ impl ListenTable {
         if addresses.is_empty() {
             return Err(Mistake::at("address", "the list is empty; give an address or a socket directory"));
         }
-        if !addresses.iter().all(ListenAddress::is_local) {
-            let problem = "anyone who can reach this address would get in without a password; listen on loopback or a Unix socket";
+        if !(has_users || self.insecure_allow_anyone || addresses.iter().all(ListenAddress::is_local)) {
+            let problem = "anyone who can reach this address would get in without a password; add [users.NAME], \
+                listen on loopback or a Unix socket, or set insecure_allow_anyone = true";
             return Err(Mistake::at("address", problem));
         }
+        let tls_required = match self.tls.as_ref().map(|tls| tls.require) {
+            None | Some(Some(false)) => TlsRequired::OfNobody,
+            Some(None) => TlsRequired::OfRemoteClients,
+            Some(Some(true)) => TlsRequired::OfEveryone,
+        };
+        let anchor = |path| surroundings.folder.join(path);
+        let tls = self.tls.map(|tls| ServerFiles {
+            certificate: anchor(tls.cert),
+            key: anchor(tls.key),
+            client_ca: tls.client_ca.map(anchor),
+        });
+        tls.as_ref().map(ServerFiles::load).transpose().map_err(|error| Mistake::at("tls", error))?;
         Ok(Listen {
             addresses,
+            tls,
             rules: DoorRules {
                 max_clients: in_range("max_clients", self.max_clients, 1..=1_000_000)?,
+                max_pending_logins: in_range("max_pending_logins", self.max_pending_logins, 1..=1_000_000)?,
                 login_timeout: self.login_timeout.not_zero("login_timeout")?,
+                stall_timeout: self.stall_timeout.not_zero("stall_timeout")?,
+                tls_required,
             },
             drain_delay: self.drain_delay.0,
             drain_timeout: self.drain_timeout.0,

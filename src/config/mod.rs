@@ -5,6 +5,7 @@ mod listen;
 mod pools;
 #[cfg(test)]
 mod tests;
+mod users;
 mod values;
 mod vault;
 
@@ -15,6 +16,7 @@ use error::Mistake;
 pub use listen::Listen;
 pub use pools::{Credentials, Pool};
 use serde::Deserialize;
+pub use users::{PasswordSource, User};
 
 use crate::{
     credentials::{self, Conninfo},
@@ -28,6 +30,7 @@ pub struct Config {
     /// Absent if nothing needs Vault.
     pub vault: Option<credentials::vault::Settings>,
     pub pools: Vec<Pool>,
+    pub users: Vec<User>,
 }
 
 /// What the command line says, which wins over the file.
@@ -49,6 +52,7 @@ struct File {
     listen: listen::ListenTable,
     http: listen::HttpTable,
     vault: vault::VaultTable,
+    users: BTreeMap<String, users::UserTable>,
     pools: BTreeMap<String, pools::PoolTable>,
 }
 
@@ -92,21 +96,33 @@ impl File {
         for (name, table) in self.pools {
             let within = |mistake: Mistake| mistake.within(&name).within("pools");
             let pool = table.resolve(&name, surroundings).map_err(within)?;
-            if let Some(other) = pools.iter().find(|other| other.database == pool.database) {
-                let problem = format!("pool `{}` has the same database; give each pool its own", other.name);
+            if let Some(other) = pools.iter().find(|other| other.database == pool.database && self.users.is_empty()) {
+                let problem = format!(
+                    "pool `{}` has the same database; give each its own, or add [users.NAME] whose `pools` choose",
+                    other.name
+                );
                 return Err(within(Mistake::at("database", problem)));
             }
             pools.push(pool);
         }
-        let needs_vault = pools.iter().any(|pool| matches!(pool.credentials, Credentials::Vault { .. }));
-        Ok(Config {
-            listen: self.listen.resolve(&overrides.listen, surroundings).map_err(|mistake| mistake.within("listen"))?,
-            http: self.http.resolve(overrides.http.as_deref()).map_err(|mistake| mistake.within("http"))?,
-            vault: needs_vault
-                .then(|| self.vault.resolve(surroundings))
-                .transpose()
-                .map_err(|mistake| mistake.within("vault"))?,
-            pools,
-        })
+        let listen = self
+            .listen
+            .resolve(&overrides.listen, !self.users.is_empty(), surroundings)
+            .map_err(|mistake| mistake.within("listen"))?;
+        let has_client_ca = listen.tls.as_ref().is_some_and(|files| files.client_ca.is_some());
+        let users = self.users.into_iter().map(|(name, table)| {
+            table
+                .resolve(&name, &pools, has_client_ca, surroundings)
+                .map_err(|mistake| mistake.within(&name).within("users"))
+        });
+        let users = users.collect::<Result<Vec<_>, _>>()?;
+        let needs_vault = pools.iter().any(|pool| matches!(pool.credentials, Credentials::Vault { .. }))
+            || users.iter().any(|user| matches!(user.password, Some(PasswordSource::Vault { .. })));
+        let vault = needs_vault
+            .then(|| self.vault.resolve(surroundings))
+            .transpose()
+            .map_err(|mistake| mistake.within("vault"))?;
+        let http = self.http.resolve(overrides.http.as_deref()).map_err(|mistake| mistake.within("http"))?;
+        Ok(Config { listen, http, vault, pools, users })
     }
 }

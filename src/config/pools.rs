@@ -8,7 +8,7 @@ use toml::Value;
 
 use super::{
     Mistake, Surroundings,
-    values::{Span, in_range, vault_path},
+    values::{Span, identifier, in_range, vault_path},
 };
 use crate::{
     credentials::{self, Conninfo, LARGEST_POOL},
@@ -17,7 +17,7 @@ use crate::{
 };
 
 const DEFAULT_SIZE: usize = 20;
-const LONGEST_NAME: usize = 63;
+
 /// With a stable role, a backend keeps working after its login is revoked, so short transactions can finish.
 const REVOCATION_GRACE: Duration = Duration::from_secs(2);
 
@@ -185,13 +185,6 @@ impl CredentialsTable {
         };
         Ok((credentials, rules))
     }
-}
-
-fn identifier(key: &str, name: &str) -> Result<String, Mistake> {
-    if name.is_empty() || name.len() > LONGEST_NAME || name.contains('\0') {
-        return Err(Mistake::at(key, format!("must be a name of 1 to {LONGEST_NAME} bytes")));
-    }
-    Ok(name.to_owned())
 }
 
 /// TOML reads `app.tenant = "a"` as a table, so the dots are put back.

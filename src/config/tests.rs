@@ -79,6 +79,27 @@ fn errors_give_the_line_the_key_and_the_fix_and_never_a_value() {
         ),
         (pool("[listen]\naddress = ['[::1]:1', '0.0.0.0:1']"), "f:4: listen.address: anyone who can reach"),
         (pool("[listen]\naddress = 6432"), "f:4: listen.address: expected a string"),
+        (pool("[users.web]\npools = ['shop']"), "f:3: users.web.password: give password"),
+        (pool("[users.web]\npassword = 1234"), "f:4: users.web.password: expected a string"),
+        (
+            pool("[users.web]\npassword = 'SCRAM-SHA-256$4096:hunter2'"),
+            "f:4: users.web.password: it starts like a SCRAM verifier",
+        ),
+        (pool("[users.web]\npassword = 'hunter2'\npassword_env = 'A'"), "f:3: users.web: give only one of"),
+        (pool("[users.web]\npassword_env = 'hunter2'"), "f:4: users.web.password_env: that variable is not set"),
+        (
+            pool("[users.web]\npassword = 'hunter2'\npools = ['shp']"),
+            "f:5: users.web.pools: one of these is not a pool; did you mean `shop`?",
+        ),
+        (pool("[users.web]\npassword = 'hunter2'\nnetworks = ['10/8']"), "f:5: users.web.networks: expected addresses"),
+        (pool("[users.web]\ncertificate = 'web'"), "f:4: users.web.certificate: needs `client_ca`"),
+        (pool("[listen]\ntls = { cert = 'a', key = 'b' }"), "f:4: listen.tls: cannot read /etc/leasepool/a"),
+        (
+            pool(
+                "[pools.b]\nurl = 'user=a'\ndatabase = 'shop'\n[users.web]\npassword = 'hunter2'\npools = ['shop', 'b']",
+            ),
+            "f:8: users.web.pools: `shop` and `b` have the same database",
+        ),
         (VAULT_POOL.into(), "vault.auth.token: there is no Vault login"),
         (auth("secret_id = 'hunter2'"), "f:5: vault.auth.secret_id: does not go with this `method`"),
         (auth("method = 'approle', secret_id = 'hunter2'"), "f:5: vault.auth.role_id: is required"),
@@ -119,4 +140,14 @@ fn vault_variables_fill_in_what_the_file_leaves_out() {
             .unwrap_err()
             .contains("VAULT_SKIP_VERIFY must be true or false")
     );
+}
+
+#[test]
+fn a_remote_address_needs_users_or_the_override() {
+    for allowance in ["insecure_allow_anyone = true", "[users.web]\npassword = 'p'"] {
+        assert!(
+            !parse(&format!("{POOL}[listen]\naddress = '0.0.0.0:1'\n{allowance}"), &[]).unwrap().listen.addresses[0]
+                .is_local()
+        );
+    }
 }

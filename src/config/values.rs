@@ -7,6 +7,7 @@ use toml::Value;
 
 use super::Mistake;
 
+const LONGEST_NAME: usize = 63;
 const LONGEST_SPAN: Duration = Duration::from_secs(366 * 24 * 3600);
 
 #[derive(Debug, Clone, Copy)]
@@ -69,4 +70,11 @@ pub fn vault_path(key: &str, path: &str) -> Result<String, Mistake> {
         return Err(Mistake::at(key, "expected a path in Vault, such as \"database/creds/orders\""));
     }
     Ok(path.to_owned())
+}
+
+pub fn identifier(key: &str, name: &str) -> Result<String, Mistake> {
+    if name.is_empty() || name.len() > LONGEST_NAME || name.contains('\0') {
+        return Err(Mistake::at(key, format!("must be a name of 1 to {LONGEST_NAME} bytes")));
+    }
+    Ok(name.to_owned())
 }

@@ -1,7 +1,8 @@
 //! `[vault]`, and the `VAULT_*` variables with the meaning that Vault's CLI gives them.
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::HashMap, path::PathBuf, time::Duration};
 
+use reqwest::header::HeaderMap;
 use rustls::pki_types::ServerName;
 use secrecy::SecretString;
 use serde::Deserialize;
@@ -84,6 +85,8 @@ impl VaultTable {
         tls::client_config(&Verify::Nothing, files).map_err(|error| Mistake::at("client_cert", error))?;
 
         let address = self.address.or(variable("VAULT_AGENT_ADDR")).or(variable("VAULT_ADDR"));
+        let address = address.as_deref().unwrap_or(DEFAULT_ADDRESS);
+        let socket = address.strip_prefix("unix://").map(PathBuf::from);
         let proxy = variable("VAULT_PROXY_ADDR").or(variable("VAULT_HTTP_PROXY"));
         let namespace = self.namespace.or(variable("VAULT_NAMESPACE")).map(|name| name.trim().to_owned());
         if namespace.as_ref().is_some_and(|name| !name.bytes().all(|byte| byte.is_ascii_graphic())) {
@@ -99,7 +102,9 @@ impl VaultTable {
                 })?,
         };
         Ok(Settings {
-            address: http_url(address.as_deref().unwrap_or(DEFAULT_ADDRESS), "it, or VAULT_ADDR,")?,
+            address: http_url(if socket.is_some() { "http://localhost" } else { address }, "it, or VAULT_ADDR,")?,
+            socket,
+            headers: variable("VAULT_HEADERS").map(|text| headers(&text)).transpose()?.unwrap_or_default(),
             namespace: namespace.filter(|name| !name.is_empty()),
             timeout,
             verify,
@@ -131,6 +136,15 @@ impl VaultTable {
 fn http_url(text: &str, what: &str) -> Result<Url, Mistake> {
     let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     url.ok_or_else(|| Mistake::at("address", format!("{what} must be a URL such as https://vault.example:8200")))
+}
+
+fn headers(json: &str) -> Result<HeaderMap, Mistake> {
+    let given = serde_json::from_str::<HashMap<String, String>>(json).ok();
+    let headers = given.and_then(|given| HeaderMap::try_from(&given).ok());
+    let mut headers: HeaderMap =
+        headers.ok_or_else(|| Mistake::at("address", "VAULT_HEADERS must be a JSON object of HTTP headers"))?;
+    headers.values_mut().for_each(|value| value.set_sensitive(true));
+    Ok(headers)
 }
 
 /// Go's spellings of a boolean. Anything else is an error, and never a yes.

@@ -11,6 +11,8 @@ use crate::clock::{Backoff, before, next_after};
 const REREAD_INTERVAL: Duration = Duration::from_secs(2);
 /// A wrong policy must not turn every 403 into a login.
 const DENIAL_LOGINS: Backoff = Backoff::new(Duration::from_secs(4), Duration::from_secs(300));
+/// Vault counts in whole seconds.
+const ROUNDING: Duration = Duration::from_secs(1);
 const DENIALS_FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 
 new_key_type! { pub struct TokenId; }
@@ -46,6 +48,8 @@ struct Token {
     doubted: bool,
     holders: usize,
     asked_at: Option<Instant>,
+    /// When to renew a supplied token that seems to be at its maximum. Its period may only have been cut.
+    retry_final_at: Option<Instant>,
     retry: Backoff,
 }
 
@@ -55,7 +59,7 @@ impl Token {
     }
 
     fn renew_at(&self) -> Option<Instant> {
-        self.life.as_ref()?.renew_at()
+        self.life.as_ref()?.renew_at().or(self.retry_final_at)
     }
 
     /// Ahead of the half-way point at which leases want a successor, so that they get a fresh token.
@@ -113,7 +117,15 @@ impl Tokens {
     }
 
     pub fn handle_login(&mut self, life: Option<Lifetime>, now: Instant) -> TokenId {
-        let token = Token { life, revoked: false, doubted: false, holders: 0, asked_at: None, retry: VAULT_RETRY };
+        let token = Token {
+            life,
+            revoked: false,
+            doubted: false,
+            holders: 0,
+            asked_at: None,
+            retry_final_at: None,
+            retry: VAULT_RETRY,
+        };
         let born_old = token.replace_at().is_some_and(|at| at <= now);
         let id = self.tokens.insert(token);
         self.newest = Some(id);
@@ -161,9 +173,15 @@ impl Tokens {
                 token.revoked = true;
                 self.login_retry.reset();
             }
-            (Answer::Remaining(granted), Action::Renew(..), Some(life)) => life.renewed(asked_at, granted),
+            (Answer::Remaining(granted), Action::Renew(..), Some(life)) => {
+                if life.is_final && life.ends_at + ROUNDING < asked_at + granted {
+                    life.ttl = granted;
+                }
+                life.renewed(asked_at, granted);
+                token.retry_final_at = (self.supplied && granted > ROUNDING).then(|| asked_at + granted / 3);
+            }
             (Answer::Declined, Action::Renew(..), Some(life)) => {
-                life.is_final = true;
+                (life.is_final, token.retry_final_at) = (true, None);
                 token.doubted = true;
             }
             _ => {}
@@ -188,7 +206,7 @@ impl Tokens {
             }
             let action = match &token.life {
                 _ if token.doubted => Action::Verify(id),
-                Some(life) if life.renew_at().is_some_and(|at| at <= now) => Action::Renew(id, life.ttl),
+                Some(life) if token.renew_at().is_some_and(|at| at <= now) => Action::Renew(id, life.ttl),
                 _ => continue,
             };
             token.asked_at = Some(now);

@@ -46,13 +46,15 @@ pub struct Link {
     /// Whatever is appended here goes out with the next flush.
     pub outbox: Vec<u8>,
     sent: usize,
+    /// Bytes read and written, which shows whether the peer is making progress.
+    pub traffic: u64,
     /// A write has failed. The read side tells why, so from then on output is just dropped.
     is_deaf: bool,
 }
 
 impl Link {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, inbox: Vec::new(), outbox: Vec::new(), sent: 0, is_deaf: false }
+        Self { stream, inbox: Vec::new(), outbox: Vec::new(), sent: 0, traffic: 0, is_deaf: false }
     }
 
     /// Writes now, and copies only what the socket does not take.
@@ -69,7 +71,10 @@ impl Link {
     fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<usize> {
         if !self.is_deaf {
             match ready!(Pin::new(&mut self.stream).poll_write(cx, bytes)) {
-                Ok(written @ 1..) => return Poll::Ready(written),
+                Ok(written @ 1..) => {
+                    self.traffic += written as u64;
+                    return Poll::Ready(written);
+                }
                 _ => self.is_deaf = true,
             }
         }
@@ -111,7 +116,10 @@ impl Link {
         ready!(Pin::new(&mut self.stream).poll_read(cx, &mut filled))?;
         match filled.filled().len() {
             0 => Poll::Ready(Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"))),
-            count => Poll::Ready(Ok(&buffer[..count])),
+            count => {
+                self.traffic += count as u64;
+                Poll::Ready(Ok(&buffer[..count]))
+            }
         }
     }
 
@@ -159,6 +167,11 @@ impl Link {
             self.drain().await;
         };
         tokio::time::timeout(LINGER, orderly).await.ok();
+    }
+
+    /// The peer is not taking what we have for it.
+    pub fn is_congested(&self) -> bool {
+        !self.outbox.is_empty() || matches!(&self.stream, Stream::Tls(tls) if tls.get_ref().1.wants_write())
     }
 
     pub fn is_empty(&self) -> bool {

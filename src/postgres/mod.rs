@@ -2,6 +2,8 @@
 
 mod backend;
 mod door;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod link;
 mod login;
 mod registry;
@@ -14,6 +16,7 @@ mod tracker;
 mod wire;
 
 pub use backend::Connector;
-pub use door::{Door, DoorRules};
+pub use door::{Door, DoorRules, TlsRequired};
+pub use login::{Password, User, UserRules, Users};
 pub use route::Route;
 pub use tracker::{Isolation, Mode, Rules};

@@ -81,7 +81,7 @@ impl Route {
             return Ok(welcome);
         }
         let asked = Arc::new(asked);
-        let mut may_retry = true;
+
         loop {
             let mut loan = self.borrow(doorbell).await?;
             // Many clients may have come at once with the same parameters.
@@ -107,8 +107,9 @@ impl Route {
                     return Err(failure.complaint());
                 }
                 Err(failure) => {
+                    let was_new = !loan.server.has_served;
                     loan.discard(CloseReason::Broken);
-                    if !std::mem::take(&mut may_retry) {
+                    if was_new {
                         return Err(failure.complaint());
                     }
                 }

@@ -200,7 +200,7 @@ fn random_scripts_get_equal_replies() {
             0..6 => {
                 let gone = std::mem::replace(client, Twins::connect(&postgres, &pooler));
                 if rng.bool() {
-                    gone.both.map(Client::quit);
+                    gone.both.into_iter().for_each(|client| drop(client.quit()));
                 }
             }
             6 => {

@@ -124,7 +124,14 @@ fn currval_is_never_another_clients() {
     let pooler = Pooler::for_shop(&postgres, "max_size = 1");
     let mut other = pooler.connect("shop");
     other.value("CREATE SEQUENCE ids");
-    for read in [query("SELECT lastval()"), [&extended("SELECT currval('ids')", &[]), SYNC].concat()] {
+    let after_a_transaction = ["BEGIN", "COMMIT", "SELECT lastval()"].map(|sql| extended(sql, &[])).concat();
+    let at_the_far_end = query(format!("SELECT length('{}'), lastval()", "x".repeat(500_000)));
+    for read in [
+        [&after_a_transaction, SYNC].concat(),
+        at_the_far_end,
+        query("SELECT lastval()"),
+        [&extended("SELECT currval('ids')", &[]), SYNC].concat(),
+    ] {
         let mut client = pooler.connect("shop");
         for _ in 0..2 {
             client.value("SELECT nextval('ids')");
@@ -141,4 +148,22 @@ fn currval_is_never_another_clients() {
     let mut client = pooler.connect("shop");
     let own = client.value("BEGIN; SELECT nextval('ids')");
     assert_eq!(client.value("SELECT lastval(); COMMIT"), own);
+}
+
+#[test]
+fn notifications_in_the_middle_of_reviews_cost_no_reply() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "");
+    let (mut listener, mut notifier) = (pooler.connect("shop"), postgres.superuser("shop"));
+    listener.value("LISTEN news");
+    for _ in 0..300 {
+        notifier
+            .send(&[&query("SELECT count(pg_notify('news', repeat('x', 5000) || n)) FROM generate_series(1, 8) n")]);
+        listener.send(&[&query("RESET work_mem"), &query("SELECT 1")]);
+        assert_eq!(
+            [listener.until(b'Z'), listener.until(b'Z')].map(|replies| first_column(replies).unwrap()),
+            ["", "1"]
+        );
+        notifier.until(b'Z');
+    }
 }

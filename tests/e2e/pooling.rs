@@ -49,10 +49,13 @@ fn a_refused_request_never_runs_and_is_fatal_if_it_may_open_a_transaction() {
     let tags = |replies: Vec<Reply>| replies.iter().map(|reply| char::from(reply.tag)).collect::<String>();
     client.error(&format!("{insert} -- {}", "long".repeat(200_000))).assert_error("ERROR", "53300", "pool exhausted");
     assert_eq!(tags(client.batch(&[&parse("named", insert), &call("named", &[]), &extended(insert, &[])])), "EZ");
+    client.send(&[&extended(insert, &[]), &query(insert)]);
+    client.receive().assert_error("ERROR", "53300", "pool exhausted");
+    assert_eq!(tags(client.batch(&[])), "Z");
     client.send(&[&extended(insert, &[]), FLUSH]);
     client.receive().assert_error("ERROR", "53300", "(max_size 1) came free; waited");
     assert_eq!(tags(client.batch(&[&call("", &[])])), "Z");
-    assert_eq!(pooler.metric("acquire_timeouts_total", &["shop"]), 3.0);
+    assert_eq!(pooler.metric("acquire_timeouts_total", &["shop"]), 4.0);
 
     let openings = [
         query("/* why not */ start transaction"),

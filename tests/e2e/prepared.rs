@@ -178,3 +178,43 @@ fn the_cache_is_bounded_and_an_oversized_parse_pins() {
         pooler.wait_for_metric("pool_connections", &["in_use"], 0);
     }
 }
+
+#[test]
+fn text_that_the_server_cannot_decode_exposes_no_other_clients_statement() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
+    let (mut owner, mut other) = (pooler.connect("shop"), pooler.connect("shop"));
+    for undecodable in [query(b"SELECT '\xff'"), [&parse("", b"SELECT '\xff'"), SYNC].concat()] {
+        owner.batch(&[&extended("SELECT 'private'", &[])]);
+        other.send(&[&undecodable]);
+        other.until(b'Z')[0].assert_error("ERROR", "22021", "");
+        other.batch(&[&call("", &[])])[0].assert_error("ERROR", "26000", "");
+    }
+}
+
+#[test]
+fn names_outside_ascii_leave_nothing_that_others_trip_over() {
+    compare(|stage| {
+        let (mut latin, mut long) = (stage.try_connect(&[("client_encoding", "LATIN1")]).unwrap(), stage.connect());
+        latin.batch(&[&message(b'P', &[b"caf\xe9\0SELECT 1\0\0\0"])]);
+        latin.sql(b"EXECUTE caf\xe9");
+        stage.displace("SELECT 1");
+        let name = "é".repeat(32);
+        long.batch(&[&parse(&name, "SELECT 2"), &bind(&name, &name, &[]), &execute(&name, 0)]);
+        stage.note(long.error(&format!("DEALLOCATE {name}")).field('C'));
+        long.transcript.clear();
+        stage.displace("SELECT 1");
+        [latin, long]
+    });
+}
+
+#[test]
+fn a_long_query_may_name_a_statement_near_its_start() {
+    compare(|stage| {
+        let mut client = stage.connect();
+        client.batch(&[&parse("q", "SELECT length($1::text)")]);
+        stage.displace("SELECT 1");
+        client.sql(format!("EXECUTE q('{}')", "x".repeat(500_000)));
+        [client]
+    });
+}

@@ -189,3 +189,31 @@ fn a_function_can_leak_a_setting_unless_isolation_is_strict() {
         assert_eq!(first_column(client.batch(&[&call("zone", &[])])).unwrap(), "Asia/Tokyo");
     }
 }
+
+#[test]
+fn a_change_of_dialect_in_a_pipeline_hides_nothing() {
+    compare(|stage| {
+        let mut client = stage.connect();
+        let change = "SET escape_string_warning = off; SET standard_conforming_strings = off";
+        client.send(&[&query(change), &query(r"SELECT 'it\'s'; SET ROLE visitor")]);
+        client.until(b'Z');
+        client.until(b'Z');
+        stage.displace(SHOW);
+        client.sql(SHOW);
+        client.batch(&[&extended("PREPARE p(text) AS SELECT set_config($1, 'a', false)", &[])]);
+        client.sql("EXECUTE p('app.tenant'); DEALLOCATE p");
+        stage.displace_but(&["setting"], SHOW);
+        [client]
+    });
+}
+
+#[test]
+fn temp_buffers_at_startup_finds_a_backend_that_can_take_it() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
+    let spoil = || drop(pooler.connect("shop").value("CREATE TEMP TABLE t ON COMMIT DROP AS SELECT 1"));
+    spoil();
+    let mut client = pooler.connect_with("shop", &[("temp_buffers", "32MB")]);
+    spoil();
+    assert_eq!(client.value("SHOW temp_buffers"), "32MB");
+}

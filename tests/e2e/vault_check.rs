@@ -48,6 +48,8 @@ fn each_step_gets_a_line_and_each_failure_a_fix() {
     assert_report(&good.replace("'orders_owner'", "'visitor'"), 1, &["FAIL  pool orders: role", "IN ROLE \"visitor\""]);
     assert_report(&good.replace("/orders'\nrole", "/absent'\nrole"), 1, &["FAIL  pool orders: backend login", "3D000"]);
     assert_report(&good.replace("secret_id = '", "secret_id = 'x"), 1, &["FAIL  Vault login", "fix: check"]);
+    let limited = vault.table_with(&format!("token = '{}'", vault.token(json!({ "num_uses": 50 }))));
+    assert_report(&(limited + &pool), 1, &["FAIL  Vault login", "num_uses"]);
     assert_report(
         &(vault.table(json!({ "token_ttl": 60 })) + &pool),
         0,
@@ -79,6 +81,7 @@ fn the_deployed_policy_and_statements_allow_just_enough() {
     let by_body = json!({ "lease_id": leases[0] });
     assert_eq!(call("POST", "sys/leases/renew", by_body.clone()).0, 200);
     assert_eq!(call("POST", "sys/leases/revoke", by_body.clone()).0, 403);
+    assert_eq!(call("POST", &format!("sys/leases/revoke/{CREDS}/any"), by_body.clone()).0, 403);
     for _ in 0..2 {
         assert_eq!(call("POST", &format!("sys/leases/revoke/{}", leases[0]), json!({})).0, 204);
     }

@@ -2,21 +2,24 @@
 
 use std::{
     fs,
+    process::Stdio,
     sync::{Arc, Mutex},
     time::{SystemTime, UNIX_EPOCH},
 };
 
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
+    Process,
     certificates::Authority,
     free_port, http,
     load::Load,
     pooler::Pooler,
     postgres::Postgres,
-    replace_file,
+    replace_file, tool,
     vault::{ROOT_TOKEN, Vault, dynamic_pool},
     wait_for,
 };
@@ -94,7 +97,7 @@ fn a_rejected_secret_id_is_not_hammered_into_a_lockout() {
     let pooler = Pooler::launch(&(vault.table_with(&auth) + &pool), |_| {});
     wait_for("many tries at a backend", || pooler.metric("connect_failures_total", &[]) >= 14.0);
     pooler.try_connect("orders", &[]).unwrap_err().assert_error("FATAL", "08006", "invalid role or secret ID");
-    assert!(pooler.metric("vault_requests_total", &["login"]) <= 3.0);
+    assert!(pooler.metric("vault_requests_total", &["login"]) <= 2.0);
     replace_file(&file, &secret_id);
     pooler.wait_until_ready();
 }
@@ -204,4 +207,46 @@ fn tls_is_verified_and_a_certificate_logs_in() {
             Some(cause) => pooler.try_connect("orders", &[]).unwrap_err().assert_error("FATAL", "08006", cause),
         }
     }
+}
+
+#[test]
+fn a_supplied_token_whose_period_is_cut_is_still_renewed() {
+    let (_postgres, vault, pool) = servers();
+    let set_period = |seconds: u32| {
+        vault.write("auth/token/roles/orders", json!({ "allowed_policies": "orders", "token_period": seconds }))
+    };
+    set_period(9);
+    let token = vault.write("auth/token/create/orders", json!({}))["auth"]["client_token"].take();
+    let pooler = Pooler::start(&(vault.table_with(&format!("token = {token}")) + &pool));
+    set_period(6);
+    let mut client = pooler.connect("orders");
+    client.value("SELECT pg_sleep(12)");
+}
+
+#[test]
+fn a_caching_vault_proxy_on_a_socket_does_not_replay_a_lease() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 6, 6);
+    let (socket, config) = (vault.file("proxy.sock"), vault.file("proxy.hcl"));
+    let listener = format!("listener \"unix\" {{\naddress = {socket:?}\ntls_disable = true\n}}");
+    fs::write(&config, format!("vault {{ address = {:?} }}\ncache {{}}\n{listener}", vault.address)).unwrap();
+    let _proxy = Process::spawn(
+        tool("vault").args(["proxy", "-config"]).arg(config).stdout(Stdio::null()).stderr(Stdio::null()),
+        Signal::KILL,
+    );
+    let table = vault.table(json!({})).replace(&vault.address, &format!("unix://{}", socket.display()));
+    let pooler = Pooler::start(&(table + &dynamic_pool(&postgres, "", "max_size = 4")));
+    let load = Load::light(&postgres, &pooler);
+    load.wait_for_users(3);
+    load.finish().assert_flawless(4);
+    assert_eq!(pooler.metric("connections_closed_total", &["broken"]), 0.0);
+}
+
+#[test]
+fn http_proxy_is_not_used_for_a_vault_on_loopback() {
+    let (_postgres, vault, pool) = servers();
+    let proxy = http::serve(|_, _| (502, String::new(), String::new()));
+    let config = vault.table(json!({})) + &pool;
+    Pooler::launch(&config, |command| _ = command.env("HTTP_PROXY", format!("http://127.0.0.1:{proxy}")))
+        .wait_until_ready();
 }

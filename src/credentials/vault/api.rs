@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use reqwest::redirect;
 use rustify::{
     Endpoint,
+    client::Client as _,
     clients::reqwest::Client,
     enums::{RequestMethod, RequestType, ResponseType},
     errors::ClientError,
@@ -14,6 +15,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tracing::debug;
+use url::Host;
 use vaultrs::api::{EndpointError, EndpointMiddleware};
 
 use super::Settings;
@@ -42,6 +44,8 @@ pub struct Authenticated {
     pub client_token: SecretString,
     pub lease_duration: u32,
     pub renewable: bool,
+    #[serde(default)]
+    pub num_uses: u64,
 }
 
 impl Reply {
@@ -145,8 +149,12 @@ impl Api {
             wrap: None,
             namespace: self.settings.namespace.clone(),
         };
-        let client = Client::new(&address.origin().ascii_serialization(), self.http.lock().clone());
-        let body = request.with_middleware(&middleware).exec(&client).await.map_err(describe)?.raw();
+        let base = address.origin().ascii_serialization();
+        let mut request = request.with_middleware(&middleware).request(&base).map_err(describe)?;
+        // A caching Vault Agent or Proxy would answer a repeated request with the lease that we already have.
+        request.headers_mut().insert("x-request-id", fastrand::u64(..).into());
+        let client = Client::new(&base, self.http.lock().clone());
+        let body = client.execute(request).await.map_err(describe)?.into_body();
         if body.is_empty() {
             return Ok(Reply::default());
         }
@@ -176,10 +184,20 @@ fn http_client(settings: &Settings) -> io::Result<reqwest::Client> {
         .tls_backend_preconfigured(tls::client_config(&settings.verify, identity)?)
         .timeout(settings.timeout)
         .redirect(redirects)
+        .default_headers(settings.headers.clone())
         .user_agent(concat!("leasepool/", env!("CARGO_PKG_VERSION")));
-    if let Some(proxy) = &settings.proxy {
-        builder = builder.proxy(reqwest::Proxy::all(proxy.clone()).map_err(io::Error::other)?);
-    }
+    let is_loopback = match settings.address.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        name => name == Some(Host::Domain("localhost")),
+    };
+    builder = match (&settings.socket, &settings.proxy) {
+        (Some(socket), _) => builder.unix_socket(socket.as_path()),
+        (None, Some(proxy)) => builder.proxy(reqwest::Proxy::all(proxy.clone()).map_err(io::Error::other)?),
+        // As with Vault's CLI. HTTP_PROXY would otherwise be sent the token meant for an Agent beside us.
+        (None, None) if is_loopback => builder.no_proxy(),
+        (None, None) => builder,
+    };
     builder.build().map_err(io::Error::other)
 }
 

@@ -12,8 +12,7 @@ use super::{
 use crate::credentials::lifetime::Lifetime;
 
 /// Vault locks an AppRole after five failures within 15 minutes, and that locks out every instance.
-const SECRET_ID_RETRIES: [Duration; 3] =
-    [Duration::from_secs(2), Duration::from_secs(30), Duration::from_secs(16 * 60)];
+const SECRET_ID_RETRIES: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(16 * 60)];
 /// Vault rounds a token's remaining time to the nearest second.
 const TTL_ROUNDING: Duration = Duration::from_millis(500);
 
@@ -142,6 +141,7 @@ async fn log_in(api: &Api, mount: &str, body: Value) -> Result<Issued, LoginErro
     let Some(auth) = api.call(None, request).await?.auth else {
         return Err(LoginError { is_rejection: true, text: "the Vault login gave no token".into() });
     };
+    refuse_limited_uses(auth.num_uses)?;
     let ttl = Duration::from_secs(auth.lease_duration.into());
     let life = (!ttl.is_zero()).then(|| Lifetime::new(ttl, began + ttl, auth.renewable));
     Ok(Issued { token: SecretText::Given(auth.client_token).read()?, life })
@@ -151,6 +151,7 @@ async fn look_up(api: &Api, token: SecretString) -> Result<Issued, LoginError> {
     let began = Instant::now();
     let request = Request { operation: "token_lookup", path: "auth/token/lookup-self", body: None };
     let reply = api.call(Some(&token), request).await?;
+    refuse_limited_uses(reply.field("num_uses").as_u64().unwrap_or(0))?;
     let seconds = |name| {
         let seconds = reply.field(name).as_u64().and_then(|seconds| u32::try_from(seconds).ok());
         Duration::from_secs(seconds.unwrap_or(0).into())
@@ -161,4 +162,10 @@ async fn look_up(api: &Api, token: SecretString) -> Result<Issued, LoginError> {
         Lifetime::new(ttl, began + left, reply.field("renewable") == true)
     });
     Ok(Issued { token, life })
+}
+
+/// Watching a lease spends a use every few seconds, and the last use revokes the token and its leases.
+fn refuse_limited_uses(uses: u64) -> Result<(), LoginError> {
+    let text = "the Vault token may be used only a few times; set num_uses or token_num_uses to 0";
+    if uses == 0 { Ok(()) } else { Err(LoginError { is_rejection: true, text: text.into() }) }
 }

@@ -10,6 +10,9 @@ use crate::{net::tls::Verify, text};
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub address: Url,
+    /// Where the address was `unix://`.
+    pub socket: Option<PathBuf>,
+    pub headers: reqwest::header::HeaderMap,
     pub namespace: Option<String>,
     pub timeout: Duration,
     pub verify: Verify,

@@ -1,6 +1,7 @@
 //! Certificates, keys and rustls configurations.
 
 mod client;
+mod server;
 
 use std::{io, path::Path, sync::Arc};
 
@@ -9,6 +10,7 @@ use rustls::{
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
+pub use server::{Acceptor, Secured, ServerFiles};
 
 use aws_lc_rs::digest;
 use x509_cert::der::Decode;

@@ -130,7 +130,14 @@ impl Backend {
     /// Puts `settings` in force, and returns them as the server spells them.
     pub async fn apply(&mut self, settings: &Arc<Settings>) -> Result<Settings, Failure> {
         let before = self.server.settings.clone();
-        let spelled = self.run(|script| settings.replay(&before, script)).await?;
+        let spelled = match self.run(|script| settings.replay(&before, script)).await {
+            Err(Failure::Sql(..)) if self.server.has_served && settings.get(b"temp_buffers").is_some() => {
+                return Err(Failure::Broken(io::Error::other(
+                    "it may have used a temporary table, which fixes temp_buffers",
+                )));
+            }
+            outcome => outcome?,
+        };
         self.server.settings = settings.clone();
         let pairs = settings.in_order().zip(spelled);
         Ok(Settings::new(

@@ -1,11 +1,16 @@
 //! A client's way in, from its first byte to its first ReadyForQuery.
 
-mod startup;
+mod opening;
+pub(super) mod scram;
+pub(super) mod startup;
+mod users;
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
-use startup::LARGEST_PACKET;
-pub use startup::{Opening, Startup};
+pub use opening::{Purpose, open};
+use startup::Startup;
+use tokio::sync::OwnedSemaphorePermit;
+pub use users::{Password, User, UserRules, Users};
 
 use super::{
     Door, Route,
@@ -15,52 +20,138 @@ use super::{
     tracker::Client,
     wire::{Complaint, Violation, sqlstate, write},
 };
+use crate::net::{Peer, tls::Secured};
+
+/// PostgreSQL's own limit for SASL messages.
+const LARGEST_AUTH_MESSAGE: usize = 1024;
 
 /// A client that may use `route`, and has not been greeted yet.
 pub struct Admitted {
     pub route: Arc<Route>,
     pub membership: Membership,
+    /// Its place among its user's clients.
+    pub seat: Option<OwnedSemaphorePermit>,
     pub startup: Box<Startup>,
+    user: u64,
     secret: Vec<u8>,
 }
 
-/// `None` if the connection only carried a cancel request.
-pub async fn admit(door: &Door, link: &mut Link) -> Result<Option<Admitted>, Complaint> {
-    let Some(startup) = read_startup(door, link).await? else { return Ok(None) };
-    startup.negotiate(&mut link.outbox);
-    write::authentication(&mut link.outbox, 0, &[]);
-    let Some(route) = door.routes.iter().find(|route| route.database.as_bytes() == startup.database) else {
-        let text = format!("database \"{}\" does not exist", String::from_utf8_lossy(&startup.database));
-        return Err(Complaint::new(sqlstate::UNKNOWN_DATABASE, text));
-    };
-    let mut secret = vec![0; startup.cancel_secret_length()];
-    aws_lc_rs::rand::fill(&mut secret).map_err(std::io::Error::other)?;
-    let most = door.rules.max_clients;
-    let membership = door.registry.admit(&secret, most).ok_or_else(|| {
-        Complaint::new(sqlstate::TOO_MANY_CONNECTIONS, format!("too many clients: leasepool has max_clients = {most}"))
-    })?;
-    Ok(Some(Admitted { route: route.clone(), membership, startup, secret }))
+/// What the client is told, and what only the operator is.
+pub struct Rejection {
+    pub complaint: Complaint,
+    pub reason: &'static str,
 }
 
-async fn read_startup(door: &Door, link: &mut Link) -> Result<Option<Box<Startup>>, Complaint> {
-    let mut declined = Vec::new();
-    loop {
-        let length = link.take(4).await?.iter().fold(0, |length, byte| length << 8 | usize::from(*byte));
-        if !(8..=LARGEST_PACKET).contains(&length) {
-            return Err(Violation("invalid length of startup packet").into());
+pub const REJECTION_REASONS: &[&str] =
+    &["protocol", "timeout", "tls", "user", "network", "certificate", "password", "database", "limit", "backend"];
+
+impl<Cause: Into<Complaint>> From<Cause> for Rejection {
+    fn from(cause: Cause) -> Self {
+        Self { complaint: cause.into(), reason: "protocol" }
+    }
+}
+
+pub fn reject(reason: &'static str, code: &str, text: impl std::fmt::Display) -> Rejection {
+    Rejection { complaint: Complaint::new(code, text), reason }
+}
+
+pub fn too_slow() -> Rejection {
+    reject("timeout", sqlstate::QUERY_CANCELED, "the login took longer than login_timeout")
+}
+
+fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).map_err(io::Error::other)?;
+    Ok(bytes)
+}
+
+pub async fn admit(
+    door: &Door,
+    link: &mut Link,
+    peer: Peer,
+    startup: Box<Startup>,
+    secured: Option<Secured>,
+) -> Result<Admitted, Rejection> {
+    if door.rules.tls_required.applies_to(peer) && secured.is_none() {
+        return Err(reject(
+            "tls",
+            sqlstate::INVALID_AUTHORIZATION,
+            "TLS is required; connect with sslmode=require or stronger",
+        ));
+    }
+    startup.negotiate(&mut link.outbox);
+    let user = match door.users.is_empty() {
+        true => None,
+        false => Some(authenticate(&door.users, link, peer, &startup.user, &secured.unwrap_or_default()).await?),
+    };
+    write::authentication(&mut link.outbox, 0, &[]);
+
+    // A pool that the user may not use looks like one that does not exist.
+    let is_granted =
+        |route: &Route| user.is_none_or(|user| user.rules.pools.iter().any(|pool| pool == route.pool.name()));
+    let Some(route) =
+        door.routes.iter().find(|route| route.database.as_bytes() == startup.database && is_granted(route))
+    else {
+        let text = format!("database \"{}\" does not exist", String::from_utf8_lossy(&startup.database));
+        return Err(reject("database", sqlstate::UNKNOWN_DATABASE, text));
+    };
+    let too_many = |who: &str, most| {
+        reject("limit", sqlstate::TOO_MANY_CONNECTIONS, format!("too many clients: {who} has max_clients = {most}"))
+    };
+    let seat = user.map(|user| {
+        user.seats
+            .clone()
+            .try_acquire_owned()
+            .map_err(|_| too_many(&format!("user \"{}\"", user.rules.name), user.rules.max_clients.unwrap_or(0)))
+    });
+    let seat = seat.transpose()?;
+    let secret = random::<32>()?[..startup.cancel_secret_length()].to_vec();
+    let membership = door
+        .registry
+        .admit(&secret, door.rules.max_clients)
+        .ok_or_else(|| too_many("leasepool", door.rules.max_clients))?;
+    Ok(Admitted { route: route.clone(), membership, seat, startup, user: user.map_or(0, |user| user.id), secret })
+}
+
+/// Whatever is wrong, the client goes through the same exchange and gets the same error.
+async fn authenticate<'u>(
+    users: &'u Users,
+    link: &mut Link,
+    peer: Peer,
+    name: &[u8],
+    secured: &Secured,
+) -> Result<&'u User, Rejection> {
+    let standing = match users.get(name) {
+        None => Err("user"),
+        Some(user) if !user.may_come_from(peer) => Err("network"),
+        Some(user) if user.rules.certificate.as_ref().is_some_and(|name| !secured.names.contains(name)) => {
+            Err("certificate")
         }
-        match Opening::parse(&link.take(length - 4).await?)? {
-            Opening::Startup(startup) => return Ok(Some(startup)),
-            Opening::Cancel { pid, secret } => {
-                door.registry.cancel(pid, &secret);
-                return Ok(None);
-            }
-            request if declined.contains(&request) => return Err(Violation("encryption was requested twice").into()),
-            request => {
-                link.outbox.push(b'N');
-                declined.push(request);
-            }
+        Some(user) if !user.rules.has_password => return Ok(user),
+        Some(user) => Ok(user),
+    };
+    let [current, previous] = users.verifiers_for(name).await;
+    write::authentication(&mut link.outbox, 10, &scram::mechanisms(secured.binding.is_some()));
+    let exchange =
+        scram::Exchange::begin(&sasl_message(link).await?, secured.binding.as_deref(), &current, &random::<18>()?)?;
+    write::authentication(&mut link.outbox, 11, exchange.server_first.as_bytes());
+    let proven = exchange.finish(&sasl_message(link).await?, [&current, &previous])?;
+    match standing.and_then(|user| Ok((user, proven.ok_or("password")?))) {
+        Ok((user, last)) => {
+            write::authentication(&mut link.outbox, 12, last.as_bytes());
+            Ok(user)
         }
+        Err(reason) => {
+            let text = format!("password authentication failed for user \"{}\"", String::from_utf8_lossy(name));
+            Err(reject(reason, sqlstate::INVALID_PASSWORD, text))
+        }
+    }
+}
+
+async fn sasl_message(link: &mut Link) -> Result<Vec<u8>, Complaint> {
+    match link.receive(LARGEST_AUTH_MESSAGE).await? {
+        (b'p', body) => Ok(body),
+        _ => Err(Violation("expected a SASL response").into()),
     }
 }
 
@@ -69,7 +160,7 @@ impl Admitted {
         let asked = std::mem::take(&mut self.startup.settings);
         let welcome = self.route.welcome(asked, &self.membership.doorbell).await?;
         self.announce(&welcome.parameters, link);
-        Ok(Client::new(self.membership.serial, 0, welcome.settings, welcome.parameters))
+        Ok(Client::new(self.membership.serial, self.user, welcome.settings, welcome.parameters))
     }
 
     pub fn announce(&self, parameters: &Parameters, link: &mut Link) {

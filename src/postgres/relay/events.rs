@@ -85,7 +85,11 @@ impl Relay<'_> {
             Ok(findings) => Some(findings),
             Err(failure @ Failure::Broken(_)) => return Err(End::Fatal(failure.complaint())),
             Err(failure) => {
-                warn!(pool = self.route.pool.name(), error = %failure, "cannot read a client's state, so it keeps its backend");
+                warn!(
+                    pool = self.route.pool.name(),
+                    error = failure.to_string(),
+                    "cannot read a client's state, so it keeps its backend"
+                );
                 None
             }
         };

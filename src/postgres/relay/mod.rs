@@ -5,8 +5,9 @@
 
 mod events;
 mod pumps;
+mod stall;
 
-use std::{future::poll_fn, sync::Arc};
+use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use super::{
     Route,
@@ -30,6 +31,7 @@ pub struct Relay<'r> {
     has_hung_up: bool,
     /// Rings that could not be acted on yet.
     rings: Ring,
+    stall: stall::Watch,
 }
 
 enum Hold<'r> {
@@ -64,7 +66,13 @@ impl From<End> for Event {
 }
 
 impl<'r> Relay<'r> {
-    pub fn new(route: &'r Route, doorbell: &'r Arc<Doorbell>, link: Link, client: Client) -> Self {
+    pub fn new(
+        route: &'r Route,
+        doorbell: &'r Arc<Doorbell>,
+        link: Link,
+        client: Client,
+        stall_timeout: Duration,
+    ) -> Self {
         Self {
             route,
             doorbell,
@@ -75,6 +83,7 @@ impl<'r> Relay<'r> {
             may_resume: true,
             has_hung_up: false,
             rings: Ring::empty(),
+            stall: stall::Watch::new(stall_timeout),
         }
     }
 

@@ -34,7 +34,7 @@ impl<'r> Relay<'r> {
             loop {
                 match self.turn(cx, scratch) {
                     Ok(true) => {}
-                    Ok(false) => return Poll::Pending,
+                    Ok(false) => return self.poll_stall(cx),
                     Err(event) => return Poll::Ready(event),
                 }
             }

@@ -147,6 +147,12 @@ impl Effects {
         self.assigned.retain(|name| other.assigned.contains(name) || !other.settings.contains(name));
     }
 
+    /// The same, for SQL whose parameters we will not see.
+    pub fn absorb_unbound(&mut self, other: &Self) {
+        self.absorb(other);
+        other.bound_settings.iter().for_each(|(_, is_local)| self.add_unreadable_setting(*is_local));
+    }
+
     pub fn is_ordinary(&self) -> bool {
         (self.flags - Flags::BEGINS - Flags::PLANNABLE).is_empty()
             && self.settings.is_empty()

@@ -123,7 +123,7 @@ impl Scanner {
 
     pub fn finish(mut self) -> Effects {
         self.step(0, 0);
-        self.recogniser.effects
+        self.recogniser.finish()
     }
 
     /// `class` is the byte, unless that is the second half of a character.
@@ -241,7 +241,7 @@ impl Scanner {
 
     fn close_inner(&mut self) {
         if let Some(inner) = self.inner.take() {
-            self.recogniser.effects.absorb(&inner.finish());
+            self.recogniser.take_code(&inner.finish());
         }
     }
 

@@ -10,6 +10,8 @@ enum Clause {
     Start,
     Other,
     Do,
+    /// PL/pgSQL's RAISE, whose strings are only messages.
+    Raise,
     Load,
     Update,
     Discard,
@@ -29,6 +31,9 @@ enum Clause {
 enum Previous {
     Other,
     InsertOrMerge,
+    /// Of INSERT or MERGE, unless that word was a column's label.
+    Into,
+    Dot,
     With,
     SetConfig,
     /// A function that has these effects, if it is called.
@@ -45,6 +50,9 @@ pub struct Recogniser {
     setting: Vec<u8>,
     is_local: bool,
     calls: Calls,
+    /// What a DO block's strings would do, and whether it executes anything.
+    dynamic: (Effects, bool),
+    is_reset: bool,
 }
 
 impl Recogniser {
@@ -58,16 +66,34 @@ impl Recogniser {
             setting: Vec::new(),
             is_local: false,
             calls: Calls::default(),
+            dynamic: Default::default(),
+            is_reset: false,
         }
     }
 
     /// Whether a string that starts here may be run as code.
     pub fn may_run_text(&self) -> bool {
-        self.clause == Clause::Do || self.depth > 0
+        self.clause == Clause::Do || self.depth > 0 && self.clause != Clause::Raise
+    }
+
+    /// Takes what such a string would do.
+    pub fn take_code(&mut self, code: &Effects) {
+        if self.depth == 0 { &mut self.effects } else { &mut self.dynamic.0 }.absorb_unbound(code);
+    }
+
+    pub fn finish(mut self) -> Effects {
+        if let (dynamic, true) = &self.dynamic {
+            self.effects.absorb(dynamic);
+        }
+        self.effects
     }
 
     pub fn take(&mut self, token: Token) {
         self.calls.take(token, self.is_transcoded, &mut self.effects);
+        if let (1, Token::Word(word)) = (self.depth, token) {
+            // EXECUTE, or another language's `spi_exec`.
+            self.dynamic.1 |= word.windows(4).any(|part| part == b"exec");
+        }
         let clause = self.advance(token);
         self.watch_for_words(token);
         self.clause = match token {
@@ -75,6 +101,8 @@ impl Recogniser {
             Token::Word(b"begin" | b"then" | b"else" | b"loop") if self.depth > 0 => Clause::Start,
             // Also after EXPLAIN and CREATE TABLE AS. In a DO block the word means dynamic SQL.
             Token::Word(b"execute") if self.depth == 0 && clause == Clause::Other => Clause::Naming(Verb::Execute),
+            // Also after WITH and PREPARE.
+            Token::Word(b"update") if clause == Clause::Other => Clause::Update,
             _ => clause,
         };
     }
@@ -84,11 +112,24 @@ impl Recogniser {
         match (previous, token) {
             (Previous::SetConfig, Token::Symbol(b'(')) => self.calls.open(&mut self.effects),
             (Previous::Function(flags), Token::Symbol(b'(')) => self.raise(flags),
-            (Previous::InsertOrMerge, Token::Word(b"into")) => {}
+            (Previous::InsertOrMerge, Token::Word(b"into")) => self.previous = Previous::Into,
+            (
+                Previous::Into,
+                Token::Word(b"temp" | b"temporary" | b"local" | b"global" | b"pg_temp") | Token::Quoted(b"pg_temp"),
+            ) => {
+                self.raise(Flags::TEMP);
+            }
+            (_, Token::Symbol(b'.')) => self.previous = Previous::Dot,
             // With pg_temp first in search_path, any new object is temporary.
             (_, Token::Word(b"create" | b"into")) => self.raise(Flags::TEMP),
             (Previous::With, Token::Word(b"hold")) => self.raise(Flags::CURSOR),
-            (_, Token::Word(word) | Token::Quoted(word)) => self.previous = meaning_of(word),
+            (_, Token::Word(word) | Token::Quoted(word)) => {
+                self.previous = meaning_of(word);
+                // `(1).f` calls `f(1)`.
+                if let (Previous::Dot, Previous::Function(flags)) = (previous, self.previous) {
+                    self.raise(flags);
+                }
+            }
             _ => {}
         }
     }
@@ -99,7 +140,7 @@ impl Recogniser {
 
     fn advance(&mut self, token: Token) -> Clause {
         match (self.clause, token) {
-            (Clause::Other | Clause::Do, _) => return self.clause,
+            (Clause::Other | Clause::Do | Clause::Raise, _) => return self.clause,
             (Clause::Start, Token::Word(word)) => return self.start(word),
             (Clause::Start, Token::Symbol(b'(')) => self.raise(Flags::PLANNABLE),
             // At the top level the command tag tells whether it worked.
@@ -140,11 +181,12 @@ impl Recogniser {
             b"begin" | b"start" if self.depth == 0 => (Flags::BEGINS, Clause::Other),
             b"set" | b"reset" => {
                 self.setting.clear();
-                self.is_local = false;
+                (self.is_local, self.is_reset) = (false, word == b"reset");
                 (Flags::empty(), Clause::SettingName)
             }
             b"do" => (Flags::HOLDINGS | Flags::SETS_ANY | Flags::RELEASES, Clause::Do),
             b"listen" => (Flags::LISTEN, Clause::Other),
+            b"raise" if self.depth > 0 => (Flags::empty(), Clause::Raise),
             b"load" => (Flags::empty(), Clause::Load),
             b"prepare" => (Flags::empty(), Clause::Naming(Verb::Prepare)),
             b"deallocate" => (deallocates | Flags::RELEASES, Clause::Naming(Verb::Deallocate)),
@@ -224,7 +266,9 @@ impl Recogniser {
             }
             (name, _) => name,
         };
-        if self.is_transcoded && !name.is_ascii() {
+        // In a fragment of dynamic SQL, the rest of the name may be in the next.
+        let is_cut_short = self.depth > 1 && next == Token::End && !self.is_reset;
+        if is_cut_short || self.is_transcoded && !name.is_ascii() {
             self.effects.add_unreadable_setting(self.is_local);
         } else {
             self.effects.add_setting(name, self.is_local);

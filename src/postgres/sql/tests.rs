@@ -24,6 +24,9 @@ const CASES: &[(&str, &str)] = &[
     ("select currval, pg_advisory_xact_lock(1), setseed from t", ""),
     ("select pg_catalog.\"pg_advisory_lock\" /**/ (1), LastVal()", "LOCK READS_SEQUENCE"),
     ("select 1 into t", "TEMP"),
+    ("select 1 as merge into temp t", "TEMP"),
+    ("select (1::bigint).pg_advisory_lock", "LOCK"),
+    ("with v as (select 1) update pg_catalog.pg_settings set setting = 1", "SETS_ANY LITERALS"),
     ("declare c cursor with hold for select 1", "CURSOR"),
     ("declare c cursor without hold for select 1", ""),
     ("Start Transaction", "BEGINS"),
@@ -64,13 +67,27 @@ fn each_spelling_has_its_effects() {
 fn a_do_block_is_read_down_to_its_dynamic_sql() {
     let block = "do language plpgsql $a$ begin if x then set a.b = 1; end if; execute $b$reset c.d$b$; execute e'select 1;\\nset e.f = ''1'''; end $a$";
     assert!(summary(&scan(block.as_bytes(), Dialect::default())).ends_with("SETS_ANY a.b c.d e.f"));
-    for unreadable in ["execute 'set a.' || x", "execute format('set %I = 1', x)", "perform set_config(x, '1', false)"]
-    {
+    for unreadable in [
+        "execute 'set a.b_' || x || '= 1'",
+        "execute 'select set_config($1, $2, false)' using x, y",
+        "execute 'set a.' || x",
+        "execute format('set %I = 1', x)",
+        "perform set_config(x, '1', false)",
+    ] {
         assert!(
             scan(format!("do $$ begin {unreadable}; end $$").as_bytes(), Dialect::default())
                 .flags
                 .contains(Flags::UNREADABLE)
         );
+    }
+}
+
+#[test]
+fn a_do_blocks_messages_are_not_code() {
+    for harmless in ["raise notice 'Reset % rows', 1; execute 'select 1'", "if a = 'reset' then b := 'load %'; end if"]
+    {
+        let effects = scan(format!("do $$ begin {harmless}; end $$").as_bytes(), Dialect::default());
+        assert!(!effects.flags.intersects(Flags::UNREADABLE | Flags::TAINT), "{harmless}");
     }
 }
 

@@ -34,8 +34,9 @@ pub struct Settings {
     pub literals: u128,
     /// Of those on whose change the server analyses a statement again.
     pub path: u128,
-    /// `statement_timeout` may be short enough to cancel our own SQL.
-    pub is_impatient: bool,
+    /// Replaying may fail and be worth another try: a short timeout can cancel it, and `temp_buffers`
+    /// cannot be set on a backend that has used a temporary table.
+    pub needs_care: bool,
 }
 
 impl Default for Settings {
@@ -53,7 +54,8 @@ impl Settings {
             fingerprint: of(&|_| true),
             literals: of(&|name| LITERAL_SETTINGS.contains(&name)),
             path: of(&|name| matches!(name, b"search_path" | b"role" | b"session_authorization")),
-            is_impatient: values.get(&b"statement_timeout"[..]).is_some_and(|value| may_be_under_a_second(value)),
+            needs_care: values.contains_key(&b"temp_buffers"[..])
+                || values.get(&b"statement_timeout"[..]).is_some_and(|value| may_be_under_a_second(value)),
             values,
         }
     }

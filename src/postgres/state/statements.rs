@@ -118,8 +118,7 @@ impl Statements {
             effects.add_statement(verb, &name);
             if let Some(named) = self.get(&name).filter(|_| verb == Verb::Execute && expansions.next().is_some()) {
                 let inner = &named.statement.effects;
-                effects.absorb(inner);
-                inner.bound_settings.iter().for_each(|(_, is_local)| effects.add_unreadable_setting(*is_local));
+                effects.absorb_unbound(inner);
                 unread.extend(inner.statements.iter().take(MOST_INNER).rev().cloned());
             }
         }

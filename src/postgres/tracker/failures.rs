@@ -21,6 +21,9 @@ impl Tracker<'_> {
             (self.server.is_broken, self.server.hold.has_told_fatal) = (true, is_forwarded);
             return Ok(is_forwarded);
         }
+        if let Some(Expected::Garbage(_)) = self.server.expected.front() {
+            return Err(Fault::Client(Complaint::from_server(message.body)));
+        }
         if self.server.hold.is_replaying {
             let cause = Complaint::from_server(message.body);
             let text = format!("cannot restore this session's settings on another backend: {}", cause.text);

@@ -128,6 +128,7 @@ pub struct Server {
     /// Zero since it was opened or reset.
     last_client: u64,
     last_user: u64,
+    pub has_served: bool,
     /// Its unnamed statement, or the lack of one, is the client's.
     has_clients_unnamed: bool,
     /// `currval` can only give what a connection of the client's own would.
@@ -169,6 +170,8 @@ struct Hold {
     /// What the PREPARE and DEALLOCATE commands of the request under way name, in order.
     namings: VecDeque<Name>,
     has_begun: bool,
+    /// What command tags have said since the last ReadyForQuery.
+    is_in_block: Option<bool>,
     /// A setting that changes what literals mean may differ from what the server last announced.
     has_unannounced_literals: bool,
     suspected: Effects,
@@ -228,6 +231,7 @@ impl Server {
             tail: (0, false),
             last_client: 0,
             last_user: 0,
+            has_served: false,
             has_clients_unnamed: false,
             has_private_sequences: true,
             is_broken: false,
@@ -262,6 +266,11 @@ impl Server {
         !self.expected.is_empty()
     }
 
+    /// A reply is owed, or is only partly here.
+    pub fn awaits_bytes(&self) -> bool {
+        self.owes_replies() || self.tail.0 > 0
+    }
+
     pub fn is_in_transaction(&self) -> bool {
         self.status != IDLE
     }
@@ -291,11 +300,10 @@ impl Tracker<'_> {
         is_stranger && (self.rules.isolation == Isolation::Strict || self.server.last_user != self.client.user)
     }
 
-    /// Whether the backend must be readied by chores that can be retried, since a timeout may cancel them.
+    /// Whether the backend must be readied by chores that can be retried.
     pub fn needs_careful_start(&self) -> bool {
         let (wanted, present) = (&self.client.settings, &self.server.settings);
-        (wanted.is_impatient || present.is_impatient)
-            && (wanted.fingerprint != present.fingerprint || self.needs_reset())
+        (wanted.needs_care || present.needs_care) && (wanted.fingerprint != present.fingerprint || self.needs_reset())
     }
 
     /// Writes what makes the backend this client's. The request follows it with no round trip.
@@ -310,7 +318,7 @@ impl Tracker<'_> {
             server.has_private_sequences = server.last_client == 0;
         }
         (server.last_client, server.last_user, client.last_server) = (client.id, client.user, server.id);
-        server.hold.is_started = true;
+        (server.hold.is_started, server.has_served) = (true, true);
 
         let needs_replay = server.settings.fingerprint != client.settings.fingerprint;
         let shares_sequences = client.reads_sequences && !server.has_private_sequences;

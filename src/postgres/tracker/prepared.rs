@@ -36,7 +36,7 @@ impl Tracker<'_> {
             return Ok(Step::Taken);
         }
         let (text, types) = (fields.text()?, fields.0);
-        let effects = sql::scan(text, self.client.told.dialect);
+        let effects = self.scan(text);
         if self.stage_aliases(&effects, false, pipe) == Step::Wait {
             return Ok(Step::Wait);
         }
@@ -85,7 +85,7 @@ impl Tracker<'_> {
         self.client.forward(message, pipe);
         self.client.scan_tail(text, false);
         if message.beyond == 0 {
-            self.suspect_unbound(&sql::scan(text, self.client.told.dialect));
+            self.suspect_unbound(&self.scan(text));
         }
         if name.is_empty() {
             self.expect_unnamed(Expected::ParseUnnamed(None), Effects::default());
@@ -108,7 +108,8 @@ impl Tracker<'_> {
     pub(super) fn change_unnamed(&mut self, new: Unnamed) {
         let server = &mut *self.server;
         server.hold.unnamed_changes -= 1;
-        server.has_clients_unnamed = true;
+        // One that failed on its encoding has left the old statement, which may be another client's.
+        server.has_clients_unnamed = !matches!(new, Unnamed::None);
         server.hold.needs_review |= matches!(new, Unnamed::Native) || matches!(self.client.unnamed, Unnamed::Native);
         if let Unnamed::Remembered(old) = std::mem::replace(&mut self.client.unnamed, new)
             && old.sql.capacity() + old.types.capacity() <= LARGEST_SPARE
@@ -119,7 +120,8 @@ impl Tracker<'_> {
 
     pub(super) fn bind(&mut self, message: &Message, pipe: &mut Pipe) -> Result<Step, Violation> {
         let mut fields = Fields(message.body);
-        let (portal, name) = (fields.name()?, fields.name()?);
+        let (whole_portal, name) = (fields.text()?, fields.name()?);
+        let portal = Fields(message.body).name()?;
         if self.must_settle_for(name) {
             return Ok(Step::Wait);
         }
@@ -137,7 +139,7 @@ impl Tracker<'_> {
             Target::Own(number) => {
                 pipe.skip(message.seen() - fields.0.len());
                 let own = OwnName::new(number);
-                let names = [portal, b"\0", own.as_bytes(), b"\0"];
+                let names = [whole_portal, b"\0", own.as_bytes(), b"\0"];
                 write::start_of(pipe.inject(), b'B', &names, fields.0.len() + message.beyond);
                 pipe.pass(fields.0.len());
                 self.client.expect_tail(message, true);
@@ -159,6 +161,8 @@ impl Tracker<'_> {
     fn note_portal(&mut self, portal: &[u8], mut effects: Effects, parameters: Fields) {
         for (number, is_local) in std::mem::take(&mut effects.bound_settings) {
             match parameter(parameters, number) {
+                // The parameters of SQL's PREPARE are not this Bind's.
+                _ if effects.flags.contains(Flags::PREPARED) => effects.add_unreadable_setting(is_local),
                 Ok(Some(name)) if name.is_ascii() || !self.client.told.dialect.is_transcoded => {
                     effects.add_setting(name, is_local)
                 }

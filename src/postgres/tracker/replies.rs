@@ -218,6 +218,8 @@ impl Tracker<'_> {
                     self.server.has_private_sequences = true;
                 }
             }
+            b"BEGIN\0" | b"START TRANSACTION\0" => hold.is_in_block = Some(true),
+            b"COMMIT\0" | b"ROLLBACK\0" => hold.is_in_block = Some(false),
             b"LOAD\0" => {
                 hold.suspected.flags |= Flags::TAINT;
                 hold.needs_review = true;
@@ -232,7 +234,7 @@ impl Tracker<'_> {
         // Sync it then claims to be idle with that transaction still open, so nobody else may have it.
         let hold = &self.server.hold;
         self.server.is_broken |= hold.has_query_in_batch && !hold.has_begun && status == b'T';
-        self.server.status = status;
+        (self.server.status, self.server.hold.is_in_block) = (status, None);
         self.server.hold.has_unannounced_literals &= !self.is_quiet();
         if status == IDLE && self.is_quiet() {
             self.end_transaction();

@@ -2,7 +2,7 @@
 
 use super::{Client, Expected, Fault, Stop, Tail, Tracker, staging::Staged};
 use crate::postgres::{
-    sql::{self, Effects, Flags, Scanner},
+    sql::{self, Dialect, Effects, Flags, Scanner},
     wire::{Fields, HEADER, LARGEST_INSPECTED, Message, Pipe, Violation, header, write},
 };
 
@@ -94,7 +94,7 @@ impl Tracker<'_> {
     pub fn handle_client(&mut self, pipe: &mut Pipe, to_client: &mut Vec<u8>) -> Result<Stop, Fault> {
         loop {
             match self.client.advance_tail(pipe) {
-                Some((effects, true)) => self.launch_query(&effects),
+                Some((effects, true)) => self.launch_query(&self.client.statements.expand(effects)),
                 Some((effects, false)) => self.suspect_unbound(&effects),
                 None if self.client.tail.is_some() => return Ok(Stop::NeedsBytes),
                 None => {}
@@ -120,7 +120,7 @@ impl Tracker<'_> {
     fn request(&mut self, message: &Message, pipe: &mut Pipe, to_client: &mut Vec<u8>) -> Result<Step, Violation> {
         let hold = &self.server.hold;
         // A failed replay makes the server skip only as far as the first Sync.
-        if hold.is_replaying && !hold.batch_open || self.is_copy_in_doubt() || message.tag == b'X' {
+        if hold.is_replaying && !hold.batch_open || self.is_copy_in_doubt() || hold.owes_ready || message.tag == b'X' {
             return Ok(Step::Wait);
         }
         match message.tag {
@@ -128,6 +128,9 @@ impl Tracker<'_> {
             b'H' => {
                 self.server.hold.is_unflushed = false;
                 pipe.pass(message.seen());
+            }
+            b'c' | b'f' if matches!(self.server.expected.back(), Some(Expected::CopyEnd { .. })) => {
+                return Ok(Step::Wait);
             }
             b'd' | b'c' | b'f' => self.copy(message, pipe),
             // What we sent ahead of the Query failed, which left the server waiting for a Sync.
@@ -157,7 +160,7 @@ impl Tracker<'_> {
 
     /// Every earlier message has been answered, or never will be until the client sends more.
     pub(super) fn is_settled(&self) -> bool {
-        self.server.expected.is_empty() && self.server.tail.0 == 0 || self.awaits_copy_data()
+        !self.server.awaits_bytes() || self.awaits_copy_data()
     }
 
     fn must_wait(&mut self) -> bool {
@@ -198,13 +201,19 @@ impl Tracker<'_> {
     }
 
     fn query(&mut self, message: &Message, pipe: &mut Pipe) -> Result<Step, Violation> {
-        let effects = (message.beyond == 0)
-            .then(|| self.client.statements.expand(sql::scan(message.body, self.client.told.dialect)));
-        match &effects {
-            Some(effects) if effects.is_ordinary() => self.suspect(effects),
-            Some(effects) if self.stage(effects, true, pipe) == Step::Wait => return Ok(Step::Wait),
-            Some(effects) => self.launch_query(effects),
-            None => {}
+        let is_whole = message.beyond == 0;
+        if !is_whole && !self.is_settled() {
+            return Ok(Step::Wait);
+        }
+        let effects = self.client.statements.expand(self.scan(message.body));
+        // By the time that we have seen the end of a long one, it is too late to send anything ahead.
+        if !is_whole && self.stage_sequences(true, pipe) == Step::Wait
+            || !effects.is_ordinary() && self.stage(&effects, true, pipe) == Step::Wait
+        {
+            return Ok(Step::Wait);
+        }
+        if is_whole {
+            self.launch_query(&effects);
         }
         self.client.forward(message, pipe);
         self.client.scan_tail(message.body, true);
@@ -214,7 +223,25 @@ impl Tracker<'_> {
         Ok(Step::Taken)
     }
 
+    /// While a change of dialect may be unannounced, a backslash is read in each way that it could be meant.
+    pub(super) fn scan(&self, sql: &[u8]) -> Effects {
+        let told = self.client.told.dialect;
+        let mut effects = sql::scan(sql, told);
+        if self.server.hold.has_unannounced_literals && sql.contains(&b'\\') {
+            for (backslash_escapes, has_trail_bytes) in [(false, false), (false, true), (true, false), (true, true)] {
+                let dialect = Dialect { backslash_escapes, has_trail_bytes, ..told };
+                let mut other = sql::scan(sql, dialect);
+                other.bound_settings.retain(|bound| !effects.bound_settings.contains(bound));
+                effects.absorb_unbound(&other);
+            }
+        }
+        effects
+    }
+
     fn launch_query(&mut self, effects: &Effects) {
+        if effects.is_ordinary() {
+            return self.suspect(effects);
+        }
         self.suspect_unbound(effects);
         self.await_namings(effects);
     }

@@ -49,10 +49,9 @@ impl Tracker<'_> {
 
     /// For SQL whose parameters we will not see.
     pub(super) fn suspect_unbound(&mut self, effects: &Effects) {
-        self.suspect(effects);
-        let mut unread = Effects::default();
-        effects.bound_settings.iter().for_each(|(_, is_local)| unread.add_unreadable_setting(*is_local));
-        self.suspect(&unread);
+        let mut unbound = Effects::default();
+        unbound.absorb_unbound(effects);
+        self.suspect(&unbound);
     }
 
     /// Before a session moves, everything is asked, since a function may have done what no scan can see.

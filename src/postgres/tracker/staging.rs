@@ -14,7 +14,7 @@ use super::{
 use crate::postgres::{
     sql::{Effects, Flags, LITERAL_SETTINGS, Verb},
     state::{OwnName, Parameters, SET_LOCALLY, Statement},
-    wire::{Fields, Pipe, Script, write},
+    wire::{Fields, LONGEST_NAME, Pipe, Script, write},
 };
 
 /// What has been done so far for the message at hand.
@@ -27,10 +27,13 @@ pub struct Staged {
 
 impl Tracker<'_> {
     pub(super) fn stage(&mut self, effects: &Effects, is_query: bool, pipe: &mut Pipe) -> Step {
-        match self.stage_sequences(effects, is_query, pipe) {
-            Step::Taken => self.stage_aliases(effects, is_query, pipe),
-            Step::Wait => Step::Wait,
+        if effects.flags.contains(Flags::READS_SEQUENCE) {
+            self.client.reads_sequences = true;
+            if self.stage_sequences(is_query, pipe) == Step::Wait {
+                return Step::Wait;
+            }
         }
+        self.stage_aliases(effects, is_query, pipe)
     }
 
     fn expect_script(&mut self, closes: u32, purpose: Purpose, is_query: bool) -> Step {
@@ -40,18 +43,14 @@ impl Tracker<'_> {
     }
 
     /// Turns another client's `currval` into an error. Within a transaction that would lose the client's own.
-    fn stage_sequences(&mut self, effects: &Effects, is_query: bool, pipe: &mut Pipe) -> Step {
-        if !effects.flags.contains(Flags::READS_SEQUENCE) {
-            return Step::Taken;
-        }
-        self.client.reads_sequences = true;
+    pub(super) fn stage_sequences(&mut self, is_query: bool, pipe: &mut Pipe) -> Step {
         if self.server.has_private_sequences {
             return Step::Taken;
         }
         if !self.is_settled() {
             return Step::Wait;
         }
-        if self.server.status != IDLE || self.server.hold.has_begun {
+        if self.server.hold.is_in_block.unwrap_or(self.server.status != IDLE) {
             return Step::Taken;
         }
         self.server.has_private_sequences = true;
@@ -67,6 +66,15 @@ impl Tracker<'_> {
         let mut script = None;
         for (verb, name) in &effects.statements {
             let Some(named) = self.client.statements.get(name) else { continue };
+            if !name.is_ascii() {
+                // Only under this client's encoding can it be closed again, and a review does that.
+                self.server.hold.suspected.flags |= Flags::PREPARED;
+                self.server.hold.needs_review = true;
+                // It may have been cut within a character, which the server would refuse.
+                if name.len() == LONGEST_NAME {
+                    continue;
+                }
+            }
             let needs_text = *verb == Verb::Execute;
             let is_in_flux = named.pending.is_some() || named.is_closing;
             let is_there = |(alias, has_text): &(_, bool)| alias == name && (*has_text || !needs_text);

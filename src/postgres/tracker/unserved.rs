@@ -121,6 +121,10 @@ impl Client {
         if let Some(refusal) = &mut self.refusal {
             refusal.is_query = is_first && matches!(message.tag, b'Q' | b'F');
         }
+        // As after any error in a batch, it is skipped. But its client may be waiting to hear.
+        if !is_first && matches!(message.tag, b'Q' | b'F') {
+            self.tell_refusal(false, to_client)?;
+        }
         Ok(())
     }
 

@@ -16,6 +16,7 @@ pub mod sqlstate {
     pub const FEATURE_NOT_SUPPORTED: &str = "0A000";
     pub const UNKNOWN_STATEMENT: &str = "26000";
     pub const INVALID_AUTHORIZATION: &str = "28000";
+    pub const INVALID_PASSWORD: &str = "28P01";
     pub const UNKNOWN_DATABASE: &str = "3D000";
     pub const INSUFFICIENT_PRIVILEGE: &str = "42501";
     pub const SYNTAX_ERROR: &str = "42601";
@@ -74,7 +75,8 @@ impl From<Violation> for Complaint {
 
 impl From<std::io::Error> for Complaint {
     fn from(error: std::io::Error) -> Self {
-        Self::new(sqlstate::CONNECTION_FAILURE, error)
+        let is_garbled = error.kind() == std::io::ErrorKind::InvalidData;
+        Self::new(if is_garbled { sqlstate::PROTOCOL_VIOLATION } else { sqlstate::CONNECTION_FAILURE }, error)
     }
 }
 

@@ -116,6 +116,10 @@ impl Pooler {
         Client::try_connect(self.port, &[&[("user", "app"), ("database", database)], parameters].concat(), "")
     }
 
+    pub fn log_in(&self, user: &str, password: &str, database: &str) -> Result<Client, super::wire::Reply> {
+        Client::try_connect(self.port, &[("user", user), ("database", database)], password)
+    }
+
     pub fn url(&self, database: &str) -> String {
         format!("postgres://app@127.0.0.1:{}/{database}", self.port)
     }

@@ -1,0 +1,149 @@
+//! `[users.NAME]`.
+
+use std::{net::IpAddr, path::PathBuf, time::Duration};
+
+use ipnet::IpNet;
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+use toml::Value;
+
+use super::{
+    Mistake, Pool, Surroundings,
+    values::{Span, Strings, identifier, in_range, vault_path},
+};
+use crate::{
+    postgres::{Password, UserRules},
+    text,
+};
+
+#[derive(Debug)]
+pub struct User {
+    pub rules: UserRules,
+    pub password: Option<PasswordSource>,
+    /// How long the password before a change stays good.
+    pub overlap: Duration,
+}
+
+#[derive(Debug, Clone)]
+pub enum PasswordSource {
+    Given(Password),
+    File(PathBuf),
+    Vault { path: String, field: String, refresh: Duration },
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a table, such as [users.web]")]
+pub struct UserTable {
+    password: Option<SecretString>,
+    password_file: Option<PathBuf>,
+    password_env: Option<String>,
+    password_vault: Option<VaultPassword>,
+    password_overlap: Option<Span>,
+    certificate: Option<String>,
+    pools: Option<Strings>,
+    networks: Option<Strings>,
+    max_clients: Option<usize>,
+    admin: Option<Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, such as { path = \"secret/data/web\" }")]
+struct VaultPassword {
+    path: String,
+    field: Option<String>,
+    refresh: Option<Span>,
+}
+
+impl UserTable {
+    pub(super) fn resolve(
+        self,
+        name: &str,
+        pools: &[Pool],
+        has_client_ca: bool,
+        surroundings: &Surroundings,
+    ) -> Result<User, Mistake> {
+        let password = self.password_source(surroundings)?;
+        if password.is_none() && self.certificate.is_none() {
+            return Err(Mistake::at(
+                "password",
+                "give password, password_file, password_env, password_vault or certificate",
+            ));
+        }
+        if self.certificate.is_some() && !has_client_ca {
+            return Err(Mistake::at(
+                "certificate",
+                "needs `client_ca` in [listen.tls], to say who signs clients' certificates",
+            ));
+        }
+        if self.admin.as_ref().is_some_and(|admin| !admin.is_bool() && admin.as_str() != Some("read-only")) {
+            return Err(Mistake::at("admin", "expected true, false or \"read-only\""));
+        }
+        let default_overlap = if self.password_vault.is_some() { 300 } else { 0 };
+        let rules = UserRules {
+            name: identifier("password", name).map_err(|_| Mistake::here("a user's name must be 1 to 63 bytes"))?,
+            has_password: password.is_some(),
+            certificate: self.certificate,
+            pools: granted(self.pools.map(|names| names.0).unwrap_or_default(), pools)?,
+            networks: self.networks.map(|given| given.0.iter().map(|text| network(text)).collect()).transpose()?,
+            max_clients: self.max_clients.map(|most| in_range("max_clients", most, 0..=1_000_000)).transpose()?,
+        };
+        Ok(User { rules, password, overlap: self.password_overlap.unwrap_or(Span::seconds(default_overlap)).0 })
+    }
+
+    fn password_source(&self, surroundings: &Surroundings) -> Result<Option<PasswordSource>, Mistake> {
+        let parse = |key, text: &str| Password::parse(text).map_err(|problem| Mistake::at(key, problem));
+        Ok(Some(match (&self.password, &self.password_file, &self.password_env, &self.password_vault) {
+            (None, None, None, None) => return Ok(None),
+            (Some(text), None, None, None) => PasswordSource::Given(parse("password", text.expose_secret())?),
+            (None, Some(path), None, None) => {
+                let path = surroundings.folder.join(path);
+                parse("password_file", &text::read(&path).map_err(|error| Mistake::at("password_file", error))?)?;
+                PasswordSource::File(path)
+            }
+            (None, None, Some(name), None) => {
+                let text = (surroundings.variable)(name)
+                    .ok_or_else(|| Mistake::at("password_env", "that variable is not set, or is empty"))?;
+                PasswordSource::Given(parse("password_env", text.trim_end_matches(['\r', '\n']))?)
+            }
+            (None, None, None, Some(table)) => table.resolve().map_err(|mistake| mistake.within("password_vault"))?,
+            _ => {
+                return Err(Mistake::here("give only one of password, password_file, password_env and password_vault"));
+            }
+        }))
+    }
+}
+
+impl VaultPassword {
+    fn resolve(&self) -> Result<PasswordSource, Mistake> {
+        Ok(PasswordSource::Vault {
+            path: vault_path("path", &self.path)?,
+            field: self.field.clone().unwrap_or("password".into()),
+            refresh: self.refresh.unwrap_or(Span::seconds(10)).not_zero("refresh")?,
+        })
+    }
+}
+
+fn granted(names: Vec<String>, pools: &[Pool]) -> Result<Vec<String>, Mistake> {
+    let mut found: Vec<&Pool> = Vec::new();
+    for name in &names {
+        let Some(pool) = pools.iter().find(|pool| pool.name == *name) else {
+            let meant = text::closest(name, pools.iter().map(|pool| pool.name.as_str()));
+            let fix = meant
+                .map_or("list the names of [pools.NAME] tables".to_owned(), |meant| format!("did you mean `{meant}`?"));
+            return Err(Mistake::at("pools", format!("one of these is not a pool; {fix}")));
+        };
+        if let Some(other) = found.iter().find(|other| other.database == pool.database && other.name != pool.name) {
+            return Err(Mistake::at(
+                "pools",
+                format!("`{}` and `{name}` have the same database; list only one", other.name),
+            ));
+        }
+        found.push(pool);
+    }
+    Ok(names)
+}
+
+fn network(text: &str) -> Result<IpNet, Mistake> {
+    let parsed = text.trim().parse().ok().or_else(|| text.trim().parse::<IpAddr>().ok().map(IpNet::from));
+    parsed.ok_or_else(|| Mistake::at("networks", "expected addresses or networks, such as \"10.0.0.0/8\""))
+}

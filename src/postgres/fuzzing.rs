@@ -1,0 +1,127 @@
+//! What the targets in `fuzz/` run. Each panics only on a bug.
+
+use std::sync::Arc;
+
+use super::{
+    Isolation, Mode, Rules,
+    login::{
+        scram::{Exchange, Verifier},
+        startup::Opening,
+    },
+    sql::{Dialect, Flags, Scanner, scan},
+    tracker::{Client, Server, Stop, Tracker},
+    wire::{Complaint, Pipe, write},
+};
+use crate::credentials::Conninfo;
+
+/// A startup packet, the two SASL messages and a stored verifier, split at 0xFF.
+pub fn login(input: &[u8]) {
+    let mut parts = input.split(|byte| *byte == 0xFF);
+    let [packet, first, last, stored] = [(); 4].map(|()| parts.next().unwrap_or_default());
+    if let Ok(Opening::Startup(startup)) = Opening::parse(packet) {
+        startup.negotiate(&mut Vec::new());
+    }
+    Verifier::parse(&String::from_utf8_lossy(stored)).ok();
+    let verifier = Verifier::unmatchable(b"salt".to_vec());
+    for binding in [None, Some(&b"hash"[..])] {
+        if let Ok(exchange) = Exchange::begin(first, binding, &verifier, b"") {
+            assert!(!matches!(exchange.finish(last, [&verifier; 2]), Ok(Some(_))), "a login with no password passed");
+        }
+    }
+}
+
+pub fn sql(input: &[u8]) {
+    let Some((&[choice, size], sql)) = input.split_first_chunk() else { return };
+    let [backslash_escapes, has_trail_bytes, has_single_kana, is_transcoded] =
+        [1, 2, 4, 8].map(|bit| choice & bit != 0);
+    let dialect = Dialect { backslash_escapes, has_trail_bytes, has_single_kana, is_transcoded };
+    let mut scanner = Scanner::new(dialect);
+    sql.chunks(usize::from(size) + 1).for_each(|chunk| scanner.feed(chunk));
+    assert_eq!(scanner.finish(), scan(sql, dialect));
+    super::sql::is_plain_begin(sql);
+}
+
+pub fn conninfo(input: &[u8]) {
+    match Conninfo::parse(&String::from_utf8_lossy(input).replace('~', "s3cr3t")) {
+        Ok(info) => drop((
+            info.overlaid_with(&info).require_complete(),
+            info.servers(),
+            info.pool_size(),
+            info.connect_timeout(),
+        )),
+        Err(error) => assert!(!error.to_string().contains("s3cr3t"), "an error quotes its input"),
+    }
+}
+
+/// Both sides of a relay. Each step is a choice, a tag, a length and that many bytes.
+pub fn conversation(mut input: &[u8]) {
+    let rules = Rules {
+        mode: Mode::Transaction,
+        isolation: Isolation::User,
+        move_sessions: true,
+        statements_per_backend: 2,
+        statement_bytes_per_client: 700,
+    };
+    let mut client = Client::new(1, 1, Arc::default(), Arc::default());
+    let mut servers = [1, 2].map(|id| Server::new(id, Arc::default()));
+    let (mut requests, mut replies, mut edited) = (Vec::new(), Vec::new(), Vec::new());
+    while let Some((&[choice, tag, length], rest)) = input.split_first_chunk() {
+        let body;
+        (body, input) = rest.split_at(rest.len().min(usize::from(length % 64)));
+        match choice % 8 {
+            0..3 => write::message(&mut requests, b"QPBDECSHFdcfX"[usize::from(tag) % 13], &[body]),
+            3..6 => write::message(&mut replies, b"123tTnCIsDEZGHdcVNAS"[usize::from(tag) % 20], &[body]),
+            6 => [&mut requests, &mut replies][usize::from(tag % 2)].extend(body),
+            _ if servers[0].is_started() => servers[0].handle_recall(),
+            _ => client.handle_refusal(Complaint::new("53300", "refused")),
+        }
+        let mut tracker = Tracker { client: &mut client, server: &mut servers[0], rules: &rules };
+        let (Some(requests_used), Some(replies_used)) = (
+            take_requests(&mut tracker, Pipe::new(&requests, &mut edited)),
+            take_replies(&mut tracker, Pipe::new(&replies, &mut edited)),
+        ) else {
+            return;
+        };
+        requests.drain(..requests_used);
+        replies.drain(..replies_used);
+        if tracker.is_idle() && tracker.needs_review() {
+            tracker.handle_findings(Some((Flags::from_bits_truncate(tag.into()), Arc::default())), &mut Vec::new());
+        }
+        if tracker.can_move() && tracker.server.is_started() {
+            tracker.finish();
+            servers.swap(0, 1);
+        }
+    }
+}
+
+fn take_requests(tracker: &mut Tracker, mut pipe: Pipe) -> Option<usize> {
+    if !tracker.server.is_started() {
+        if tracker.client.handle_unserved(&mut pipe, &mut Vec::new(), tracker.rules).ok()? != Stop::NeedsBackend {
+            return Some(pipe.consumed());
+        }
+        tracker.start(pipe.inject());
+    }
+    let stop = tracker.handle_client(&mut pipe, &mut Vec::new()).ok()?;
+    assert!(stop != Stop::NeedsReplies || tracker.server.awaits_bytes(), "it waits for a reply that is not owed");
+    Some(pipe.consumed())
+}
+
+fn take_replies(tracker: &mut Tracker, mut pipe: Pipe) -> Option<usize> {
+    if tracker.server.is_started() {
+        tracker.handle_server(&mut pipe).ok()?;
+    }
+    Some(pipe.consumed())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn random_bytes_break_no_target() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let input: Vec<_> =
+                (0..rng.usize(..200)).map(|_| if rng.bool() { rng.u8(..6) } else { rng.u8(..) }).collect();
+            [super::login, super::sql, super::conninfo, super::conversation].iter().for_each(|target| target(&input));
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Who may log in, from where, with what, and to which pools.
+
+use std::{
+    collections::HashMap,
+    fmt, io,
+    net::{IpAddr, Ipv4Addr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use ipnet::IpNet;
+use secrecy::{ExposeSecret, SecretString};
+use tokio::sync::{Semaphore, watch};
+
+use super::scram::{self, Verifier};
+use crate::net::Peer;
+
+const SALT_LENGTH: usize = 16;
+
+/// A password as an operator may give it: plainly, or as a verifier.
+#[derive(Clone)]
+pub enum Password {
+    Plain(SecretString),
+    Stored(Verifier),
+}
+
+impl Password {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        match Verifier::parse(text)? {
+            Some(verifier) => Ok(Self::Stored(verifier)),
+            None if text.is_empty() => Err("the password is empty"),
+            None => Ok(Self::Plain(text.into())),
+        }
+    }
+}
+
+impl PartialEq for Password {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Plain(own), Self::Plain(other)) => own.expose_secret() == other.expose_secret(),
+            (Self::Stored(own), Self::Stored(other)) => own == other,
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Debug for Password {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("[redacted]")
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct UserRules {
+    pub name: String,
+    pub has_password: bool,
+    /// A name that its client certificate must bear.
+    pub certificate: Option<String>,
+    pub pools: Vec<String>,
+    /// `None` is anywhere.
+    pub networks: Option<Vec<IpNet>>,
+    pub max_clients: Option<usize>,
+}
+
+pub struct User {
+    /// Never zero.
+    pub(super) id: u64,
+    pub rules: UserRules,
+    pub(super) seats: Arc<Semaphore>,
+    salt: Vec<u8>,
+    /// `None` until its source has been asked once.
+    passwords: watch::Sender<Option<Passwords>>,
+}
+
+#[derive(Default)]
+struct Passwords {
+    current: Option<Verifier>,
+    previous: Option<(Verifier, Instant)>,
+}
+
+/// With none, every client is let in.
+pub struct Users {
+    by_name: HashMap<Vec<u8>, Arc<User>>,
+    /// Gives each name, known or not, a salt that stays the same.
+    salt_key: [u8; 32],
+}
+
+impl Users {
+    pub fn new(rules: impl IntoIterator<Item = UserRules>) -> io::Result<Self> {
+        let mut users = Self { by_name: HashMap::new(), salt_key: [0; 32] };
+        aws_lc_rs::rand::fill(&mut users.salt_key).map_err(io::Error::other)?;
+        for (id, rules) in (1..).zip(rules) {
+            let seats = Arc::new(Semaphore::new(rules.max_clients.unwrap_or(Semaphore::MAX_PERMITS)));
+            let passwords = watch::Sender::new((!rules.has_password).then(Passwords::default));
+            let (name, salt) = (rules.name.clone().into_bytes(), users.salt_for(rules.name.as_bytes()));
+            users.by_name.insert(name, Arc::new(User { id, rules, seats, salt, passwords }));
+        }
+        Ok(users)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_name.is_empty()
+    }
+
+    pub fn get(&self, name: &[u8]) -> Option<&Arc<User>> {
+        self.by_name.get(name)
+    }
+
+    fn salt_for(&self, name: &[u8]) -> Vec<u8> {
+        scram::sign(&self.salt_key, name)[..SALT_LENGTH].to_vec()
+    }
+
+    /// The current and the previous password. What is missing is made up, so that nothing shows it is.
+    pub(super) async fn verifiers_for(&self, name: &[u8]) -> [Verifier; 2] {
+        let fake = Verifier::unmatchable(self.salt_for(name));
+        let Some(mut passwords) = self.get(name).map(|user| user.passwords.subscribe()) else {
+            return [fake.clone(), fake];
+        };
+        let passwords = passwords.wait_for(Option::is_some).await;
+        let passwords = passwords.as_deref().ok().and_then(Option::as_ref);
+        let current = passwords.and_then(|known| known.current.as_ref());
+        let previous = passwords.and_then(|known| known.previous.as_ref()).filter(|(_, until)| Instant::now() < *until);
+        [current, previous.map(|(verifier, _)| verifier)].map(|verifier| verifier.unwrap_or(&fake).clone())
+    }
+}
+
+impl User {
+    /// The one before stays good for `overlap`. Hashes, so never call it on a relay thread.
+    pub fn set_password(&self, password: &Password, overlap: Duration) {
+        let verifier = match password {
+            Password::Plain(text) => Verifier::of_password(text.expose_secret(), self.salt.clone()),
+            Password::Stored(verifier) => verifier.clone(),
+        };
+        self.passwords.send_modify(|passwords| {
+            let passwords = passwords.get_or_insert_default();
+            if let Some(old) = passwords.current.replace(verifier.clone()).filter(|old| *old != verifier) {
+                passwords.previous = Some((old, Instant::now() + overlap));
+            }
+        });
+    }
+
+    /// Its source says that there is none.
+    pub fn withdraw_password(&self) {
+        self.passwords.send_replace(Some(Passwords::default()));
+    }
+
+    /// Its source did not answer, so whatever it said before stands.
+    pub fn keep_password(&self) {
+        self.passwords.send_modify(|passwords| _ = passwords.get_or_insert_default());
+    }
+
+    /// A Unix socket counts as 127.0.0.1.
+    pub(super) fn may_come_from(&self, peer: Peer) -> bool {
+        let address = match peer {
+            Peer::Tcp(address) => address.ip().to_canonical(),
+            Peer::Unix => IpAddr::V4(Ipv4Addr::LOCALHOST),
+        };
+        self.rules.networks.as_ref().is_none_or(|networks| networks.iter().any(|network| network.contains(&address)))
+    }
+}

@@ -76,6 +76,8 @@ fn a_notification_reaches_an_idle_listener_and_a_leaver_is_cleaned_at_once() {
         client.value("LISTEN jobs; SELECT pg_advisory_lock(7); CREATE TEMP TABLE scratch ()");
         postgres.superuser("shop").value("NOTIFY jobs, 'wake up'");
         assert_eq!(client.receive().essence(), r"A jobs\x00wake up\x00");
+        let own = client.sql("NOTIFY jobs").into_iter().find(|reply| reply.tag == b'A').unwrap();
+        assert_eq!(own.body[..4], client.key[..4]);
         if says_goodbye {
             client.send(&[TERMINATE]);
         }

@@ -246,3 +246,40 @@ fn pools_on_different_roles_are_independent() {
     assert_eq!(reader.value(USER), user);
     reader.error("TABLE items").assert_error("ERROR", "42501", "");
 }
+
+#[test]
+fn a_lease_is_renewed_by_half_way_for_the_ttl_first_granted_whatever_its_users_name() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 12, 3600);
+    // PostgreSQL cuts this to 63 bytes, and the audit must not take that for a dropped role.
+    vault.write("database/config/orders", json!({ "username_template": "v-{{random 80}}" }));
+    let pooler = start(&postgres, &vault, "", "");
+    vault.set_role(json!({ "default_ttl": 600 }));
+    let lease = json!({ "lease_id": format!("database/creds/orders/{}", vault.leases()[0]) });
+    wait_for("three renewals", || {
+        let left = vault.write("sys/leases/lookup", lease.clone())["data"]["ttl"].as_u64().unwrap();
+        assert!((5..=12).contains(&left), "{left} s are left");
+        pooler.get("/metrics").1.contains("\"renew\",outcome=\"ok\"} 3")
+    });
+    assert_eq!(pooler.connect("orders").value(USER).len(), 63);
+    assert_eq!(pooler.metric("credential_rotations_total", &[]), 0.0);
+}
+
+#[test]
+fn without_a_role_only_the_connection_whose_lease_is_revoked_ends() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 3600, 3600);
+    vault.revoke_without_ending_backends();
+    let pool = dynamic_pool(&postgres, "lease = 'per-connection'", "min_size = 0").replace("role = 'orders_owner'", "");
+    let pooler = Pooler::start(&(vault.table(json!({})) + &pool));
+    let (mut first, mut second) = (pooler.connect("orders"), pooler.connect("orders"));
+    first.value("BEGIN");
+    let [lease] = &vault.leases()[..] else { panic!("not one lease") };
+    second.value("BEGIN");
+    vault.write(&format!("sys/leases/revoke/database/creds/orders/{lease}"), json!({}));
+    wait_within(NOTICED_WITHIN, "its backend to close", || {
+        pooler.metric("connections_closed_total", &["revoked"]) > 0.0
+    });
+    first.receive().assert_error("FATAL", "57P01", "revoked");
+    second.value("COMMIT");
+}

@@ -21,7 +21,12 @@ use parking_lot::Mutex;
 pub use probe::Inquiry;
 use tokio::{io::AsyncWriteExt, time::timeout};
 
-use super::{link::Link, state::Parameters, tracker::Server, wire::write};
+use super::{
+    link::Link,
+    state::Parameters,
+    tracker::Server,
+    wire::{Fields, write},
+};
 use crate::{
     credentials::Conninfo,
     pool::{self, Chore, ConnectError},
@@ -87,7 +92,8 @@ impl Connector {
         let limit = conninfo.connect_timeout().unwrap_or(CONNECT_TIMEOUT);
         let (dial, link, login) = dial::log_in_anywhere(conninfo, &packet, limit).await?;
         let defaults = Arc::new(login.parameters);
-        let server = Server::new(self.opened.fetch_add(1, Ordering::Relaxed) + 1, defaults.clone());
+        let mut server = Server::new(self.opened.fetch_add(1, Ordering::Relaxed) + 1, defaults.clone());
+        server.pid = Fields(&login.key).int().unwrap_or(0);
         Ok(Backend { link, server, defaults, notifications: Vec::new(), canceller: Canceller { dial, key: login.key } })
     }
 }

@@ -160,7 +160,9 @@ impl Admitted {
         let asked = std::mem::take(&mut self.startup.settings);
         let welcome = self.route.welcome(asked, &self.membership.doorbell).await?;
         self.announce(&welcome.parameters, link);
-        Ok(Client::new(self.membership.serial, self.user, welcome.settings, welcome.parameters))
+        let mut client = Client::new(self.membership.serial, self.user, welcome.settings, welcome.parameters);
+        client.pid = self.membership.pid;
+        Ok(client)
     }
 
     pub fn announce(&self, parameters: &Parameters, link: &mut Link) {

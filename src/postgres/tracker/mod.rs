@@ -86,6 +86,8 @@ pub struct Client {
     id: u64,
     /// The same for clients of one configured user.
     user: u64,
+    /// The process id that it was given at login.
+    pub pid: i32,
     pub startup: Arc<Settings>,
     pub settings: Arc<Settings>,
     told: Arc<Parameters>,
@@ -118,6 +120,7 @@ struct Tail {
 pub struct Server {
     /// Never zero.
     id: u64,
+    pub pid: i32,
     pub settings: Arc<Settings>,
     pub parameters: Arc<Parameters>,
     cache: StatementCache,
@@ -199,6 +202,7 @@ impl Client {
         Self {
             id,
             user,
+            pid: 0,
             settings: startup.clone(),
             startup,
             told,
@@ -223,6 +227,7 @@ impl Server {
     pub fn new(id: u64, parameters: Arc<Parameters>) -> Self {
         Self {
             id,
+            pid: 0,
             settings: Arc::default(),
             parameters,
             cache: StatementCache::default(),

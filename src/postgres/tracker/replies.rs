@@ -133,6 +133,11 @@ impl Tracker<'_> {
         match message.tag {
             // The client hears of it with its next ReadyForQuery, if it is then still news.
             b'S' => Arc::make_mut(&mut self.server.parameters).set(fields.text()?, fields.text()?).map(|()| false),
+            // A listener tells its own notifications by the process id that it was given.
+            b'A' if message.beyond == 0 && fields.int()? == self.server.pid => {
+                write::message(pipe.inject(), b'A', &[&self.client.pid.to_be_bytes(), fields.0]);
+                Ok(false)
+            }
             b'A' | b'N' => Ok(true),
             b'Z' => Ok(self.ready(fields.byte()?, pipe)),
             _ => Err(UNEXPECTED),

@@ -13,8 +13,19 @@ pub fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
         .map(|(_, candidate)| candidate)
 }
 
+/// Whether what stands for a path is really a key or a connection string, which no error may quote.
+pub fn is_content(path: &str) -> bool {
+    ["\n", "-----BEGIN", "://", "password="].iter().any(|sign| path.contains(sign))
+}
+
 /// Reads a UTF-8 file without the byte-order mark and final line break that editors add.
 pub fn read(path: &Path) -> io::Result<String> {
+    if is_content(&path.to_string_lossy()) {
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            "expected the path of a file, not a URL or the file's content",
+        ));
+    }
     let text = std::fs::read_to_string(path)
         .map_err(|error| io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display())))?;
     Ok(unwrapped(&text).to_owned())

@@ -1,6 +1,6 @@
 //! What operators and their tools see: metrics and health over HTTP.
 
-use std::{io, sync::Arc};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -9,9 +9,20 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
-use tokio::net::TcpListener;
+use hyper::server::conn::http1;
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use tokio::{
+    net::TcpListener,
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::telemetry::Scrape;
+
+/// Past this the oldest is closed, so that silent ones take neither our descriptors nor a health check's place.
+const MOST_CONNECTIONS: usize = 32;
+const LONGEST_CONNECTION: Duration = Duration::from_secs(10);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// The running pooler, as far as HTTP may see it.
 pub trait Observed: Send + Sync + 'static {
@@ -21,13 +32,25 @@ pub trait Observed: Send + Sync + 'static {
     fn readiness(&self) -> Result<(), &'static str>;
 }
 
-pub async fn serve(listener: TcpListener, pooler: Arc<dyn Observed>) -> io::Result<()> {
+pub async fn serve(listener: TcpListener, pooler: Arc<dyn Observed>) {
     let routes = Router::new()
         .route("/metrics", get(metrics))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness))
         .with_state(pooler);
-    axum::serve(listener, routes).await
+    let mut open = VecDeque::new();
+    loop {
+        let Ok((socket, _)) = listener.accept().await else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        open.retain(|connection: &AbortOnDropHandle<_>| !connection.is_finished());
+        open.truncate(MOST_CONNECTIONS - 1);
+        let service = TowerToHyperService::new(routes.clone());
+        let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
+        open.push_front(AbortOnDropHandle::new(tokio::spawn(timeout(LONGEST_CONNECTION, connection))));
+        tokio::task::yield_now().await;
+    }
 }
 
 async fn metrics(State(pooler): State<Arc<dyn Observed>>) -> Response {

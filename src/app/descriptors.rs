@@ -5,8 +5,8 @@ use tracing::warn;
 
 use crate::config::Config;
 
-/// For listeners, runtimes, Vault and HTTP.
-const RESERVE: usize = 64;
+/// For listeners, runtimes, Vault, HTTP, and logins that are being turned away.
+const RESERVE: usize = 128;
 
 pub fn raise_limit(config: &Config) {
     let rules = &config.listen.rules;

@@ -82,6 +82,12 @@ impl Pooler {
             let (mut signals, stop) = (self.control.block_on(async { signal(kind) })?, stop.clone());
             self.control.spawn(async move { while signals.recv().await.is_some() && stop.send(()).await.is_ok() {} });
         }
+        let mut hangups = self.control.block_on(async { signal(SignalKind::hangup()) })?;
+        self.control.spawn(async move {
+            while hangups.recv().await.is_some() {
+                warn!("SIGHUP is ignored; a change of config needs a restart");
+            }
+        });
         self.run(stops)
     }
 
@@ -141,10 +147,11 @@ impl Tasks {
         info!("stopping");
         parts.is_stopping.store(true, Ordering::Relaxed);
         sleep(config.listen.drain_delay).await;
-        self.accepting.shutdown().await;
+        // The listeners stay, because a transaction that is draining may still be cancelled.
         if timeout(config.listen.drain_timeout, parts.door.drain()).await.is_err() {
             warn!("ending the transactions that are still open at drain_timeout");
         }
+        self.accepting.shutdown().await;
         parts.door.routes.iter().for_each(|route| route.pool.stop());
         wait_for(self.pools, "PostgreSQL did not close every backend").await;
         parts.door.routes.iter().for_each(|route| route.pool.broker().stop());

@@ -72,6 +72,9 @@ impl Observed for Parts {
         if self.is_stopping.load(Ordering::Relaxed) {
             return Err("stopping");
         }
+        if !self.door.users.are_all_read() {
+            return Err("some users' passwords have not been read yet");
+        }
         self.door.routes.iter().any(|route| route.pool.can_serve()).then_some(()).ok_or("no pool can open a backend")
     }
 }

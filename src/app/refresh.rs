@@ -48,7 +48,7 @@ pub async fn follow_password(user: Arc<User>, source: PasswordSource, overlap: D
                     info!(user = user.rules.name, "a user's password has changed");
                 }
             }
-            Err(CredentialError::Unavailable(_)) => user.keep_password(),
+            Err(CredentialError::Unavailable(_)) => {}
             Err(CredentialError::Withdrawn(_)) => {
                 user.withdraw_password();
                 known = None;

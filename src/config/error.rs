@@ -44,7 +44,9 @@ impl Mistake {
         let offset = error.span().map_or(0, |span| span.start);
         let line = text.get(..offset).and_then(|before| before.rsplit('\n').next()).unwrap_or_default();
         let is_bare_key = |key: &&str| key.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
-        let key = line.split_once('=').map(|(key, _)| key.trim()).filter(is_bare_key).map(str::to_owned);
+        let duplicate =
+            error.span().filter(|_| error.message().starts_with("duplicate")).and_then(|span| text.get(span));
+        let key = duplicate.or(line.split_once('=').map(|(key, _)| key.trim())).filter(is_bare_key).map(str::to_owned);
         Self {
             key: key.into_iter().collect(),
             offset: Some(offset),

@@ -58,7 +58,7 @@ impl Default for ListenTable {
             drain_delay: Span::seconds(0),
             drain_timeout: Span::seconds(25),
             max_pending_logins: 1024,
-            stall_timeout: Span::seconds(60),
+            stall_timeout: Span::seconds(300),
             tls: None,
             insecure_allow_anyone: false,
         }

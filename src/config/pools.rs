@@ -14,6 +14,7 @@ use crate::{
     credentials::{self, Conninfo, LARGEST_POOL},
     pool::Limits,
     postgres::{self, Isolation, Mode},
+    text,
 };
 
 const DEFAULT_SIZE: usize = 20;
@@ -101,6 +102,10 @@ impl PoolTable {
             self.url.as_ref().ok_or_else(|| Mistake::at("url", "is required: url = \"postgres://HOST/DATABASE\""))?;
         let mut url = Conninfo::parse(url.expose_secret()).map_err(|error| Mistake::at("url", error))?;
         url.anchor_paths(surroundings.folder);
+        // A secret may bring what the URL lacks, but not mend a file that the URL names.
+        if self.credentials.is_none() || url.get("sslrootcert").is_some() {
+            postgres::tls_config(&url).map_err(|error| Mistake::at("url", error))?;
+        }
         let (credentials, mut credential_rules) = match &self.credentials {
             Some(table) => table.resolve(surroundings).map_err(|mistake| mistake.within("credentials"))?,
             None => {
@@ -173,6 +178,9 @@ impl CredentialsTable {
             SourceKind::Vault => Credentials::Vault { path: vault_path("path", &self.path)? },
             SourceKind::File if self.lease.is_some() => {
                 return Err(Mistake::at("lease", "a file has no lease; remove this key"));
+            }
+            SourceKind::File if text::is_content(&self.path) => {
+                return Err(Mistake::at("path", "expected the path of a file, not its content"));
             }
             SourceKind::File => Credentials::File(surroundings.folder.join(&self.path)),
         };

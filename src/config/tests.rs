@@ -61,6 +61,18 @@ fn errors_give_the_line_the_key_and_the_fix_and_never_a_value() {
         ("[pools.shop]\nurl = 'postgres://db/shop'".into(), "f:2: pools.shop.url: no user name is given"),
         (pool("zzz = 'hunter2'"), "f:3: pools.shop.zzz: unknown key; expected one of `url`"),
         (pool("max_size = 'hunter2, expected hunter2'"), "f:3: pools.shop.max_size: expected a whole number"),
+        (pool("url = 'again'"), "f:3: url: not valid TOML: duplicate key"),
+        (POOL.replace("/shop'", "/shop?sslrootcert=ca.crt'"), "f:2: pools.shop.url: cannot read /etc/leasepool/ca.crt"),
+        (
+            pool("credentials = { source = 'file', path = 'postgres://a:hunter2@b' }"),
+            "credentials.path: expected the path of a file",
+        ),
+        (
+            pool("[listen]\ntls = { cert = '-----BEGIN hunter2', key = 'b' }"),
+            "f:4: listen.tls: expected the path of a file",
+        ),
+        (pool("[users.web]\npassword_file = 'hunter2'"), "f:4: users.web.password_file: cannot read that file"),
+        (POOL.replace("/shop'", "/shop?sslmode=require&sslrootcert=system'"), "needs sslmode=verify-full"),
         (pool("max_size = -1"), "f:3: pools.shop.max_size: expected a whole number"),
         (pool("max_size = 0"), "f:3: pools.shop.max_size: must be from 1 to 10000"),
         (pool("min_size = 21"), "f:3: pools.shop.min_size: is above max_size (20)"),

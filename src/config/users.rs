@@ -97,7 +97,11 @@ impl UserTable {
             (Some(text), None, None, None) => PasswordSource::Given(parse("password", text.expose_secret())?),
             (None, Some(path), None, None) => {
                 let path = surroundings.folder.join(path);
-                parse("password_file", &text::read(&path).map_err(|error| Mistake::at("password_file", error))?)?;
+                // The path is not quoted, since it may be the password in the wrong key.
+                let unreadable = |error: std::io::Error| {
+                    Mistake::at("password_file", format!("cannot read that file: {}", error.kind()))
+                };
+                parse("password_file", &text::read(&path).map_err(unreadable)?)?;
                 PasswordSource::File(path)
             }
             (None, None, Some(name), None) => {

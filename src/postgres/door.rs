@@ -30,6 +30,10 @@ use crate::{
 
 /// Accepting fails at once for as long as descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Past `max_pending_logins`, this many are still heard out: libpq shows no error that comes before its
+/// startup packet, and a cancel request deserves to be served.
+const MOST_SURPLUS: usize = 32;
+const SURPLUS_PATIENCE: Duration = Duration::from_secs(1);
 /// Anyone can cause a failed login, so they must not be able to fill the log. All are counted.
 const REJECTIONS_LOGGED_A_SECOND: u32 = 20;
 
@@ -66,7 +70,8 @@ pub struct Door {
     pub tls: Option<Acceptor>,
     pub(super) rules: DoorRules,
     pub(super) registry: Arc<Registry>,
-    pending: Arc<Semaphore>,
+    pending: Semaphore,
+    surplus: Semaphore,
     rejections: Mutex<Rejections>,
 }
 
@@ -86,10 +91,19 @@ struct LoggedIn {
 
 impl Door {
     pub fn new(routes: Vec<Arc<Route>>, users: Users, tls: Option<Acceptor>, rules: DoorRules) -> Arc<Self> {
-        let pending = Arc::new(Semaphore::new(rules.max_pending_logins));
+        let pending = Semaphore::new(rules.max_pending_logins);
         let rejections =
             Mutex::new(Rejections { tally: Tally::of(REJECTION_REASONS), second_began: Instant::now(), in_second: 0 });
-        Arc::new(Self { routes, users, tls, rules, registry: Arc::default(), pending, rejections })
+        Arc::new(Self {
+            routes,
+            users,
+            tls,
+            rules,
+            registry: Arc::default(),
+            pending,
+            surplus: Semaphore::new(MOST_SURPLUS),
+            rejections,
+        })
     }
 
     pub async fn accept_from(self: Arc<Self>, listener: Listener) {
@@ -131,15 +145,23 @@ impl Door {
 
     /// All that a stranger can make us do happens here, within `max_pending_logins` and `login_timeout`.
     async fn let_in(&self, mut stream: Stream, peer: Peer) -> Option<(Link, Admitted)> {
-        let Ok(_pending) = self.pending.try_acquire() else {
+        let too_many = || {
             let text =
                 format!("too many clients are logging in: max_pending_logins = {}", self.rules.max_pending_logins);
-            let mut error = Vec::new();
-            self.turn_away(reject("limit", sqlstate::TOO_MANY_CONNECTIONS, text), peer, &mut error);
-            timeout(ACCEPT_PAUSE, stream.write_all(&error)).await.ok();
-            return None;
+            reject("limit", sqlstate::TOO_MANY_CONNECTIONS, text)
         };
-        let deadline = tokio::time::Instant::now() + self.rules.login_timeout;
+        let (_place, is_surplus) = match self.pending.try_acquire().map_err(|_| self.surplus.try_acquire()) {
+            Ok(place) => (place, false),
+            Err(Ok(place)) => (place, true),
+            Err(Err(_)) => {
+                let mut error = Vec::new();
+                self.turn_away(too_many(), peer, &mut error);
+                timeout(ACCEPT_PAUSE, stream.write_all(&error)).await.ok();
+                return None;
+            }
+        };
+        let deadline =
+            tokio::time::Instant::now() + if is_surplus { SURPLUS_PATIENCE } else { self.rules.login_timeout };
         let (mut link, purpose) = match login::open(self, stream, deadline).await {
             Ok(opened) => opened,
             Err(error) => {
@@ -152,6 +174,7 @@ impl Door {
             }
         };
         let outcome = match purpose {
+            Ok(Purpose::Login(..)) | Err(_) if is_surplus => Err(too_many()),
             Ok(Purpose::Login(startup, secured)) => {
                 let admitting = timeout_at(deadline, login::admit(self, &mut link, peer, startup, secured));
                 admitting.await.unwrap_or_else(|_| Err(login::too_slow()))

@@ -116,6 +116,11 @@ fn take_replies(tracker: &mut Tracker, mut pipe: Pipe) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     #[test]
+    fn a_second_ready_for_query_does_not_leave_the_client_waiting() {
+        super::conversation(b";c\x83\x83\0\0\x83\x83\xc5I\xc5\xc5\xc5\xc5\xc5\x83\x83\0\0\0\0\0\0\0\0\0");
+    }
+
+    #[test]
     fn random_bytes_break_no_target() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {

@@ -15,7 +15,7 @@ mod state;
 mod tracker;
 mod wire;
 
-pub use backend::Connector;
+pub use backend::{Connector, tls_config};
 pub use door::{Door, DoorRules, TlsRequired};
 pub use login::{Password, User, UserRules, Users};
 pub use route::Route;

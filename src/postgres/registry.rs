@@ -69,6 +69,10 @@ impl Registry {
         }
     }
 
+    pub fn is_draining(&self) -> bool {
+        self.state.lock().is_draining
+    }
+
     pub fn len(&self) -> usize {
         self.state.lock().clients.len()
     }

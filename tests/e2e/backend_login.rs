@@ -68,7 +68,6 @@ fn each_sslmode_has_libpqs_meaning() {
         (&by_address, format!("sslmode=verify-full&{right}"), Err("not valid for name")),
         (&by_name, format!("sslmode=verify-full&{right}"), Ok("t")),
         (&by_name, "sslrootcert=system".into(), Err("invalid peer certificate")),
-        (&by_name, "sslmode=require&sslrootcert=system".into(), Err("needs sslmode=verify-full")),
     ] {
         assert_outcome(attempt(&login, place, &options), expected, &options);
     }

@@ -10,7 +10,7 @@ use std::{
 use fastrand::Rng;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::support::{pooler::Pooler, postgres::Postgres, wait_for, wire::*};
+use crate::support::{pooler::Pooler, postgres::Postgres, tool, wait_for, wire::*};
 
 const MOST_MEMORY: usize = 64;
 
@@ -79,6 +79,8 @@ fn a_client_that_stops_reading_or_writing_loses_its_backend() {
     let long = query(" ".repeat(1 << 20));
     for (words, cause) in [
         (two_gigabytes, "reading"),
+        (parse("", "SELECT 1"), "in the middle"),
+        (query("CREATE TABLE t (); COPY t FROM STDIN"), "in the middle"),
         (long[..500_000].to_vec(), "in the middle"),
         ([&query("BEGIN")[..], b"Q\0"].concat(), "in the middle"),
     ] {
@@ -131,7 +133,8 @@ fn a_flood_of_failing_logins_does_not_hold_up_those_already_in() {
     pooler.wait_for_metric("pending_logins", &[], 0);
     let silent: Vec<_> = (0..50).map(|_| Client::open(pooler.port).unwrap()).collect();
     pooler.wait_for_metric("pending_logins", &[], 50);
-    Client::open(pooler.port).unwrap().receive().assert_error("FATAL", "53300", "max_pending_logins = 50");
+    let refused = tool("psql").args(["-Xw", &pooler.url("shop")]).output().unwrap();
+    assert!(String::from_utf8(refused.stderr).unwrap().contains("max_pending_logins = 50"));
     assert_eq!(inside.value("SELECT 1"), "1");
     drop(silent);
     wait_for("room", || pooler.log_in("web", "p", "shop").is_ok());
@@ -148,7 +151,7 @@ fn running_out_of_descriptors_neither_spins_nor_crashes() {
     let mut inside = pooler.connect("shop");
     let raised = prlimit(Some(pid), Resource::Nofile, Rlimit { current: Some(40), maximum: Some(40) }).unwrap();
     assert_eq!(raised.current, raised.maximum);
-    assert_eq!(pooler.log().contains("too few file descriptors"), raised.current < Some(2_000_104));
+    assert_eq!(pooler.log().contains("too few file descriptors"), raised.current < Some(2_000_168));
 
     let crowd: Vec<_> = (0..60).map(|_| Client::open(pooler.port).unwrap()).collect();
     wait_for("the shortage", || !pooler.logged("cannot accept a client").is_empty());
@@ -161,6 +164,15 @@ fn running_out_of_descriptors_neither_spins_nor_crashes() {
     assert!(cpu_ticks() - before < 20, "it spins");
     drop(crowd);
     assert_eq!(pooler.connect("shop").value("SELECT 1"), "1");
+}
+
+#[test]
+fn silent_http_connections_are_bounded_and_keep_nobody_out() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "");
+    let _silent: Vec<_> = (0..200).map(|_| std::net::TcpStream::connect(&pooler.http).unwrap()).collect();
+    assert_eq!(pooler.get("/healthz").0, 200);
+    assert!(std::fs::read_dir(format!("/proc/{}/fd", pooler.process.child.id())).unwrap().count() < 64);
 }
 
 #[test]

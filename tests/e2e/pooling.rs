@@ -161,10 +161,16 @@ fn sigterm_lets_transactions_finish() {
     let mut pooler = Pooler::for_shop(&postgres, "");
     let (mut idle, mut busy) = (pooler.connect("shop"), pooler.connect("shop"));
     busy.value("BEGIN; CREATE TABLE items AS SELECT 1");
+    pooler.process.signal(Signal::HUP);
     pooler.process.signal(Signal::TERM);
     idle.receive().assert_error("FATAL", "57P01", "shutting down");
     assert_eq!(pooler.get("/readyz").0, 503);
-    busy.value("COMMIT");
+    pooler.try_connect("shop", &[]).unwrap_err().assert_error("FATAL", "57P03", "shutting down");
+    busy.send(&[&query("SAVEPOINT s; SELECT pg_sleep(600)")]);
+    postgres.wait_until_running("SAVEPOINT s; SELECT pg_sleep(600)");
+    busy.cancel();
+    busy.until(b'Z');
+    busy.value("ROLLBACK TO s; COMMIT");
     busy.receive().assert_error("FATAL", "57P01", "shutting down");
     drop((idle, busy));
     assert!(pooler.exit_status().success());

@@ -13,7 +13,7 @@ use rustix::process::Signal;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use crate::support::{
-    PATIENCE, Process, certificates::Authority, pooler::Pooler, postgres::Postgres, tool, wait_for, wire::*,
+    PATIENCE, Process, certificates::Authority, pooler::Pooler, postgres::Postgres, run, tool, wait_for, wire::*,
 };
 
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
@@ -151,4 +151,54 @@ fn plaintext_behind_a_servers_yes_is_not_believed() {
     socket.write_all(&[b"S".to_vec(), message(b'R', &[&[0; 4]]), message(b'Z', &[b"I"])].concat()).unwrap();
     wait_for("the failure", || pooler.log().contains("received corrupt message"));
     assert_eq!(pooler.get("/readyz").0, 503);
+}
+
+#[test]
+fn certificates_made_by_openssl_recipes_work_on_both_legs() {
+    let (postgres, files) = (Postgres::start(), crate::support::folder());
+    let openssl = |words: String| drop(run(tool("openssl").current_dir(files.path()).args(words.split(' '))));
+    for authority in ["ca", "other"] {
+        openssl(format!("req -x509 -nodes -subj /CN=root -out {authority}.crt -keyout {authority}.key"));
+    }
+    let issue = |stem: &str, name: &str, authority: &str, how: &str| {
+        openssl(format!(
+            "req -nodes {how} -CA {authority}.crt -CAkey {authority}.key -subj /CN={name} -out {stem}.crt -keyout {stem}.key"
+        ));
+        ["crt", "key"].map(|ending| files.path().join(format!("{stem}.{ending}")).display().to_string())
+    };
+    let ca = files.path().join("ca.crt").display().to_string();
+    // Version 1, and then version 3 marked as a CA. Neither has an alternative name.
+    for how in ["-x509v1 -config /dev/null", "-x509 -addext basicConstraints=critical,CA:TRUE"] {
+        let [cert, key] = issue("server", "localhost", "ca", how);
+        let server = Pooler::start(&format!(
+            "[listen.tls]\ncert = {cert:?}\nkey = {key:?}\nclient_ca = {ca:?}\n[pools.shop]\n{}\n\
+             [users.job]\ncertificate = 'job'\npools = ['shop']",
+            postgres.pool_url()
+        ));
+        let bearing = |authority| {
+            let [cert, key] = issue(&format!("job-{authority}"), "job", authority, how);
+            format!("user=job sslcert={cert} sslkey={key} sslmode=verify-full sslrootcert={ca}")
+        };
+        let good = bearing("ca");
+        assert!(attempt(&server, &format!("{good} ssl_max_protocol_version=TLSv1.2")).contains("got in"));
+        assert!(!attempt(&server, &format!("{} sslmode=require", bearing("other"))).contains("got in"));
+
+        // Another leasepool is the client, so that the backend leg meets the same certificates.
+        for (options, refusal) in [
+            (good.clone(), None),
+            (format!("{good} host=127.0.0.1"), Some("NotValidForName|not valid for name")),
+            (
+                good.replace("ca.crt", "other.crt").replace("job-other", "job-ca"),
+                Some("signed directly by a trusted CA"),
+            ),
+        ] {
+            let config =
+                format!("[pools.shop]\nurl = 'host=localhost port={} {options}'\nacquire_timeout = '2s'", server.port);
+            let client = Pooler::launch(&config, |_| {});
+            match refusal {
+                None => client.wait_until_ready(),
+                Some(causes) => wait_for(causes, || causes.split('|').any(|cause| client.log().contains(cause))),
+            }
+        }
+    }
 }

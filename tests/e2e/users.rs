@@ -136,9 +136,16 @@ fn a_password_in_vault_is_refreshed_and_the_old_one_overlaps() {
             "{name} = {{ password_vault = {{ path = 'secret/data/web', field = 'key', refresh = '200ms' }}, password_overlap = '{overlap}', pools = ['shop'] }}\n"
         )
     };
-    let pooler = Pooler::start(
-        &(vault.table(json!({})) + "timeout = '1s'\n" + &shop(&postgres, &(user("long", "1h") + &user("short", "1s")))),
-    );
+    let config =
+        vault.table(json!({})) + "timeout = '1s'\n" + &shop(&postgres, &(user("long", "1h") + &user("short", "1s")));
+    vault.seal();
+    let pooler = Pooler::launch(&config, |_| {});
+    for name in ["long", "ghost"] {
+        pooler.log_in(name, "first", "shop").unwrap_err().assert_error("FATAL", "57P03", "Vault");
+    }
+    assert_eq!(pooler.get("/readyz").0, 503);
+    vault.unseal();
+    pooler.wait_until_ready();
     let passes = |user, password| pooler.log_in(user, password, "shop").is_ok();
     assert!(passes("long", "first") && passes("short", "first"));
     store("second");

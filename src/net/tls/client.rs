@@ -12,12 +12,13 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
-    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    crypto::WebPkiSupportedAlgorithms,
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
+    sign::SingleCertAndKey,
 };
 
-use super::{parse_certificates, provider, read_certificates, read_key};
+use super::{certificate, parse_certificates, provider, read_certificates, read_identity};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Roots {
@@ -51,9 +52,7 @@ pub fn client_config(verify: &Verify, identity: Option<(&Path, &Path)>) -> io::R
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(Verifier { verify: verify.clone(), trusted, roots, algorithms }));
     let Some((certificate, key)) = identity else { return Ok(builder.with_no_client_auth()) };
-    builder.with_client_auth_cert(read_certificates(certificate)?, read_key(key)?).map_err(|error| {
-        io::Error::other(format!("{} and {} cannot be used: {error}", certificate.display(), key.display()))
-    })
+    Ok(builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(read_identity(certificate, key)?))))
 }
 
 impl Roots {
@@ -89,18 +88,23 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if self.verify == Verify::Nothing {
-            return Ok(ServerCertVerified::assertion());
-        }
-        let parsed = ParsedCertificate::try_from(own)?;
-        match verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, self.algorithms.all) {
-            // `openssl req -x509` makes a CA certificate, which webpki refuses as a server's own, after
-            // it has checked the dates. OpenSSL accepts one that is itself trusted, and so do we.
-            Err(Error::InvalidCertificate(CertificateError::Other(_))) if self.trusted.contains(own) => {}
+        let (roots, name) = match &self.verify {
+            Verify::Nothing => return Ok(ServerCertVerified::assertion()),
+            Verify::Chain(roots) => (roots, None),
+            Verify::ChainAndName(roots, name) => (roots, Some(name.as_ref().unwrap_or(connected_to))),
+        };
+        // Public authorities issue nothing that needs our leniency.
+        let is_private = *roots != Roots::System;
+        let parsed = ParsedCertificate::try_from(own);
+        let chain = parsed.as_ref().map_err(Error::clone).and_then(|parsed| {
+            verify_server_cert_signed_by_trust_anchor(parsed, &self.roots, intermediates, now, self.algorithms.all)
+        });
+        match chain {
+            Err(refusal) if is_private => certificate::reconsider(refusal, own, &self.trusted, &self.algorithms, now)?,
             outcome => outcome?,
         }
-        if let Verify::ChainAndName(_, name) = &self.verify {
-            verify_server_name(&parsed, name.as_ref().unwrap_or(connected_to))?;
+        if let Some(name) = name.filter(|name| !(is_private && certificate::has_host_as_common_name(own, name))) {
+            verify_server_name(&parsed.map_err(|_| CertificateError::NotValidForName)?, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -111,7 +115,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        certificate::verify_tls12_handshake(message, certificate, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -120,7 +124,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        certificate::verify_tls13_handshake(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -1,19 +1,19 @@
 //! Certificates, keys and rustls configurations.
 
+mod certificate;
 mod client;
 mod server;
 
 use std::{io, path::Path, sync::Arc};
 
+pub use certificate::channel_binding;
 pub use client::{Roots, Verify, client_config};
 use rustls::{
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    sign::CertifiedKey,
 };
 pub use server::{Acceptor, Secured, ServerFiles};
-
-use aws_lc_rs::digest;
-use x509_cert::der::Decode;
 
 use crate::text;
 
@@ -36,16 +36,15 @@ fn read_key(path: &Path) -> io::Result<PrivateKeyDer<'static>> {
         .map_err(|_| io::Error::other(format!("{} holds no unencrypted PEM private key", path.display())))
 }
 
-/// The `tls-server-end-point` channel binding of RFC 5929: a hash of the server's certificate.
-pub fn channel_binding(certificate: &CertificateDer) -> Option<Vec<u8>> {
-    let signed_with = x509_cert::Certificate::from_der(certificate).ok()?.signature_algorithm().oid.to_string();
-    let hash = match signed_with.as_str() {
-        "1.2.840.113549.1.1.12" | "1.2.840.10045.4.3.3" => &digest::SHA384,
-        "1.2.840.113549.1.1.13" | "1.2.840.10045.4.3.4" => &digest::SHA512,
-        "1.2.840.113549.1.1.4" | "1.2.840.113549.1.1.5" | "1.2.840.113549.1.1.11" | "1.2.840.10045.4.3.2" => {
-            &digest::SHA256
-        }
-        _ => return None,
+/// A chain and its key. rustls would refuse a certificate of version 1, so we compare the two ourselves.
+fn read_identity(certificate: &Path, key: &Path) -> io::Result<CertifiedKey> {
+    let (chain, private) = (read_certificates(certificate)?, read_key(key)?);
+    let unusable = |why: &dyn std::fmt::Display| {
+        io::Error::other(format!("{} and {} cannot be used: {why}", certificate.display(), key.display()))
     };
-    Some(digest::digest(hash, certificate).as_ref().to_vec())
+    let signer = provider().key_provider.load_private_key(private).map_err(|error| unusable(&error))?;
+    if chain.first().and_then(|own| certificate::public_key(own).ok()) != signer.public_key() {
+        return Err(unusable(&"the key is not that of the first certificate"));
+    }
+    Ok(CertifiedKey::new(chain, signer))
 }

@@ -4,20 +4,21 @@ use std::{io, path::PathBuf, sync::Arc};
 
 use parking_lot::Mutex;
 use rustls::{
-    RootCertStore, ServerConfig,
-    pki_types::CertificateDer,
-    server::{NoServerSessionStorage, WebPkiClientVerifier},
+    DigitallySignedStruct, DistinguishedName, Error, RootCertStore, ServerConfig, SignatureScheme,
+    client::danger::HandshakeSignatureValid,
+    crypto::WebPkiSupportedAlgorithms,
+    pki_types::{CertificateDer, UnixTime},
+    server::{
+        NoServerSessionStorage, WebPkiClientVerifier,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    sign::SingleCertAndKey,
 };
 use tokio::{net::TcpStream, runtime::Handle};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
-use x509_cert::{
-    Certificate,
-    der::Decode,
-    ext::pkix::{SubjectAltName, name::GeneralName},
-};
 
-use super::{channel_binding, provider, read_certificates, read_key};
+use super::{certificate, provider, read_certificates, read_identity};
 use crate::net::Stream;
 
 const ALPN: &[u8] = b"postgresql";
@@ -54,7 +55,8 @@ pub struct Acceptor {
 
 impl ServerFiles {
     pub fn load(&self) -> io::Result<Identity> {
-        let (chain, key) = (read_certificates(&self.certificate)?, read_key(&self.key)?);
+        let own = read_identity(&self.certificate, &self.key)?;
+        let chain = own.cert.clone();
         let authorities = self.client_ca.as_deref().map(read_certificates).transpose()?.unwrap_or_default();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(authorities.iter().cloned());
@@ -62,23 +64,20 @@ impl ServerFiles {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(_) => {
                 let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
-                builder.allow_unauthenticated().build().map_err(io::Error::other)?
+                let strict = builder.build().map_err(io::Error::other)?;
+                let algorithms = provider().signature_verification_algorithms;
+                Arc::new(ClientVerifier { strict, trusted: authorities.clone(), algorithms })
             }
         };
         let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(chain.clone(), key))
-            .map_err(|error| {
-                io::Error::other(format!(
-                    "{} and {} cannot be used: {error}",
-                    self.certificate.display(),
-                    self.key.display()
-                ))
-            })?;
+            .map_err(io::Error::other)?
+            .with_client_cert_verifier(verifier)
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(own)));
         config.alpn_protocols = vec![ALPN.to_vec()];
         // As in PostgreSQL: a resumed session would skip the check of a certificate that has since changed.
         (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
-        let binding = chain.first().and_then(channel_binding);
+        let binding = chain.first().and_then(certificate::channel_binding);
         Ok(Identity { config: Arc::new(config), binding, certificates: [chain, authorities].concat() })
     }
 }
@@ -103,29 +102,65 @@ impl Acceptor {
         let session = stream.get_ref().1;
         let secured = Secured {
             binding: identity.binding.clone(),
-            names: session.peer_certificates().and_then(<[_]>::first).and_then(names_in).unwrap_or_default(),
+            names: session
+                .peer_certificates()
+                .and_then(<[_]>::first)
+                .map(certificate::client_names)
+                .unwrap_or_default(),
             has_alpn: session.alpn_protocol() == Some(ALPN),
         };
         Ok((Stream::Tls(Box::new(stream.into())), secured))
     }
 }
 
-fn names_in(certificate: &CertificateDer) -> Option<Vec<String>> {
-    let certificate = Certificate::from_der(certificate).ok()?;
-    let facts = certificate.tbs_certificate();
-    let alternatives = facts.get_extension::<SubjectAltName>().ok()?.map(|(_, names)| names.0).unwrap_or_default();
-    let alternatives = alternatives.into_iter().filter_map(|name| match name {
-        GeneralName::DnsName(name) | GeneralName::UniformResourceIdentifier(name) => Some(name.to_string()),
-        _ => None,
-    });
-    Some(
-        facts
-            .subject()
-            .common_name()
-            .ok()?
-            .map(|name| name.value().into_owned())
-            .into_iter()
-            .chain(alternatives)
-            .collect(),
-    )
+/// A client may come without a certificate, but not with a bad one.
+#[derive(Debug)]
+struct ClientVerifier {
+    strict: Arc<dyn ClientCertVerifier>,
+    trusted: Vec<CertificateDer<'static>>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ClientCertVerifier for ClientVerifier {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.strict.root_hint_subjects()
+    }
+
+    fn verify_client_cert(
+        &self,
+        own: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        self.strict.verify_client_cert(own, intermediates, now).or_else(|refusal| {
+            certificate::reconsider(refusal, own, &self.trusted, &self.algorithms, now)
+                .map(|()| ClientCertVerified::assertion())
+        })
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        certificate::verify_tls12_handshake(message, own, signed, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        certificate::verify_tls13_handshake(message, own, signed, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
 }

@@ -8,6 +8,7 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::TlsConnector;
+use tracing::warn;
 
 use super::auth::{self, Login};
 use crate::{
@@ -67,7 +68,8 @@ pub async fn log_in_anywhere(
 ) -> Result<(Dial, Link, Login), ConnectError> {
     let mut failures = Vec::new();
     let mut is_refusal = false;
-    let config = tls_config(conninfo).await.map_err(|error| ConnectError { is_refusal, text: error.to_string() })?;
+    let owned = conninfo.clone();
+    let config = tokio::task::spawn_blocking(move || tls_config(&owned)).await.map_err(io::Error::from)??;
     for (host, port) in conninfo.servers() {
         let endpoints = timeout(limit, Endpoint::resolve(host, port)).await.map_err(io::Error::from).flatten();
         let endpoints = endpoints.inspect_err(|error| failures.push(format!("cannot resolve {host}: {error}")));
@@ -100,28 +102,37 @@ async fn log_in(
         ("prefer", _, tls) => vec![tls, None],
         (_, _, tls) => vec![tls],
     };
-    let mut first_failure = None;
+    let mut failures = Vec::new();
+    let mut is_refusal = false;
     for tls in ways {
         let dial = Dial { endpoint: endpoint.clone(), tls };
         let mut link = match dial.secure(endpoint.connect().await?).await {
             Ok(stream) => Link::new(stream),
             Err(error) => {
-                first_failure.get_or_insert(error.into());
+                failures.push(error.to_string());
                 continue;
             }
         };
         let was_declined = dial.tls.is_some() && !matches!(link.stream, Stream::Tls(_));
         match auth::log_in(&mut link, conninfo, packet).await {
-            Ok(login) => return Ok((dial, link, login)),
-            // Only pg_hba.conf can answer otherwise to the same login made the other way.
-            Err(failure) if was_declined || !failure.is_refusal => return Err(failure),
+            Ok(login) => {
+                if let ("prefer", Some(error)) = (mode, failures.first()) {
+                    warn!(%endpoint, error, "TLS failed, so sslmode=prefer connects without it");
+                }
+                return Ok((dial, link, login));
+            }
             Err(failure) => {
-                first_failure.take_if(|first: &mut ConnectError| !first.is_refusal);
-                first_failure.get_or_insert(failure);
+                is_refusal |= failure.is_refusal;
+                failures.push(failure.text);
+                // Only pg_hba.conf can answer otherwise to the same login made the other way.
+                if was_declined || !failure.is_refusal {
+                    break;
+                }
             }
         }
     }
-    Err(first_failure.unwrap_or_else(|| io::Error::other("no way to connect was left").into()))
+    failures.dedup();
+    Err(ConnectError { is_refusal, text: failures.join("; then ") })
 }
 
 fn ssl_mode(conninfo: &Conninfo) -> &str {
@@ -129,25 +140,21 @@ fn ssl_mode(conninfo: &Conninfo) -> &str {
     conninfo.get("sslmode").unwrap_or(default)
 }
 
-/// Reads the files for each connection, so that renewed certificates are picked up.
-async fn tls_config(conninfo: &Conninfo) -> io::Result<Option<Arc<ClientConfig>>> {
-    if ssl_mode(conninfo) == "disable" {
+/// Reads the files anew, so that renewed certificates are picked up. `None` if TLS cannot come into play.
+pub fn tls_config(conninfo: &Conninfo) -> io::Result<Option<Arc<ClientConfig>>> {
+    if ssl_mode(conninfo) == "disable" || conninfo.servers().iter().all(|(host, _)| host.starts_with('/')) {
         return Ok(None);
     }
-    let conninfo = conninfo.clone();
-    tokio::task::spawn_blocking(move || {
-        let [certificate, key] = [("sslcert", "postgresql.crt"), ("sslkey", "postgresql.key")]
-            .map(|(option, default)| conninfo.path(option).or_else(|| in_libpq_folder(default)));
-        let identity = match (&certificate, &key) {
-            (Some(_), None) => return Err(io::Error::other("sslcert needs sslkey")),
-            _ => certificate.as_deref().zip(key.as_deref()),
-        };
-        let mut config = tls::client_config(&verification(&conninfo)?, identity)?;
-        config.enable_sni = conninfo.get("sslsni") != Some("0");
-        config.alpn_protocols = vec![b"postgresql".to_vec()];
-        Ok(Some(Arc::new(config)))
-    })
-    .await?
+    let [certificate, key] = [("sslcert", "postgresql.crt"), ("sslkey", "postgresql.key")]
+        .map(|(option, default)| conninfo.path(option).or_else(|| in_libpq_folder(default)));
+    let identity = match (&certificate, &key) {
+        (Some(_), None) => return Err(io::Error::other("sslcert needs sslkey")),
+        _ => certificate.as_deref().zip(key.as_deref()),
+    };
+    let mut config = tls::client_config(&verification(conninfo)?, identity)?;
+    config.enable_sni = conninfo.get("sslsni") != Some("0");
+    config.alpn_protocols = vec![b"postgresql".to_vec()];
+    Ok(Some(Arc::new(config)))
 }
 
 fn verification(conninfo: &Conninfo) -> io::Result<Verify> {

@@ -17,6 +17,7 @@ use std::{
 
 pub use chores::Failure;
 use dial::Dial;
+pub use dial::tls_config;
 use parking_lot::Mutex;
 pub use probe::Inquiry;
 use tokio::{io::AsyncWriteExt, time::timeout};

@@ -42,8 +42,19 @@ pub struct Rejection {
     pub reason: &'static str,
 }
 
-pub const REJECTION_REASONS: &[&str] =
-    &["protocol", "timeout", "tls", "user", "network", "certificate", "password", "database", "limit", "backend"];
+pub const REJECTION_REASONS: &[&str] = &[
+    "protocol",
+    "timeout",
+    "tls",
+    "user",
+    "network",
+    "certificate",
+    "password",
+    "database",
+    "limit",
+    "backend",
+    "unavailable",
+];
 
 impl<Cause: Into<Complaint>> From<Cause> for Rejection {
     fn from(cause: Cause) -> Self {
@@ -72,6 +83,9 @@ pub async fn admit(
     startup: Box<Startup>,
     secured: Option<Secured>,
 ) -> Result<Admitted, Rejection> {
+    if door.registry.is_draining() {
+        return Err(reject("unavailable", sqlstate::CANNOT_CONNECT_NOW, "leasepool is shutting down"));
+    }
     if door.rules.tls_required.applies_to(peer) && secured.is_none() {
         return Err(reject(
             "tls",
@@ -141,6 +155,11 @@ async fn authenticate<'u>(
             write::authentication(&mut link.outbox, 12, last.as_bytes());
             Ok(user)
         }
+        Err(_) if !users.are_all_read() => Err(reject(
+            "unavailable",
+            sqlstate::CANNOT_CONNECT_NOW,
+            "the login failed, and some passwords have not been read from Vault yet",
+        )),
         Err(reason) => {
             let text = format!("password authentication failed for user \"{}\"", String::from_utf8_lossy(name));
             Err(reject(reason, sqlstate::INVALID_PASSWORD, text))

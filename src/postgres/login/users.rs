@@ -9,8 +9,9 @@ use std::{
 };
 
 use ipnet::IpNet;
+use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 
 use super::scram::{self, Verifier};
 use crate::net::Peer;
@@ -68,8 +69,8 @@ pub struct User {
     pub rules: UserRules,
     pub(super) seats: Arc<Semaphore>,
     salt: Vec<u8>,
-    /// `None` until its source has been asked once.
-    passwords: watch::Sender<Option<Passwords>>,
+    /// `None` until its source has answered once.
+    passwords: Mutex<Option<Passwords>>,
 }
 
 #[derive(Default)]
@@ -83,15 +84,18 @@ pub struct Users {
     by_name: HashMap<Vec<u8>, Arc<User>>,
     /// Gives each name, known or not, a salt that stays the same.
     salt_key: [u8; 32],
+    /// Until then, a login waits for passwords that are still being read.
+    patient_until: Instant,
 }
 
 impl Users {
     pub fn new(rules: impl IntoIterator<Item = UserRules>) -> io::Result<Self> {
-        let mut users = Self { by_name: HashMap::new(), salt_key: [0; 32] };
+        let mut users =
+            Self { by_name: HashMap::new(), salt_key: [0; 32], patient_until: Instant::now() + Duration::from_secs(3) };
         aws_lc_rs::rand::fill(&mut users.salt_key).map_err(io::Error::other)?;
         for (id, rules) in (1..).zip(rules) {
             let seats = Arc::new(Semaphore::new(rules.max_clients.unwrap_or(Semaphore::MAX_PERMITS)));
-            let passwords = watch::Sender::new((!rules.has_password).then(Passwords::default));
+            let passwords = Mutex::new((!rules.has_password).then(Passwords::default));
             let (name, salt) = (rules.name.clone().into_bytes(), users.salt_for(rules.name.as_bytes()));
             users.by_name.insert(name, Arc::new(User { id, rules, seats, salt, passwords }));
         }
@@ -106,18 +110,23 @@ impl Users {
         self.by_name.get(name)
     }
 
+    pub fn are_all_read(&self) -> bool {
+        self.by_name.values().all(|user| user.passwords.lock().is_some())
+    }
+
     fn salt_for(&self, name: &[u8]) -> Vec<u8> {
         scram::sign(&self.salt_key, name)[..SALT_LENGTH].to_vec()
     }
 
     /// The current and the previous password. What is missing is made up, so that nothing shows it is.
     pub(super) async fn verifiers_for(&self, name: &[u8]) -> [Verifier; 2] {
+        // For every name alike, so that the wait tells nothing.
+        while Instant::now() < self.patient_until && !self.are_all_read() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         let fake = Verifier::unmatchable(self.salt_for(name));
-        let Some(mut passwords) = self.get(name).map(|user| user.passwords.subscribe()) else {
-            return [fake.clone(), fake];
-        };
-        let passwords = passwords.wait_for(Option::is_some).await;
-        let passwords = passwords.as_deref().ok().and_then(Option::as_ref);
+        let passwords = self.get(name).map(|user| user.passwords.lock());
+        let passwords = passwords.as_deref().and_then(Option::as_ref);
         let current = passwords.and_then(|known| known.current.as_ref());
         let previous = passwords.and_then(|known| known.previous.as_ref()).filter(|(_, until)| Instant::now() < *until);
         [current, previous.map(|(verifier, _)| verifier)].map(|verifier| verifier.unwrap_or(&fake).clone())
@@ -131,22 +140,16 @@ impl User {
             Password::Plain(text) => Verifier::of_password(text.expose_secret(), self.salt.clone()),
             Password::Stored(verifier) => verifier.clone(),
         };
-        self.passwords.send_modify(|passwords| {
-            let passwords = passwords.get_or_insert_default();
-            if let Some(old) = passwords.current.replace(verifier.clone()).filter(|old| *old != verifier) {
-                passwords.previous = Some((old, Instant::now() + overlap));
-            }
-        });
+        let mut passwords = self.passwords.lock();
+        let passwords = passwords.get_or_insert_default();
+        if let Some(old) = passwords.current.replace(verifier.clone()).filter(|old| *old != verifier) {
+            passwords.previous = Some((old, Instant::now() + overlap));
+        }
     }
 
     /// Its source says that there is none.
     pub fn withdraw_password(&self) {
-        self.passwords.send_replace(Some(Passwords::default()));
-    }
-
-    /// Its source did not answer, so whatever it said before stands.
-    pub fn keep_password(&self) {
-        self.passwords.send_modify(|passwords| _ = passwords.get_or_insert_default());
+        *self.passwords.lock() = Some(Passwords::default());
     }
 
     /// A Unix socket counts as 127.0.0.1.

@@ -47,13 +47,14 @@ impl Relay<'_> {
 
     fn stalled_at(&self) -> Option<&'static str> {
         let Hold::Backend(loan) = &self.hold else { return None };
-        let has_started_message =
-            !self.client.is_between_requests() || !self.link.inbox.is_empty() && !loan.server.owes_replies();
         if self.link.is_congested() {
-            Some("reading")
-        } else {
-            (has_started_message && self.stop == Stop::NeedsBytes && !loan.link.is_congested())
-                .then_some("in the middle of a message")
+            return Some("reading");
         }
+        // A client may well leave its next request half-written while it waits for the last.
+        let is_awaited = loan.server.awaits_client()
+            || !self.client.is_between_requests()
+            || !self.link.inbox.is_empty() && !loan.server.has_whole_request();
+        (is_awaited && self.stop == Stop::NeedsBytes && !loan.link.is_congested())
+            .then_some("in the middle of a request")
     }
 }

@@ -23,18 +23,13 @@ impl Tracker<'_> {
         self.client.forward(message, pipe);
     }
 
-    pub(super) fn awaits_copy_data(&self) -> bool {
-        let is_end = |reply: &Expected| matches!(reply, Expected::CopyEnd { .. });
-        self.server.hold.is_copying_in && !self.server.expected.iter().any(is_end)
-    }
-
     /// Nothing more may be sent until we know which Syncs counted.
     pub(super) fn is_copy_in_doubt(&self) -> bool {
         matches!(self.server.expected.back(), Some(Expected::CopyEnd { follows_sync: true } | Expected::Resync { .. }))
     }
 
     pub(super) fn is_flooding_copy_with_syncs(&self) -> bool {
-        self.server.expected.len() > MOST_IGNORED_SYNCS && self.awaits_copy_data()
+        self.server.expected.len() > MOST_IGNORED_SYNCS && self.server.awaits_copy_data()
     }
 
     /// Removes what the COPY at the head of the queue has swallowed. Returns whether that held a Sync.

@@ -276,6 +276,19 @@ impl Server {
         self.owes_replies() || self.tail.0 > 0
     }
 
+    fn awaits_copy_data(&self) -> bool {
+        self.hold.is_copying_in && !self.expected.iter().any(|reply| matches!(reply, Expected::CopyEnd { .. }))
+    }
+
+    /// The client has sent part of a COPY, or part of a batch and no Flush.
+    pub fn awaits_client(&self) -> bool {
+        self.awaits_copy_data() || self.hold.is_unflushed && self.hold.batch_open
+    }
+
+    pub fn has_whole_request(&self) -> bool {
+        self.owes_replies() && !self.hold.batch_open
+    }
+
     pub fn is_in_transaction(&self) -> bool {
         self.status != IDLE
     }

@@ -139,7 +139,7 @@ impl Tracker<'_> {
                 Ok(false)
             }
             b'A' | b'N' => Ok(true),
-            b'Z' => Ok(self.ready(fields.byte()?, pipe)),
+            b'Z' if !self.server.hold.owes_ready => Ok(self.ready(fields.byte()?, pipe)),
             _ => Err(UNEXPECTED),
         }
     }

@@ -160,7 +160,7 @@ impl Tracker<'_> {
 
     /// Every earlier message has been answered, or never will be until the client sends more.
     pub(super) fn is_settled(&self) -> bool {
-        !self.server.awaits_bytes() || self.awaits_copy_data()
+        !self.server.awaits_bytes() || self.server.awaits_copy_data()
     }
 
     fn must_wait(&mut self) -> bool {

@@ -14,7 +14,7 @@ use super::{Process, folder, http, postgres::Postgres, wait_for, wire::Client};
 pub struct Pooler {
     pub process: Process,
     pub port: u16,
-    http: String,
+    pub http: String,
     pub folder: TempDir,
 }
 

@@ -23,6 +23,7 @@ pub struct Statement {
     pub sql: Vec<u8>,
     /// As declared, until the server says how it resolved them.
     pub types: Vec<u8>,
+    pub has_resolved_types: bool,
     /// The shape of its rows, if we have seen it. Zero stands for no rows.
     pub rows: Option<u64>,
     pub effects: Effects,
@@ -67,6 +68,16 @@ impl Named {
 }
 
 impl Statement {
+    /// What the server would say of its parameters, if we know.
+    pub fn known_types(&self) -> Option<&[u8]> {
+        (self.has_resolved_types || !self.sql.contains(&b'$')).then_some(&self.types)
+    }
+
+    pub fn resolve_types(&mut self, description: &[u8]) {
+        description.clone_into(&mut self.types);
+        self.has_resolved_types = true;
+    }
+
     /// Equal for two statements that take the same parameters and give the same columns.
     pub fn shape(&self) -> u64 {
         Self::shape_of(&self.types, self.rows)

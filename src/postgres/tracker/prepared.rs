@@ -45,12 +45,14 @@ impl Tracker<'_> {
             let mut statement = self.server.spare_statement.take().unwrap_or_default();
             text.clone_into(&mut statement.sql);
             types.clone_into(&mut statement.types);
+            statement.has_resolved_types = false;
             (statement.rows, statement.parsed_under, statement.effects) = (None, parsed_under, effects.clone());
             pipe.pass(message.seen());
             self.expect_unnamed(Expected::ParseUnnamed(Some(statement)), effects);
         } else {
             pipe.skip(message.seen());
-            let statement = Statement { sql: text.to_vec(), types: types.to_vec(), rows: None, effects, parsed_under };
+            let statement =
+                Statement { sql: text.to_vec(), types: types.to_vec(), effects, parsed_under, ..Statement::default() };
             self.parse_named(name, statement, pipe.inject());
         }
         Ok(Step::Taken)

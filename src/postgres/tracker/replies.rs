@@ -78,13 +78,13 @@ impl Tracker<'_> {
             (b'1', Expected::Parse { .. }) => return Ok(false),
             (b't', Expected::Parse { name, .. }) => {
                 if let Some(named) = self.client.statements.get_mut(name) {
-                    message.body.clone_into(&mut named.statement.types);
+                    named.statement.resolve_types(message.body);
                 }
                 return Ok(false);
             }
             (b't', Expected::Describe { is_of_unnamed, .. }) => {
                 if let (true, Unnamed::Remembered(statement)) = (*is_of_unnamed, &mut self.client.unnamed) {
-                    message.body.clone_into(&mut statement.types);
+                    statement.resolve_types(message.body);
                 }
             }
             _ => return self.last_reply(message, pipe),

@@ -127,16 +127,25 @@ impl Tracker<'_> {
 
     /// The parameter types of a statement that gives no rows and is not on this backend.
     pub(super) fn types_of_absent_command(&self, name: &[u8]) -> Option<&[u8]> {
-        let named = self.client.statements.get(name).filter(|named| named.statement.rows == Some(0))?;
-        let key = named.key(self.literals(), self.client.settings.path);
-        (!self.server.cache.has(key, named.statement.shape())).then_some(&named.statement.types)
+        let statement = self.client.statement(name).filter(|statement| statement.rows == Some(0))?;
+        let is_there = match self.client.statements.get(name) {
+            Some(named) => {
+                self.server.cache.has(named.key(self.literals(), self.client.settings.path), statement.shape())
+            }
+            None => self.has_unnamed(),
+        };
+        statement.known_types().filter(|_| !is_there)
+    }
+
+    fn has_unnamed(&self) -> bool {
+        self.server.hold.batch_sets_unnamed || self.server.has_clients_unnamed
     }
 
     /// Finds the client's statement on the backend, preparing it there first if need be.
     /// A Bind says how many parameters it has `supplied`.
     pub(super) fn find(&mut self, name: &[u8], supplied: Option<usize>, pipe: &mut Pipe) -> Target {
         if name.is_empty() {
-            return self.find_unnamed(pipe);
+            return self.find_unnamed(supplied, pipe);
         }
         let (literals, path) = (self.literals(), self.client.settings.path);
         let Some(named) = self.client.statements.get(name) else {
@@ -154,26 +163,38 @@ impl Tracker<'_> {
         if let Some(number) = named.pending.map(|(number, _)| number).or_else(cached) {
             return Target::Own(number);
         }
-        // The server counts parameters before all else, so an empty stand-in draws the very same error.
-        if supplied.is_some_and(|supplied| Fields(&named.statement.types).count() != Ok(supplied)) {
+        let text_length = named.statement.sql.len();
+        if self.is_miscounted(name, supplied) {
             let number = self.server.cache.next_number();
-            let mut script = Script::new(pipe.inject());
-            script.prepare_as(OwnName::new(number).as_bytes(), b"", &named.statement.types);
-
+            self.prepare_stand_in(name, OwnName::new(number).as_bytes(), pipe);
             self.server.cache.discard(number);
-            self.expect(Expected::Own { closes: script.end(), purpose: Purpose::Aliases });
             return Target::Own(number);
         }
         if self.server.hold.staged.rows.is_some() {
             return Target::Stale;
         }
-        let text_length = named.statement.sql.len();
         self.prepare_again(name, Some(Placement { key, number: 0, text_length }), pipe);
         Target::Wait
     }
 
-    fn find_unnamed(&mut self, pipe: &mut Pipe) -> Target {
-        if self.server.hold.batch_sets_unnamed || self.server.has_clients_unnamed {
+    fn is_miscounted(&self, name: &[u8], supplied: Option<usize>) -> bool {
+        let types = self.client.statement(name).and_then(Statement::known_types);
+        types.zip(supplied).is_some_and(|(types, supplied)| Fields(types).count() != Ok(supplied))
+    }
+
+    /// The server counts parameters before all else, so an empty statement draws the very same error.
+    fn prepare_stand_in(&mut self, name: &[u8], own: &[u8], pipe: &mut Pipe) {
+        let mut script = Script::new(pipe.inject());
+        self.client.statement(name).iter().for_each(|statement| script.prepare_as(own, b"", &statement.types));
+        self.expect(Expected::Own { closes: script.end(), purpose: Purpose::Aliases });
+    }
+
+    fn find_unnamed(&mut self, supplied: Option<usize>, pipe: &mut Pipe) -> Target {
+        if self.has_unnamed() {
+            return Target::Native;
+        }
+        if self.is_miscounted(b"", supplied) {
+            self.prepare_stand_in(b"", b"", pipe);
             return Target::Native;
         }
         match (&self.client.unnamed, self.server.hold.staged.rows) {

@@ -82,7 +82,7 @@ impl Client {
                     types: fields.0.to_vec(),
                     rows: Some(0),
                     effects,
-                    parsed_under: None,
+                    ..Statement::default()
                 };
                 self.statements.insert(name, Named::new(statement, Some(self.settings.literals)));
                 to_client.extend_from_slice(write::PARSE_COMPLETE);

@@ -1,0 +1,102 @@
+# Alerts for leasepool, for `rule_files` in prometheus.yml. They need a scrape at least once a minute.
+# They assume no job name, so alert on `up == 0` for your job yourself.
+# Test with `promtool test rules alerts_test.yml`.
+groups:
+  - name: leasepool
+    rules:
+      # A share of the time, so that a moment of calm does not start the wait again.
+      - alert: LeasepoolSaturated
+        expr: avg_over_time(leasepool_pool_diagnosis{state="undersized"}[5m]) > 0.5
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} is too small for its load.
+          runbook: docs/runbook.md#leasepoolsaturated
+
+      # `for` is as long as the window, so one bad moment does not fire it.
+      - alert: LeasepoolAcquireFailing
+        expr: |
+          rate(leasepool_acquire_timeouts_total[3m]) > 0
+          or
+          sum without (reason) (rate(leasepool_acquire_rejections_total{reason!="shutdown"}[3m])) > 0
+        for: 3m
+        labels:
+          severity: critical
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} is refusing requests for want of a backend.
+          runbook: docs/runbook.md#leasepoolacquirefailing
+
+      - alert: LeasepoolLeak
+        expr: |
+          leasepool_suspected_leaks > 0
+          or
+          max without (state) (leasepool_pool_diagnosis{state="leak"}) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Clients of pool {{ $labels.pool }} on {{ $labels.instance }} sit idle inside a transaction.
+          runbook: docs/runbook.md#leasepoolleak
+
+      - alert: LeasepoolSlowBackend
+        expr: avg_over_time(leasepool_pool_diagnosis{state="slow_backend"}[5m]) > 0.5
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} is full because PostgreSQL is slow.
+          runbook: docs/runbook.md#leasepoolslowbackend
+
+      - alert: LeasepoolUnreachable
+        expr: leasepool_pool_diagnosis{state="unreachable"} == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} cannot open a backend.
+          runbook: docs/runbook.md#leasepoolunreachable
+
+      # Leases last from seconds to days, and a healthy one keeps about half of its TTL or more, so the limit is
+      # relative. +Inf means no lease, as before the first is fetched, and must not count as the peak.
+      # `== 0` keeps it firing once the peak has left the window.
+      - alert: LeasepoolCredentialsExpiring
+        expr: |
+          leasepool_credential_ttl_seconds < max_over_time((leasepool_credential_ttl_seconds < +Inf)[6h:1m]) / 4
+          or
+          leasepool_credential_ttl_seconds == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            The credentials of pool {{ $labels.pool }} on {{ $labels.instance }} have
+            {{ $value | humanizeDuration }} left, and no successor.
+          runbook: docs/runbook.md#leasepoolcredentialsexpiring
+
+      # Each operation by itself, or lookups that work would hide reads that fail. A rejected AppRole login is
+      # retried too seldom to have a rate, so having no token counts too.
+      - alert: LeasepoolVaultFailing
+        expr: |
+          sum without (outcome) (rate(leasepool_vault_requests_total{outcome!="ok"}[5m]))
+            / sum without (outcome) (rate(leasepool_vault_requests_total[5m])) > 0.5
+          or
+          leasepool_vault_token_ttl_seconds == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            leasepool on {{ $labels.instance }}
+            {{ if $labels.operation }}fails most {{ $labels.operation }} requests to Vault.
+            {{- else }}has no Vault token.{{ end }}
+          runbook: docs/runbook.md#leasepoolvaultfailing
+
+      - alert: LeasepoolReloadFailed
+        expr: leasepool_config_last_reload_successful == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: leasepool on {{ $labels.instance }} could not reload its config, and runs on the old one.
+          runbook: docs/runbook.md#leasepoolreloadfailed

@@ -1,0 +1,265 @@
+# Run with `promtool test rules alerts_test.yml`. Samples are a minute apart, and `AxN` is N + 1 of them.
+# Near misses stand beside the series that fire: an alert that is not listed fails the test.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: saturation fires through a lull, and not for a short spell or a burst
+    interval: 1m
+    input_series:
+      - series: leasepool_pool_diagnosis{instance="a", pool="small", state="undersized"}
+        values: 0x4 1x4 0 1x9
+      - series: leasepool_pool_diagnosis{instance="a", pool="brief", state="undersized"}
+        values: 0x4 1x3 0x11
+      - series: leasepool_pool_diagnosis{instance="a", pool="bursty", state="undersized"}
+        values: 0x20
+      - series: leasepool_pool_diagnosis{instance="a", pool="bursty", state="burst"}
+        values: 1x20
+    alert_rule_test:
+      - { alertname: LeasepoolSaturated, eval_time: 11m, exp_alerts: [] }
+      - alertname: LeasepoolSaturated
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, pool: small, state: undersized }
+            exp_annotations:
+              summary: Pool small on a is too small for its load.
+              runbook: docs/runbook.md#leasepoolsaturated
+
+  - name: lasting timeouts or rejections fire once, and one bad moment or a shutdown does not
+    interval: 1m
+    input_series:
+      - series: leasepool_acquire_timeouts_total{instance="a", pool="late"}
+        values: 0+5x10
+      - series: leasepool_acquire_timeouts_total{instance="a", pool="full"}
+        values: 0x10
+      - series: leasepool_acquire_rejections_total{instance="a", pool="full", reason="queue_full"}
+        values: 0+5x10
+      - series: leasepool_acquire_timeouts_total{instance="a", pool="both"}
+        values: 0+5x10
+      - series: leasepool_acquire_rejections_total{instance="a", pool="both", reason="queue_full"}
+        values: 0+5x10
+      - series: leasepool_acquire_rejections_total{instance="a", pool="both", reason="unreachable"}
+        values: 0+5x10
+      - series: leasepool_acquire_timeouts_total{instance="a", pool="once"}
+        values: 0 50x9
+      - series: leasepool_acquire_rejections_total{instance="a", pool="stopping", reason="shutdown"}
+        values: 0+5x10
+    alert_rule_test:
+      - { alertname: LeasepoolAcquireFailing, eval_time: 3m, exp_alerts: [] }
+      - alertname: LeasepoolAcquireFailing
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, pool: late }
+            exp_annotations:
+              summary: Pool late on a is refusing requests for want of a backend.
+              runbook: docs/runbook.md#leasepoolacquirefailing
+          - exp_labels: { severity: critical, instance: a, pool: full }
+            exp_annotations:
+              summary: Pool full on a is refusing requests for want of a backend.
+              runbook: docs/runbook.md#leasepoolacquirefailing
+          - exp_labels: { severity: critical, instance: a, pool: both }
+            exp_annotations:
+              summary: Pool both on a is refusing requests for want of a backend.
+              runbook: docs/runbook.md#leasepoolacquirefailing
+
+  - name: a leak fires by either sign, and not if it ends in time
+    interval: 1m
+    input_series:
+      - series: leasepool_suspected_leaks{instance="a", pool="old"}
+        values: 1x10
+      - series: leasepool_pool_diagnosis{instance="a", pool="old", state="leak"}
+        values: 0x10
+      - series: leasepool_suspected_leaks{instance="a", pool="filled"}
+        values: 0x2 3x7
+      - series: leasepool_pool_diagnosis{instance="a", pool="filled", state="leak"}
+        values: 1x10
+      - series: leasepool_suspected_leaks{instance="a", pool="ended"}
+        values: 1x4 0x5
+      - series: leasepool_pool_diagnosis{instance="a", pool="ended", state="leak"}
+        values: 1x4 0x5
+    alert_rule_test:
+      - { alertname: LeasepoolLeak, eval_time: 4m, exp_alerts: [] }
+      - alertname: LeasepoolLeak
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, pool: old }
+            exp_annotations:
+              summary: Clients of pool old on a sit idle inside a transaction.
+              runbook: docs/runbook.md#leasepoolleak
+          - exp_labels: { severity: warning, instance: a, pool: filled }
+            exp_annotations:
+              summary: Clients of pool filled on a sit idle inside a transaction.
+              runbook: docs/runbook.md#leasepoolleak
+
+  - name: a slow backend fires, and a short spell or another diagnosis does not
+    interval: 1m
+    input_series:
+      - series: leasepool_pool_diagnosis{instance="a", pool="slow", state="slow_backend"}
+        values: 0x4 1x15
+      - series: leasepool_pool_diagnosis{instance="a", pool="brief", state="slow_backend"}
+        values: 0x4 1x3 0x11
+      - series: leasepool_pool_diagnosis{instance="a", pool="small", state="slow_backend"}
+        values: 0x20
+      - series: leasepool_pool_diagnosis{instance="a", pool="small", state="undersized"}
+        values: 1x20
+    alert_rule_test:
+      - { alertname: LeasepoolSlowBackend, eval_time: 11m, exp_alerts: [] }
+      - alertname: LeasepoolSlowBackend
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, pool: slow, state: slow_backend }
+            exp_annotations:
+              summary: Pool slow on a is full because PostgreSQL is slow.
+              runbook: docs/runbook.md#leasepoolslowbackend
+
+  - name: an outage fires, and a quick failover does not
+    interval: 1m
+    input_series:
+      - series: leasepool_pool_diagnosis{instance="a", pool="down", state="unreachable"}
+        values: 0 1x4
+      - series: leasepool_pool_diagnosis{instance="a", pool="failover", state="unreachable"}
+        values: 0 1 0x3
+    alert_rule_test:
+      - { alertname: LeasepoolUnreachable, eval_time: 1m, exp_alerts: [] }
+      - alertname: LeasepoolUnreachable
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, pool: down, state: unreachable }
+            exp_annotations:
+              summary: Pool down on a cannot open a backend.
+              runbook: docs/runbook.md#leasepoolunreachable
+
+  - name: a lease of an hour fires below a quarter, and still does long after its end
+    interval: 1m
+    input_series:
+      - series: leasepool_credential_ttl_seconds{instance="a", pool="hour"}
+        values: 3600-60x60 0x480
+    alert_rule_test:
+      - { alertname: LeasepoolCredentialsExpiring, eval_time: 46m, exp_alerts: [] }
+      - alertname: LeasepoolCredentialsExpiring
+        eval_time: 47m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, pool: hour }
+            exp_annotations:
+              summary: The credentials of pool hour on a have 13m 0s left, and no successor.
+              runbook: docs/runbook.md#leasepoolcredentialsexpiring
+      - alertname: LeasepoolCredentialsExpiring
+        eval_time: 9h
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, pool: hour }
+            exp_annotations:
+              summary: The credentials of pool hour on a have 0s left, and no successor.
+              runbook: docs/runbook.md#leasepoolcredentialsexpiring
+
+  - name: a lease of seconds fires once it has ended
+    interval: 1m
+    input_series:
+      - series: leasepool_credential_ttl_seconds{instance="a", pool="short"}
+        values: 6 4 5 0x5
+    alert_rule_test:
+      - { alertname: LeasepoolCredentialsExpiring, eval_time: 3m, exp_alerts: [] }
+      - alertname: LeasepoolCredentialsExpiring
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, pool: short }
+            exp_annotations:
+              summary: The credentials of pool short on a have 0s left, and no successor.
+              runbook: docs/runbook.md#leasepoolcredentialsexpiring
+
+  - name: a lease of a day fires with about two hours left
+    interval: 1m
+    input_series:
+      - series: leasepool_credential_ttl_seconds{instance="a", pool="day"}
+        values: 86400-60x1440
+    alert_rule_test:
+      - { alertname: LeasepoolCredentialsExpiring, eval_time: 21h55m, exp_alerts: [] }
+      - alertname: LeasepoolCredentialsExpiring
+        eval_time: 22h5m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, pool: day }
+            exp_annotations:
+              summary: The credentials of pool day on a have 1h 55m 0s left, and no successor.
+              runbook: docs/runbook.md#leasepoolcredentialsexpiring
+
+  - name: healthy leases, no lease, a first lease and one revoked lease do not fire
+    interval: 1m
+    input_series:
+      - series: leasepool_credential_ttl_seconds{instance="a", pool="hour"}
+        values: 3600-60x33 3600-60x33
+      - series: leasepool_credential_ttl_seconds{instance="a", pool="short"}
+        values: 6 3 2.7 2.7 5 4x60
+      - series: leasepool_credential_ttl_seconds{instance="a", pool="static"}
+        values: +Inf +Inf +Inf +Inf +Inf
+      - series: leasepool_credential_ttl_seconds{instance="a", pool="started"}
+        values: +Inf +Inf 3600-60x20
+      - series: leasepool_credential_ttl_seconds{instance="a", pool="revoked"}
+        values: 3600 3540 0 3600-60x20
+    alert_rule_test:
+      - { alertname: LeasepoolCredentialsExpiring, eval_time: 3m, exp_alerts: [] }
+      - { alertname: LeasepoolCredentialsExpiring, eval_time: 4m, exp_alerts: [] }
+      - { alertname: LeasepoolCredentialsExpiring, eval_time: 33m, exp_alerts: [] }
+
+  - name: one failing operation fires, and a minority of failures or a single one does not
+    interval: 1m
+    input_series:
+      - series: leasepool_vault_requests_total{instance="a", operation="read", outcome="ok"}
+        values: 1x10
+      - series: leasepool_vault_requests_total{instance="a", operation="read", outcome="denied"}
+        values: 0+30x10
+      - series: leasepool_vault_requests_total{instance="a", operation="lookup", outcome="ok"}
+        values: 0+300x10
+      - series: leasepool_vault_requests_total{instance="flaky", operation="lookup", outcome="ok"}
+        values: 0+16x10
+      - series: leasepool_vault_requests_total{instance="flaky", operation="lookup", outcome="rate_limited"}
+        values: 0+14x10
+      - series: leasepool_vault_requests_total{instance="once", operation="revoke", outcome="ok"}
+        values: 1x10
+      - series: leasepool_vault_requests_total{instance="once", operation="revoke", outcome="unreachable"}
+        values: 0 1x9
+    alert_rule_test:
+      - { alertname: LeasepoolVaultFailing, eval_time: 5m, exp_alerts: [] }
+      - alertname: LeasepoolVaultFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, operation: read }
+            exp_annotations:
+              summary: leasepool on a fails most read requests to Vault.
+              runbook: docs/runbook.md#leasepoolvaultfailing
+
+  - name: having no token fires though logins are rare, and a late login or an endless token does not
+    interval: 1m
+    input_series:
+      - series: leasepool_vault_token_ttl_seconds{instance="a"}
+        values: 0x10
+      - series: leasepool_vault_requests_total{instance="a", operation="login", outcome="rejected"}
+        values: 2x10
+      - series: leasepool_vault_token_ttl_seconds{instance="late"}
+        values: 0x4 3600-60x5
+      - series: leasepool_vault_token_ttl_seconds{instance="endless"}
+        values: +Inf +Inf +Inf +Inf +Inf +Inf
+    alert_rule_test:
+      - { alertname: LeasepoolVaultFailing, eval_time: 4m, exp_alerts: [] }
+      - alertname: LeasepoolVaultFailing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: leasepool on a has no Vault token.
+              runbook: docs/runbook.md#leasepoolvaultfailing
+
+  - name: a failed reload fires, unless it is mended in time
+    interval: 1m
+    input_series:
+      - series: leasepool_config_last_reload_successful{instance="a"}
+        values: 1 0x9
+      - series: leasepool_config_last_reload_successful{instance="mended"}
+        values: 1 0x4 1x4
+    alert_rule_test:
+      - { alertname: LeasepoolReloadFailed, eval_time: 5m, exp_alerts: [] }
+      - alertname: LeasepoolReloadFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: leasepool on a could not reload its config, and runs on the old one.
+              runbook: docs/runbook.md#leasepoolreloadfailed

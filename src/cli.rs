@@ -29,7 +29,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve clients until SIGTERM or Ctrl-C.
+    /// Serve clients until SIGTERM or Ctrl-C. SIGHUP reloads the config.
     Run(Run),
     /// Check a config file without serving.
     Check(Check),

@@ -28,6 +28,11 @@ impl Backoff {
         self.retry_at = None;
     }
 
+    /// Allows the next attempt now. If that fails too, the waits go on growing.
+    pub fn hasten(&mut self) {
+        self.retry_at = None;
+    }
+
     pub fn retry_at(&self) -> Option<Instant> {
         self.retry_at
     }

@@ -5,12 +5,12 @@ use std::{fmt::Display, io, sync::Arc, time::Duration};
 use humantime::format_duration;
 use tokio::time::timeout;
 
-use super::{parts, refresh::read_password};
+use super::{pools, refresh::read_password};
 use crate::{
     config::{Config, Credentials, PasswordSource, Pool},
     credentials::{Conninfo, vault::Vault},
-    pool::Connector as _,
-    postgres::Connector,
+    pool::{Connector as _, Obstacle},
+    postgres::{Connector, Profile},
 };
 
 const CLEANUP: Duration = Duration::from_secs(10);
@@ -94,7 +94,7 @@ async fn check_pool(pool: &Pool, vault: Option<&Arc<Vault>>, token_ttl: Option<D
     if let Some((vault, path)) = in_vault {
         check_capability(vault, path, "read", &step("policy"), report).await;
     }
-    let source = parts::source(pool, vault);
+    let source = pools::source(pool, vault);
     let (conninfo, lease) = match source.read(&pool.url).await {
         Ok(read) => read,
         Err(error) => {
@@ -114,7 +114,7 @@ async fn check_pool(pool: &Pool, vault: Option<&Arc<Vault>>, token_ttl: Option<D
             );
             report.warn(&step("lease"), found, "raise token_ttl and token_max_ttl on the auth role");
         }
-        if pool.role.is_none() {
+        if pool.profile.role.is_none() {
             let found =
                 "a dynamic user would own what it creates, which blocks its revocation and locks out its successor";
             report.warn(&step("role"), found, "set `role` to a stable role, and create users IN ROLE that role");
@@ -147,14 +147,14 @@ async fn check_capability(vault: &Arc<Vault>, path: &str, needed: &str, step: &s
 }
 
 async fn check_backend(pool: &Pool, conninfo: &Conninfo, step: &impl Fn(&str) -> String, report: &mut Report) {
-    let connector = Connector::new(&pool.database, None, pool.settings.clone());
+    let connector = Connector::new(Profile { role: None, ..pool.profile.clone() });
     match connector.connect(conninfo).await {
         Ok(mut backend) => {
             let version = String::from_utf8_lossy(backend.defaults.get(b"server_version").unwrap_or_default());
             report.ok(&step("backend login"), format!("PostgreSQL {version}"));
             timeout(CLEANUP, connector.close(&mut backend)).await.ok();
         }
-        Err(error) if error.is_refusal => {
+        Err(error) if error.obstacle == Obstacle::Refusal => {
             return report.fail(
                 &step("backend login"),
                 error,
@@ -169,8 +169,8 @@ async fn check_backend(pool: &Pool, conninfo: &Conninfo, step: &impl Fn(&str) ->
             );
         }
     }
-    let Some(role) = &pool.role else { return };
-    let connector = Connector::new(&pool.database, Some(role), pool.settings.clone());
+    let Some(role) = &pool.profile.role else { return };
+    let connector = Connector::new(pool.profile.clone());
     let mut backend = match connector.connect(conninfo).await {
         Ok(backend) => backend,
         Err(error) => {
@@ -184,7 +184,7 @@ async fn check_backend(pool: &Pool, conninfo: &Conninfo, step: &impl Fn(&str) ->
     report.ok(&step("role"), format!("backends act as {role}"));
     match backend.role_defaults().await {
         Ok(mut names) => {
-            names.retain(|name| !pool.settings.iter().any(|(given, _)| given.eq_ignore_ascii_case(name)));
+            names.retain(|name| !pool.profile.settings.iter().any(|(given, _)| given.eq_ignore_ascii_case(name)));
             if !names.is_empty() {
                 let found = format!(
                     "ALTER ROLE ... SET gives {role} defaults that only its own logins get: {}",

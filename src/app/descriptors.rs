@@ -11,7 +11,7 @@ const RESERVE: usize = 128;
 pub fn raise_limit(config: &Config) {
     let rules = &config.listen.rules;
     // Each backend may have a cancel under way.
-    let backends: usize = config.pools.iter().map(|pool| 2 * pool.limits.max_size).sum();
+    let backends: usize = config.pools.iter().map(|pool| 2 * pool.settings.limits.max_size).sum();
     let needed = (rules.max_clients + rules.max_pending_logins + backends + RESERVE) as u64;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: maximum.or(current.max(Some(needed))), maximum }).ok();

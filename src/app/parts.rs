@@ -1,80 +1,126 @@
-//! The pools, brokers and Vault login that a config describes.
+//! All that is running, and what operators may see of it.
 
 use std::{
+    collections::HashMap,
     io,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
+    time::Instant,
 };
 
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+use super::{pools::Pools, refresh::Follower};
 use crate::{
-    admin::Observed,
-    config::{self, Config, Credentials},
-    credentials::{Broker, Source, vault::Vault},
-    net::tls::Acceptor,
-    pool::Pool,
-    postgres::{Connector, Door, Route, Users},
+    admin::{self, Operated, Setting},
+    config::Config,
+    credentials::vault::Vault,
+    net::{Peer, tls::Acceptor},
+    postgres::{Directory, Door, Users},
     telemetry::Scrape,
 };
 
 pub struct Parts {
     pub door: Arc<Door>,
-    pub vault: Option<Arc<Vault>>,
-    pub is_stopping: AtomicBool,
+    pub pools: Pools,
+    pub vault: OnceLock<Arc<Vault>>,
+    pub control: Handle,
+    pub config: Mutex<Arc<Config>>,
+    pub followers: Mutex<HashMap<String, Follower>>,
+    pub reload_error: Mutex<Option<String>>,
+    pub vault_session: TaskTracker,
+    pub console_sessions: TaskTracker,
+    /// Cancelled when a stop begins, and when its clients are gone.
+    pub stopping: CancellationToken,
+    pub drained: CancellationToken,
+    started_at: Instant,
+    has_read_passwords: AtomicBool,
 }
 
 impl Parts {
-    /// TLS handshakes run on `handshakes`.
-    pub fn new(config: &Config, handshakes: Option<&Handle>) -> io::Result<Self> {
-        let vault = config.vault.clone().map(Vault::new).transpose()?;
-        let routes = config.pools.iter().map(|pool| Arc::new(route(pool, vault.as_ref()))).collect();
-        let users = Users::new(config.users.iter().map(|user| user.rules.clone()))?;
-        let tls = config
-            .listen
-            .tls
-            .clone()
-            .zip(handshakes)
-            .map(|(files, runtime)| Acceptor::new(files, runtime.clone()))
-            .transpose()?;
-        Ok(Self {
-            door: Door::new(routes, users, tls, config.listen.rules.clone()),
-            vault,
-            is_stopping: AtomicBool::new(false),
-        })
+    /// Nothing happens until the runtimes are driven. TLS handshakes run on `handshakes`.
+    pub fn new(config: Config, relay: &Handle, control: &Handle, handshakes: Option<&Handle>) -> io::Result<Arc<Self>> {
+        let tls =
+            config.listen.tls.clone().zip(handshakes).map(|(files, runtime)| Acceptor::new(files, runtime.clone()));
+        let empty = Directory { routes: Vec::new(), users: Users::none()?, rules: config.listen.rules.clone() };
+        let (door, at_console) = Door::new(empty, tls.transpose()?);
+        let config = Arc::new(config);
+        let parts = Arc::new(Self {
+            door,
+            pools: Pools::new(relay.clone(), control.clone()),
+            vault: OnceLock::new(),
+            control: control.clone(),
+            config: Mutex::new(config.clone()),
+            followers: Mutex::default(),
+            reload_error: Mutex::default(),
+            vault_session: TaskTracker::new(),
+            console_sessions: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+            drained: CancellationToken::new(),
+            started_at: Instant::now(),
+            has_read_passwords: AtomicBool::new(false),
+        });
+        parts.apply(config)?;
+        control.spawn(admin::serve_console(at_console, parts.clone(), parts.console_sessions.clone()));
+        Ok(parts)
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.config.lock().clone()
     }
 }
 
-fn route(config: &config::Pool, vault: Option<&Arc<Vault>>) -> Route {
-    let broker = Broker::new(&config.name, config.url.clone(), source(config, vault), config.credential_rules.clone());
-    let connector = Connector::new(&config.database, config.role.as_deref(), config.settings.clone());
-    let pool = Pool::new(&config.name, connector, broker, config.limits.clone(), config.size_from_secret);
-    Route::new(&config.database, pool, config.rules.clone())
-}
-
-pub fn source(config: &config::Pool, vault: Option<&Arc<Vault>>) -> Source {
-    match (&config.credentials, vault) {
-        (Credentials::Vault { path }, Some(vault)) => Source::Vault { vault: vault.clone(), path: path.clone() },
-        (Credentials::File(path), _) => Source::File(path.clone()),
-        _ => Source::Fixed,
+impl Operated for Parts {
+    fn door(&self) -> &Door {
+        &self.door
     }
-}
 
-impl Observed for Parts {
     fn report(&self, scrape: &mut Scrape) {
+        let is_current = self.reload_error().is_none();
+        scrape.gauge("build_info", "Always 1.", &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
+        scrape.gauge("config_last_reload_successful", "0 while the config file is refused.", &[], is_current.into());
         self.door.report(scrape);
-        self.vault.iter().for_each(|vault| vault.report(scrape));
+        self.vault.get().iter().for_each(|vault| vault.report(scrape));
     }
 
     fn readiness(&self) -> Result<(), &'static str> {
-        if self.is_stopping.load(Ordering::Relaxed) {
+        let directory = self.door.directory();
+        if self.stopping.is_cancelled() {
             return Err("stopping");
         }
-        if !self.door.users.are_all_read() {
+        // A user that a reload adds must not take every replica out of service.
+        if !self.has_read_passwords.load(Ordering::Relaxed) && !directory.users.are_all_read() {
             return Err("some users' passwords have not been read yet");
         }
-        self.door.routes.iter().any(|route| route.pool.can_serve()).then_some(()).ok_or("no pool can open a backend")
+        self.has_read_passwords.store(true, Ordering::Relaxed);
+        directory.routes.iter().any(|route| route.pool.can_serve()).then_some(()).ok_or("no pool can open a backend")
+    }
+
+    fn started_at(&self) -> Instant {
+        self.started_at
+    }
+
+    fn settings(&self) -> Vec<Setting> {
+        self.config().describe()
+    }
+
+    fn shows_status_to(&self, peer: Peer) -> bool {
+        peer.is_local() || peer.is_within(&self.config().http.networks)
+    }
+
+    fn reload_error(&self) -> Option<String> {
+        self.reload_error.lock().clone()
+    }
+
+    fn reload(self: &Arc<Self>) -> Result<Vec<&'static str>, String> {
+        self.reload_file()
+    }
+
+    fn shut_down(&self) {
+        self.stopping.cancel();
     }
 }

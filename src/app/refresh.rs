@@ -2,7 +2,8 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use tokio::time::sleep;
+use tokio::{runtime::Handle, time::sleep};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
 use crate::{
@@ -14,8 +15,38 @@ use crate::{
 
 const FILE_INTERVAL: Duration = Duration::from_secs(2);
 
-pub async fn read_password(source: &PasswordSource, vault: Option<&Arc<Vault>>) -> Result<Password, CredentialError> {
-    let unusable = |problem: &str| CredentialError::Unavailable(problem.to_owned());
+/// Keeps one user's password in step with its source, until it is dropped.
+pub struct Follower {
+    source: PasswordSource,
+    overlap: Duration,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Follower {
+    /// A password that needs no Vault is in force when this returns.
+    pub fn start(
+        user: Arc<User>,
+        source: PasswordSource,
+        overlap: Duration,
+        vault: Option<Arc<Vault>>,
+        control: &Handle,
+    ) -> Self {
+        let known = read_at_once(&source).ok().inspect(|password| user.set_password(password, overlap));
+        let task = control.spawn(follow_password(user, source.clone(), known, overlap, vault));
+        Self { source, overlap, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Never so for a file, so that a reload puts what it holds in force at once.
+    pub fn is_for(&self, source: &PasswordSource, overlap: Duration) -> bool {
+        (&self.source, self.overlap) == (source, overlap) && !matches!(source, PasswordSource::File(_))
+    }
+}
+
+fn unusable(problem: &str) -> CredentialError {
+    CredentialError::Unavailable(problem.to_owned())
+}
+
+fn read_at_once(source: &PasswordSource) -> Result<Password, CredentialError> {
     match source {
         PasswordSource::Given(password) => Ok(password.clone()),
         PasswordSource::File(path) => match text::read(path) {
@@ -23,21 +54,29 @@ pub async fn read_password(source: &PasswordSource, vault: Option<&Arc<Vault>>) 
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(CredentialError::Withdrawn(error.to_string())),
             Err(error) => Err(unusable(&error.to_string())),
         },
-        PasswordSource::Vault { path, field, .. } => {
-            let secret = vault.ok_or_else(|| unusable("there is no Vault"))?.read(path).await?;
-            if let Some(lease) = secret.lease {
-                lease.give_back().await;
-                return Err(unusable(&format!("{path} makes a new secret at each read; give a KV path")));
-            }
-            let missing = || CredentialError::Withdrawn(format!("{path} has no text in the field `{field}`"));
-            Password::parse(secret.fields.get(field).and_then(|value| value.as_str()).ok_or_else(missing)?)
-                .map_err(unusable)
-        }
+        PasswordSource::Vault { .. } => Err(unusable("there is no Vault")),
     }
 }
 
-pub async fn follow_password(user: Arc<User>, source: PasswordSource, overlap: Duration, vault: Option<Arc<Vault>>) {
-    let (mut known, mut logged) = (None, None);
+pub async fn read_password(source: &PasswordSource, vault: Option<&Arc<Vault>>) -> Result<Password, CredentialError> {
+    let (PasswordSource::Vault { path, field, .. }, Some(vault)) = (source, vault) else { return read_at_once(source) };
+    let secret = vault.read(path).await?;
+    if let Some(lease) = secret.lease {
+        lease.give_back().await;
+        return Err(unusable(&format!("{path} makes a new secret at each read; give a KV path")));
+    }
+    let missing = || CredentialError::Withdrawn(format!("{path} has no text in the field `{field}`"));
+    Password::parse(secret.fields.get(field).and_then(|value| value.as_str()).ok_or_else(missing)?).map_err(unusable)
+}
+
+async fn follow_password(
+    user: Arc<User>,
+    source: PasswordSource,
+    mut known: Option<Password>,
+    overlap: Duration,
+    vault: Option<Arc<Vault>>,
+) {
+    let mut logged = None;
     loop {
         let outcome = read_password(&source, vault.as_ref()).await;
         match &outcome {

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::{
@@ -24,6 +25,15 @@ pub struct Listen {
     pub tls: Option<ServerFiles>,
     pub drain_delay: Duration,
     pub drain_timeout: Duration,
+    pub reuse_port: bool,
+    pub allows_anyone: bool,
+}
+
+#[derive(Debug)]
+pub struct Http {
+    pub address: SocketAddr,
+    /// Who may see the page, besides loopback.
+    pub networks: Vec<IpNet>,
 }
 
 #[derive(Deserialize)]
@@ -38,6 +48,7 @@ pub struct ListenTable {
     stall_timeout: Span,
     tls: Option<TlsTable>,
     insecure_allow_anyone: bool,
+    reuse_port: bool,
 }
 
 #[derive(Deserialize)]
@@ -61,6 +72,7 @@ impl Default for ListenTable {
             stall_timeout: Span::seconds(300),
             tls: None,
             insecure_allow_anyone: false,
+            reuse_port: false,
         }
     }
 }
@@ -69,11 +81,12 @@ impl Default for ListenTable {
 #[serde(deny_unknown_fields, default, expecting = "a table")]
 pub struct HttpTable {
     address: String,
+    networks: Strings,
 }
 
 impl Default for HttpTable {
     fn default() -> Self {
-        Self { address: "127.0.0.1:9432".into() }
+        Self { address: "127.0.0.1:9432".into(), networks: Strings(Vec::new()) }
     }
 }
 
@@ -129,12 +142,17 @@ impl ListenTable {
             },
             drain_delay: self.drain_delay.0,
             drain_timeout: self.drain_timeout.0,
+            reuse_port: self.reuse_port,
+            allows_anyone: self.insecure_allow_anyone,
         })
     }
 }
 
 impl HttpTable {
-    pub(super) fn resolve(self, overridden: Option<&str>) -> Result<SocketAddr, Mistake> {
-        socket_address(overridden.unwrap_or(&self.address))
+    pub(super) fn resolve(self, overridden: Option<&str>) -> Result<Http, Mistake> {
+        Ok(Http {
+            address: socket_address(overridden.unwrap_or(&self.address))?,
+            networks: self.networks.as_networks()?,
+        })
     }
 }

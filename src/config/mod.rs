@@ -1,19 +1,24 @@
 //! The config file, checked and turned into what the other modules take.
 
+mod describe;
 mod error;
 mod listen;
 mod pools;
+mod reload;
 #[cfg(test)]
 mod tests;
 mod users;
 mod values;
 mod vault;
 
-use std::{collections::BTreeMap, net::SocketAddr, path::Path};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 pub use error::ConfigError;
 use error::Mistake;
-pub use listen::Listen;
+pub use listen::{Http, Listen};
 pub use pools::{Credentials, Pool};
 use serde::Deserialize;
 pub use users::{PasswordSource, User};
@@ -25,12 +30,14 @@ use crate::{
 
 #[derive(Debug)]
 pub struct Config {
-    pub listen: Listen,
-    pub http: SocketAddr,
+    pub(crate) listen: Listen,
+    pub(crate) http: Http,
     /// Absent if nothing needs Vault.
-    pub vault: Option<credentials::vault::Settings>,
-    pub pools: Vec<Pool>,
-    pub users: Vec<User>,
+    pub(crate) vault: Option<credentials::vault::Settings>,
+    pub(crate) pools: Vec<Pool>,
+    pub(crate) users: Vec<User>,
+    /// What a reload reads.
+    origin: Option<(PathBuf, Overrides)>,
 }
 
 /// What the command line says, which wins over the file.
@@ -65,7 +72,8 @@ impl Config {
         let text = text::read(path).map_err(ConfigError::new)?;
         let surroundings =
             Surroundings { folder: path.parent().unwrap_or(Path::new(".")), variable: &from_environment };
-        Self::parse(&text, overrides, &surroundings).map_err(|mistake| mistake.locate(path, &text))
+        let config = Self::parse(&text, overrides, &surroundings).map_err(|mistake| mistake.locate(path, &text))?;
+        Ok(Self { origin: Some((path.to_owned(), overrides.clone())), ..config })
     }
 
     /// One pool with every default, named after the URL's database.
@@ -96,7 +104,9 @@ impl File {
         for (name, table) in self.pools {
             let within = |mistake: Mistake| mistake.within(&name).within("pools");
             let pool = table.resolve(&name, surroundings).map_err(within)?;
-            if let Some(other) = pools.iter().find(|other| other.database == pool.database && self.users.is_empty()) {
+            if let Some(other) =
+                pools.iter().find(|other| other.profile.database == pool.profile.database && self.users.is_empty())
+            {
                 let problem = format!(
                     "pool `{}` has the same database; give each its own, or add [users.NAME] whose `pools` choose",
                     other.name
@@ -123,6 +133,6 @@ impl File {
             .transpose()
             .map_err(|mistake| mistake.within("vault"))?;
         let http = self.http.resolve(overrides.http.as_deref()).map_err(|mistake| mistake.within("http"))?;
-        Ok(Config { listen, http, vault, pools, users })
+        Ok(Config { listen, http, vault, pools, users, origin: None })
     }
 }

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     credentials::{self, Conninfo, LARGEST_POOL},
-    pool::Limits,
-    postgres::{self, Isolation, Mode},
+    pool::{self, Limits, Patience},
+    postgres::{self, Isolation, Mode, Profile},
     text,
 };
 
@@ -25,15 +25,12 @@ const REVOCATION_GRACE: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub struct Pool {
     pub name: String,
-    pub database: String,
+
     pub url: Conninfo,
     pub credentials: Credentials,
     pub credential_rules: credentials::Rules,
-    pub role: Option<String>,
-    pub settings: Vec<(String, String)>,
-    pub limits: Limits,
-    /// `max_size` is not set, so a secret's `pool_size` may set it.
-    pub size_from_secret: bool,
+    pub profile: Profile,
+    pub settings: pool::Settings,
     pub rules: postgres::Rules,
 }
 
@@ -62,6 +59,10 @@ pub struct PoolTable {
     max_lifetime: Option<Span>,
     check_after: Option<Span>,
     validation_interval: Option<Span>,
+    leak_threshold: Option<Span>,
+    idle_in_transaction_timeout: Option<Span>,
+    query_timeout: Option<Span>,
+    client_idle_timeout: Option<Span>,
     isolation: Option<Isolation>,
     move_sessions: Option<bool>,
     statements_per_backend: Option<usize>,
@@ -121,10 +122,16 @@ impl PoolTable {
         flatten("", &self.settings, &mut settings).map_err(|mistake| mistake.within("settings"))?;
         Ok(Pool {
             name: name.to_owned(),
-            database: identifier("database", self.database.as_deref().unwrap_or(name))?,
-            role: self.role.as_deref().map(|role| identifier("role", role)).transpose()?,
-            limits: self.limits(&url)?,
-            size_from_secret: self.max_size.is_none(),
+            profile: Profile {
+                database: identifier("database", self.database.as_deref().unwrap_or(name))?,
+                role: self.role.as_deref().map(|role| identifier("role", role)).transpose()?,
+                settings,
+            },
+            settings: pool::Settings {
+                limits: self.limits(&url)?,
+                size_from_secret: self.max_size.is_none(),
+                patience: self.patience(),
+            },
             rules: postgres::Rules {
                 mode: self.mode.unwrap_or(Mode::Transaction),
                 isolation: self.isolation.unwrap_or(Isolation::User),
@@ -143,8 +150,16 @@ impl PoolTable {
             url,
             credentials,
             credential_rules,
-            settings,
         })
+    }
+
+    fn patience(&self) -> Patience {
+        Patience {
+            leak_threshold: self.leak_threshold.unwrap_or(Span::seconds(60)).unless_zero(),
+            idle_in_transaction_timeout: self.idle_in_transaction_timeout.and_then(Span::unless_zero),
+            query_timeout: self.query_timeout.and_then(Span::unless_zero),
+            client_idle_timeout: self.client_idle_timeout.and_then(Span::unless_zero),
+        }
     }
 
     fn limits(&self, url: &Conninfo) -> Result<Limits, Mistake> {

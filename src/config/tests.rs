@@ -21,13 +21,16 @@ fn parse(text: &str, variables: &[(&str, &str)]) -> Result<Config, String> {
 #[test]
 fn only_a_url_is_required() {
     let config = parse(POOL, &[]).unwrap();
-    let limits = &config.pools[0].limits;
+    let limits = &config.pools[0].settings.limits;
     assert_eq!((limits.min_size, limits.max_size, limits.max_waiters), (1, 20, 1000));
     assert_eq!(
         (limits.acquire_timeout, limits.max_lifetime),
         (Duration::from_secs(5), Some(Duration::from_secs(1800)))
     );
-    assert_eq!((config.pools[0].database.as_str(), config.http.to_string().as_str()), ("shop", "127.0.0.1:9432"));
+    assert_eq!(
+        (config.pools[0].profile.database.as_str(), config.http.address.to_string().as_str()),
+        ("shop", "127.0.0.1:9432")
+    );
     assert!(config.vault.is_none() && !format!("{config:?}").contains("hunter2"));
 }
 

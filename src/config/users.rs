@@ -1,8 +1,7 @@
 //! `[users.NAME]`.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-use ipnet::IpNet;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use toml::Value;
@@ -12,7 +11,7 @@ use super::{
     values::{Span, Strings, identifier, in_range, vault_path},
 };
 use crate::{
-    postgres::{Password, UserRules},
+    postgres::{Access, Password, UserRules},
     text,
 };
 
@@ -24,7 +23,7 @@ pub struct User {
     pub overlap: Duration,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum PasswordSource {
     Given(Password),
     File(PathBuf),
@@ -75,16 +74,20 @@ impl UserTable {
                 "needs `client_ca` in [listen.tls], to say who signs clients' certificates",
             ));
         }
-        if self.admin.as_ref().is_some_and(|admin| !admin.is_bool() && admin.as_str() != Some("read-only")) {
-            return Err(Mistake::at("admin", "expected true, false or \"read-only\""));
-        }
+        let admin = match &self.admin {
+            None | Some(Value::Boolean(false)) => None,
+            Some(Value::Boolean(true)) => Some(Access::Full),
+            Some(Value::String(text)) if text == "read-only" => Some(Access::ReadOnly),
+            Some(_) => return Err(Mistake::at("admin", "expected true, false or \"read-only\"")),
+        };
         let default_overlap = if self.password_vault.is_some() { 300 } else { 0 };
         let rules = UserRules {
             name: identifier("password", name).map_err(|_| Mistake::here("a user's name must be 1 to 63 bytes"))?,
             has_password: password.is_some(),
+            admin,
             certificate: self.certificate,
             pools: granted(self.pools.map(|names| names.0).unwrap_or_default(), pools)?,
-            networks: self.networks.map(|given| given.0.iter().map(|text| network(text)).collect()).transpose()?,
+            networks: self.networks.map(|given| given.as_networks()).transpose()?,
             max_clients: self.max_clients.map(|most| in_range("max_clients", most, 0..=1_000_000)).transpose()?,
         };
         Ok(User { rules, password, overlap: self.password_overlap.unwrap_or(Span::seconds(default_overlap)).0 })
@@ -136,7 +139,9 @@ fn granted(names: Vec<String>, pools: &[Pool]) -> Result<Vec<String>, Mistake> {
                 .map_or("list the names of [pools.NAME] tables".to_owned(), |meant| format!("did you mean `{meant}`?"));
             return Err(Mistake::at("pools", format!("one of these is not a pool; {fix}")));
         };
-        if let Some(other) = found.iter().find(|other| other.database == pool.database && other.name != pool.name) {
+        if let Some(other) =
+            found.iter().find(|other| other.profile.database == pool.profile.database && other.name != pool.name)
+        {
             return Err(Mistake::at(
                 "pools",
                 format!("`{}` and `{name}` have the same database; list only one", other.name),
@@ -145,9 +150,4 @@ fn granted(names: Vec<String>, pools: &[Pool]) -> Result<Vec<String>, Mistake> {
         found.push(pool);
     }
     Ok(names)
-}
-
-fn network(text: &str) -> Result<IpNet, Mistake> {
-    let parsed = text.trim().parse().ok().or_else(|| text.trim().parse::<IpAddr>().ok().map(IpNet::from));
-    parsed.ok_or_else(|| Mistake::at("networks", "expected addresses or networks, such as \"10.0.0.0/8\""))
 }

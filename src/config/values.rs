@@ -1,7 +1,8 @@
 //! Kinds of value that several tables share.
 
-use std::{fmt::Display, ops::RangeInclusive, time::Duration};
+use std::{fmt::Display, net::IpAddr, ops::RangeInclusive, time::Duration};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, de::Error};
 use toml::Value;
 
@@ -43,6 +44,14 @@ impl<'de> Deserialize<'de> for Span {
 /// One string, or a list of them.
 #[derive(Debug, Clone)]
 pub struct Strings(pub Vec<String>);
+
+impl Strings {
+    pub fn as_networks(&self) -> Result<Vec<IpNet>, Mistake> {
+        let network = |text: &str| text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+        let networks: Option<_> = self.0.iter().map(|text| network(text.trim())).collect();
+        networks.ok_or_else(|| Mistake::at("networks", "expected addresses or networks, such as \"10.0.0.0/8\""))
+    }
+}
 
 impl<'de> Deserialize<'de> for Strings {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {

@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use super::{
     Conninfo, CredentialError, Source, Term,
-    generations::{Action, Fetched, GenerationId, Generations, RequestId, Rules},
+    generations::{Action, Fetched, GenerationId, Generations, Record, RequestId, Rules},
     lifetime::Answer,
     tokens::TokenStanding,
     vault::HeldLease,
@@ -23,7 +23,8 @@ use crate::{
     telemetry::{Scrape, Tally},
 };
 
-const ROTATION_REASONS: &[&str] = &["lease", "token", "changed", "refused", "revoked", "expired", "withdrawn"];
+const ROTATION_REASONS: &[&str] =
+    &["lease", "token", "changed", "refused", "revoked", "expired", "withdrawn", "manual"];
 
 /// One pool's supplier of credentials. It works only while [`run`](Self::run) does.
 pub struct Broker {
@@ -52,6 +53,15 @@ pub struct Grant {
 
 impl Broker {
     pub fn new(pool: &str, url: Conninfo, source: Source, rules: Rules) -> Arc<Self> {
+        Self::with_news(pool, url, source, rules, watch::Sender::new(()))
+    }
+
+    /// A broker for the same pool, whose news reach those who listen to this one.
+    pub fn successor(&self, url: Conninfo, source: Source, rules: Rules) -> Arc<Self> {
+        Self::with_news(&self.pool, url, source, rules, self.news.clone())
+    }
+
+    fn with_news(pool: &str, url: Conninfo, source: Source, rules: Rules, news: watch::Sender<()>) -> Arc<Self> {
         let generations = Generations::new(rules, matches!(source, Source::Fixed), fastrand::Rng::new());
         let state = State {
             generations,
@@ -60,14 +70,7 @@ impl Broker {
             rotations: Tally::of(ROTATION_REASONS),
             logged_failure: None,
         };
-        Arc::new(Self {
-            pool: pool.to_owned(),
-            url,
-            source,
-            state: Mutex::new(state),
-            attention: Notify::new(),
-            news: watch::Sender::new(()),
-        })
+        Arc::new(Self { pool: pool.to_owned(), url, source, state: Mutex::new(state), attention: Notify::new(), news })
     }
 
     /// Credentials for one new connection.
@@ -83,6 +86,37 @@ impl Broker {
     /// Whether asking again could give other credentials.
     pub fn may_change(&self) -> bool {
         !matches!(self.source, Source::Fixed)
+    }
+
+    pub fn is_vault(&self) -> bool {
+        matches!(self.source, Source::Vault { .. })
+    }
+
+    /// Starts to replace each lease. Returns whether the source gives leases.
+    pub fn rotate(&self) -> bool {
+        let mut is_leased = false;
+        self.update(|state, _| is_leased = state.generations.handle_rotate());
+        is_leased
+    }
+
+    /// While a [`rotate`](Self::rotate) is unfinished: what holds it up.
+    pub fn rotation_obstacle(&self) -> Option<String> {
+        let state = self.state.lock();
+        let obstacle =
+            || state.logged_failure.as_ref().map_or("no login has proved a successor".into(), ToString::to_string);
+        state.generations.is_rotating().then(obstacle)
+    }
+
+    pub fn chronicle(&self) -> Vec<Record> {
+        self.state.lock().generations.chronicle()
+    }
+
+    pub fn url(&self) -> &Conninfo {
+        &self.url
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.source
     }
 
     /// Fires when a term or the number of proofs wanted may have changed.

@@ -29,6 +29,13 @@ const KEYS: &[&str] = &[
     "sslkey",
     "sslsni",
     "channel_binding",
+    "target_session_attrs",
+    "load_balance_hosts",
+    "keepalives",
+    "keepalives_idle",
+    "keepalives_interval",
+    "keepalives_count",
+    "tcp_user_timeout",
 ];
 const ALIASES: &[(&str, &str)] = &[("database", "dbname"), ("username", "user")];
 /// Fields of a secret that hold a whole connection string.
@@ -37,6 +44,17 @@ const CHOICES: &[(&str, &[&str])] = &[
     ("sslmode", &["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]),
     ("channel_binding", &["disable", "prefer", "require"]),
     ("sslsni", &["0", "1"]),
+    ("keepalives", &["0", "1"]),
+    ("target_session_attrs", &["any", "read-write", "read-only", "primary", "standby", "prefer-standby"]),
+    ("load_balance_hosts", &["disable", "random"]),
+];
+/// With the most that Linux takes.
+const NUMBERS: &[(&str, u32, &str)] = &[
+    ("connect_timeout", 65_535, "seconds"),
+    ("keepalives_idle", 32_767, "seconds"),
+    ("keepalives_interval", 32_767, "seconds"),
+    ("keepalives_count", 127, "probes"),
+    ("tcp_user_timeout", i32::MAX as u32, "milliseconds"),
 ];
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -150,9 +168,17 @@ impl Conninfo {
         self.get("pool_size")?.parse().ok()
     }
 
+    pub fn number(&self, key: &str) -> Option<u32> {
+        self.get(key)?.parse().ok()
+    }
+
     pub fn connect_timeout(&self) -> Option<Duration> {
-        let seconds: u16 = self.get("connect_timeout")?.parse().ok()?;
-        (seconds > 0).then(|| Duration::from_secs(seconds.into()))
+        self.number("connect_timeout").filter(|seconds| *seconds > 0).map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
+    /// As `key=value` pairs, without the password.
+    pub fn without_password(&self) -> String {
+        self.fields.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
     }
 
     /// Hosts with their ports, in the order given. A host that starts with `/` is a socket directory.
@@ -194,6 +220,11 @@ impl Conninfo {
         {
             return invalid(format!("`{key}` must be one of {}", choices.join(", ")));
         }
+        if let Some((_, most, unit)) = NUMBERS.iter().find(|(name, ..)| *name == key)
+            && !value.parse::<u32>().is_ok_and(|number| number <= *most)
+        {
+            return invalid(format!("`{key}` must be a whole number of {unit}, up to {most}"));
+        }
         match key {
             "password" => {
                 self.password = Some(value.into());
@@ -202,9 +233,6 @@ impl Conninfo {
             "port" => value = normal_ports(&value)?,
             "pool_size" if !value.parse().is_ok_and(|size| (1..=LARGEST_POOL).contains(&size)) => {
                 return invalid(format!("`pool_size` must be a whole number from 1 to {LARGEST_POOL}"));
-            }
-            "connect_timeout" if value.parse::<u16>().is_err() => {
-                return invalid("`connect_timeout` must be a whole number of seconds");
             }
             _ => {}
         }

@@ -14,7 +14,7 @@ use std::time::Instant;
 
 pub use broker::{Broker, Grant};
 pub use conninfo::{Conninfo, LARGEST_POOL};
-pub use generations::Rules;
+pub use generations::{Record, Rules};
 pub use source::Source;
 
 /// Why no credential can be had. The text is safe to show to clients.

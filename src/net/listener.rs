@@ -2,14 +2,16 @@
 
 use std::{
     fmt, fs, io,
-    net::SocketAddr,
-    os::unix::fs::{FileTypeExt, PermissionsExt},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
-use tokio::net::{TcpListener, TcpSocket, UnixListener};
+use ipnet::IpNet;
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
-use super::{Endpoint, Stream};
+use super::{Endpoint, Liveness, Stream};
 
 pub const DEFAULT_PORT: u16 = 6432;
 const BACKLOG: u32 = 4096;
@@ -22,13 +24,14 @@ pub enum ListenAddress {
 
 pub enum Listener {
     Tcp(TcpListener),
-    Unix(UnixListener, PathBuf),
+    /// With the inode of its file, since a successor may have put its own at that path.
+    Unix(UnixListener, PathBuf, u64),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Peer {
     Tcp(SocketAddr),
-    Unix,
+    Unix { is_own_user: bool },
 }
 
 pub(super) fn socket_path(directory: &Path, port: u16) -> PathBuf {
@@ -46,78 +49,116 @@ impl ListenAddress {
 
 impl Peer {
     pub fn is_local(self) -> bool {
+        self.ip().is_loopback()
+    }
+
+    pub fn is_within(self, networks: &[IpNet]) -> bool {
+        networks.iter().any(|network| network.contains(&self.ip()))
+    }
+
+    /// A Unix socket counts as 127.0.0.1.
+    fn ip(self) -> IpAddr {
         match self {
-            Self::Tcp(address) => address.ip().to_canonical().is_loopback(),
-            Self::Unix => true,
+            Self::Tcp(address) => address.ip().to_canonical(),
+            Self::Unix { .. } => Ipv4Addr::LOCALHOST.into(),
         }
     }
 }
 
+/// With `is_shared`, other processes of this user may listen there too.
+pub fn listen_tcp(address: SocketAddr, is_shared: bool) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.set_reuseport(is_shared)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
 impl Listener {
     /// A socket is named `.s.PGSQL.<port>`, as libpq expects, after the first TCP port before it in the list.
-    pub fn bind_all(addresses: &[ListenAddress]) -> io::Result<Vec<Self>> {
+    pub fn bind_all(addresses: &[ListenAddress], is_shared: bool) -> io::Result<Vec<Self>> {
         let mut listeners = Vec::new();
         for address in addresses {
             let port = match listeners.first() {
                 Some(Self::Tcp(first)) => first.local_addr()?.port(),
                 _ => DEFAULT_PORT,
             };
-            listeners.push(Self::bind(address, port)?);
+            listeners.push(Self::bind(address, port, is_shared)?);
         }
         Ok(listeners)
     }
 
-    fn bind(address: &ListenAddress, port: u16) -> io::Result<Self> {
+    fn bind(address: &ListenAddress, port: u16, is_shared: bool) -> io::Result<Self> {
         let (bound, place) = match address {
-            ListenAddress::Tcp(address) => (Self::bind_tcp(*address).map(Self::Tcp), Endpoint::Tcp(*address)),
+            ListenAddress::Tcp(address) => (listen_tcp(*address, is_shared).map(Self::Tcp), Endpoint::Tcp(*address)),
             ListenAddress::SocketDirectory(directory) => {
                 let path = socket_path(directory, port);
-                (Self::bind_unix(&path), Endpoint::Unix(path))
+                (Self::bind_unix(&path, is_shared), Endpoint::Unix(path))
             }
         };
         bound.map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {place}: {error}")))
     }
 
-    fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    }
-
-    fn bind_unix(path: &Path) -> io::Result<Self> {
+    fn bind_unix(path: &Path, may_take_over: bool) -> io::Result<Self> {
         let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
         let is_refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
-        if is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(is_refused) {
-            fs::remove_file(path)?;
-        }
-        let listener = Self::Unix(UnixListener::bind(path)?, path.to_owned());
+        let replaces =
+            is_socket && (may_take_over || std::os::unix::net::UnixStream::connect(path).is_err_and(is_refused));
+        // A rename leaves no moment at which the path is missing.
+        let draft = if replaces { path.with_file_name(format!(".s.{:08x}", fastrand::u32(..))) } else { path.into() };
+        let listener = UnixListener::bind(&draft)?;
         // As with PostgreSQL, the directory's permissions decide who may connect.
-        fs::set_permissions(path, fs::Permissions::from_mode(0o777))?;
-        Ok(listener)
+        fs::set_permissions(&draft, fs::Permissions::from_mode(0o777))?;
+        let inode = fs::symlink_metadata(&draft)?.ino();
+        fs::rename(draft, path)?;
+        Ok(Self::Unix(listener, path.to_owned(), inode))
     }
 
     pub fn endpoint(&self) -> io::Result<Endpoint> {
         match self {
             Self::Tcp(listener) => listener.local_addr().map(Endpoint::Tcp),
-            Self::Unix(_, path) => Ok(Endpoint::Unix(path.clone())),
+            Self::Unix(_, path, _) => Ok(Endpoint::Unix(path.clone())),
         }
     }
 
     pub async fn accept(&self) -> io::Result<(Stream, Peer)> {
         match self {
-            Self::Tcp(listener) => {
-                let (socket, address) = listener.accept().await?;
-                Ok((Stream::tuned(socket)?, Peer::Tcp(address)))
-            }
-            Self::Unix(listener, _) => Ok((Stream::Unix(listener.accept().await?.0), Peer::Unix)),
+            Self::Tcp(listener) => listener.accept().await.and_then(|(socket, address)| tcp_client(socket, address)),
+            Self::Unix(listener, ..) => unix_client(listener.accept().await?.0),
         }
     }
+
+    /// Returns those that the kernel had already let in, whom closing would reset.
+    pub fn close(self) -> Vec<(Stream, Peer)> {
+        let listener = match &self {
+            Self::Tcp(listener) => SockRef::from(listener),
+            Self::Unix(listener, ..) => SockRef::from(listener),
+        };
+        let adopt = |(socket, address): (socket2::Socket, socket2::SockAddr)| {
+            socket.set_nonblocking(true)?;
+            match address.as_socket() {
+                Some(address) => tcp_client(TcpStream::from_std(socket.into())?, address),
+                None => unix_client(UnixStream::from_std(socket.into())?),
+            }
+        };
+        std::iter::from_fn(|| listener.accept().ok()).take(BACKLOG as usize).flat_map(adopt).collect()
+    }
+}
+
+fn tcp_client(socket: TcpStream, address: SocketAddr) -> io::Result<(Stream, Peer)> {
+    Ok((Stream::tuned(socket, &Liveness::OF_CLIENTS)?, Peer::Tcp(address)))
+}
+
+fn unix_client(socket: UnixStream) -> io::Result<(Stream, Peer)> {
+    let is_own_user = socket.peer_cred()?.uid() == rustix::process::geteuid().as_raw();
+    Ok((Stream::Unix(socket), Peer::Unix { is_own_user }))
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Self::Unix(_, path) = self {
+        if let Self::Unix(_, path, inode) = self
+            && fs::symlink_metadata(&path).is_ok_and(|file| file.ino() == *inode)
+        {
             fs::remove_file(path).ok();
         }
     }
@@ -127,7 +168,7 @@ impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp(address) => address.fmt(f),
-            Self::Unix => f.write_str("unix"),
+            Self::Unix { .. } => f.write_str("unix"),
         }
     }
 }

@@ -4,5 +4,5 @@ mod listener;
 mod stream;
 pub mod tls;
 
-pub use listener::{DEFAULT_PORT, ListenAddress, Listener, Peer};
-pub use stream::{Endpoint, Stream};
+pub use listener::{DEFAULT_PORT, ListenAddress, Listener, Peer, listen_tcp};
+pub use stream::{Endpoint, Liveness, Stream};

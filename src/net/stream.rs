@@ -16,8 +16,47 @@ use tokio::{
 };
 use tokio_rustls::TlsStream;
 
-const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
+/// How soon the kernel gives up on a peer that has gone silent. A zero leaves the system's default.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Liveness {
+    pub keepalives: bool,
+    pub idle: Duration,
+    pub interval: Duration,
+    pub count: u32,
+    /// How long sent bytes may stay unacknowledged.
+    pub user_timeout: Duration,
+}
+
+impl Liveness {
+    pub(super) const OF_CLIENTS: Self = Self {
+        keepalives: true,
+        idle: Duration::from_secs(30),
+        interval: Duration::from_secs(10),
+        count: 3,
+        user_timeout: Duration::ZERO,
+    };
+
+    fn apply_to(&self, socket: SockRef) -> io::Result<()> {
+        let mut keepalive = TcpKeepalive::new();
+        if !self.idle.is_zero() {
+            keepalive = keepalive.with_time(self.idle);
+        }
+        if !self.interval.is_zero() {
+            keepalive = keepalive.with_interval(self.interval);
+        }
+        if self.count > 0 {
+            keepalive = keepalive.with_retries(self.count);
+        }
+        if self.keepalives {
+            socket.set_tcp_keepalive(&keepalive)?;
+        }
+        #[cfg(target_os = "linux")]
+        if !self.user_timeout.is_zero() {
+            socket.set_tcp_user_timeout(Some(self.user_timeout))?;
+        }
+        Ok(())
+    }
+}
 
 #[derive(Debug)]
 pub enum Stream {
@@ -26,7 +65,7 @@ pub enum Stream {
     Tls(Box<TlsStream<TcpStream>>),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Endpoint {
     Tcp(SocketAddr),
     Unix(PathBuf),
@@ -34,16 +73,16 @@ pub enum Endpoint {
 
 impl Endpoint {
     /// Every address of a host, looked up now. A host that starts with `/` is a socket directory.
-    pub async fn resolve(host: &str, port: u16) -> io::Result<Vec<Self>> {
+    pub(crate) async fn resolve(host: &str, port: u16) -> io::Result<Vec<Self>> {
         if host.starts_with('/') {
             return Ok(vec![Self::Unix(super::listener::socket_path(host.as_ref(), port))]);
         }
         Ok(tokio::net::lookup_host((host, port)).await?.map(Self::Tcp).collect())
     }
 
-    pub async fn connect(&self) -> io::Result<Stream> {
+    pub(crate) async fn connect(&self, liveness: &Liveness) -> io::Result<Stream> {
         match self {
-            Self::Tcp(address) => Stream::tuned(TcpStream::connect(address).await?),
+            Self::Tcp(address) => Stream::tuned(TcpStream::connect(address).await?, liveness),
             Self::Unix(path) => UnixStream::connect(path).await.map(Stream::Unix),
         }
     }
@@ -59,11 +98,26 @@ impl fmt::Display for Endpoint {
 }
 
 impl Stream {
-    pub(super) fn tuned(socket: TcpStream) -> io::Result<Self> {
+    pub(super) fn tuned(socket: TcpStream, liveness: &Liveness) -> io::Result<Self> {
         socket.set_nodelay(true)?;
-        let keepalive = TcpKeepalive::new().with_time(KEEPALIVE_IDLE).with_interval(KEEPALIVE_INTERVAL).with_retries(3);
-        SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
+        liveness.apply_to(SockRef::from(&socket))?;
         Ok(Self::Tcp(socket))
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Tcp(socket) => socket.local_addr().ok(),
+            Self::Unix(_) => None,
+            Self::Tls(tls) => tls.get_ref().0.local_addr().ok(),
+        }
+    }
+
+    /// The version and the cipher suite.
+    pub fn describe_tls(&self) -> Option<Box<str>> {
+        let Self::Tls(tls) = self else { return None };
+        let session = tls.get_ref().1;
+        let version = session.protocol_version()?.as_str()?.replace('_', ".");
+        Some(format!("{version}/{}", session.negotiated_cipher_suite()?.suite().as_str()?).into())
     }
 
     /// Ready once there may be something to read, or an EOF. Makes no system call.

@@ -1,9 +1,9 @@
 //! All that the pool knows of a wire protocol.
 
-use std::task::Waker;
+use std::{net::SocketAddr, task::Waker, time::Duration};
 
 use super::Chore;
-use crate::credentials::Conninfo;
+use crate::{credentials::Conninfo, net::Endpoint};
 
 pub trait Connector: Send + Sync + 'static {
     type Connection: Send + 'static;
@@ -18,23 +18,54 @@ pub trait Connector: Send + Sync + 'static {
         logins: &[String],
     ) -> impl Future<Output = Result<Vec<String>, String>> + Send;
 
-    /// Stops whatever runs on the connection, and returns once the server has closed its end.
+    /// Stops whatever runs on the connection, and returns once the server has closed its end or fallen silent.
     fn close(&self, connection: &mut Self::Connection) -> impl Future<Output = ()> + Send;
 
-    /// The name by which the server knows the connection's user.
-    fn login(connection: &Self::Connection) -> String;
+    /// Given the server of each connection, returns that of each which would be better opened anew elsewhere.
+    fn rebalance(&self, conninfo: &Conninfo, placed: &[Endpoint]) -> impl Future<Output = Vec<Endpoint>> + Send;
+
+    fn describe(connection: &Self::Connection) -> Description;
 
     /// Whether an idle connection shows an error or EOF. Makes no system call unless it has news.
     fn is_broken(connection: &Self::Connection) -> bool;
+
+    /// Whether its server has ceased to be of the kind that was asked for. Makes no system call.
+    fn is_misplaced(connection: &Self::Connection) -> bool;
 
     /// Has `waker` woken when an idle connection may have broken.
     fn watch(connection: &Self::Connection, waker: &Waker);
 }
 
+/// What stays true of a connection for as long as it is open.
+#[derive(Debug)]
+pub struct Description {
+    /// The name by which the server knows its user.
+    pub login: String,
+    pub pid: i32,
+    pub server: Endpoint,
+    pub local: Option<SocketAddr>,
+    pub tls: Option<Box<str>>,
+    /// How often a round trip must show that it is not misplaced.
+    pub audit_every: Option<Duration>,
+    /// Whether [`Connector::rebalance`] may have something to say.
+    pub may_rebalance: bool,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{text}")]
 pub struct ConnectError {
-    /// The server turned down these credentials, so others might work.
-    pub is_refusal: bool,
+    pub obstacle: Obstacle,
     pub text: String,
+}
+
+/// Where several servers were tried, the greatest stands for all.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle {
+    Other,
+    /// It is not of the kind that was asked for.
+    WrongKind,
+    /// It has no room for another connection.
+    Full,
+    /// It turned down these credentials, so others might work.
+    Refusal,
 }

@@ -16,6 +16,11 @@ bitflags::bitflags! {
         const CANCEL = 1 << 2;
         /// The process is stopping: leave between transactions.
         const DRAIN = 1 << 3;
+        /// The config no longer lets it in: leave between transactions.
+        const DISMISS = 1 << 4;
+        const KILL = 1 << 5;
+        /// It seems to have outlasted the pool's [`Patience`](super::Patience).
+        const OVERDUE = 1 << 6;
     }
 }
 

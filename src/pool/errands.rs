@@ -1,21 +1,43 @@
 //! The pool's own tasks: its one timer, and opening, tending and closing connections.
 
-use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Instant};
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::Arc,
+    task::Poll,
+    time::{Duration, Instant},
+};
 
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
 use super::{
-    Chore, CloseReason, Connector, Entry, Pool,
+    Chore, CloseReason, ConnectError, Connector, Entry, Obstacle, Pool, State,
+    diagnosis::{Culprit, Outage},
     ledger::{Phase, SlotId},
 };
-use crate::{clock, credentials::Grant};
+use crate::{
+    clock,
+    credentials::{Broker, CredentialError, Grant},
+};
+
+const REBALANCE_INTERVAL: Duration = Duration::from_secs(2);
+
+enum Failure {
+    Source(CredentialError),
+    Server(ConnectError),
+}
 
 impl<C: Connector> Pool<C> {
     pub async fn run(self: Arc<Self>) {
-        let mut news = self.broker.news();
+        let mut news = self.broker().news();
+        let mut rebalancer = None;
         let maintainer = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
         self.state.lock().maintainer = maintainer;
         while let Some(next_tick) = self.tick() {
+            if self.state.lock().entries.values().any(|entry| entry.description.may_rebalance) {
+                rebalancer.get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(self.clone().rebalance())));
+            }
             // Any wake-up leads to a tick, since the ledger and idle sockets wake this task directly.
             let (mut timer, mut news) = (pin!(clock::sleep_until(next_tick)), pin!(news.changed()));
             let mut is_woken = false;
@@ -40,45 +62,73 @@ impl<C: Connector> Pool<C> {
                 }
             }
             for (slot, entry) in &state.entries {
-                state.ledger.handle_term(slot, entry.grant.term(), now);
+                state.ledger.handle_term(slot, entry.term(), now);
             }
-            let next_tick = state.ledger.handle_tick(self.broker.proofs_wanted(), now);
+            let next_tick = state.ledger.handle_tick(state.broker.proofs_wanted(), now);
             (!state.ledger.is_finished()).then_some(next_tick)
         })
     }
 
+    async fn rebalance(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(REBALANCE_INTERVAL).await;
+            let (conninfo, placed) = {
+                let state = self.state.lock();
+                let staying = state.entries.iter().filter(|(slot, _)| state.ledger.slots()[*slot].is_staying());
+                let staying: Vec<_> = staying.map(|(_, entry)| entry).collect();
+                let Some(newest) = staying.iter().max_by_key(|entry| entry.id) else { continue };
+                let placed: Vec<_> = staying.iter().map(|entry| entry.description.server.clone()).collect();
+                (newest.grant.conninfo().clone(), placed)
+            };
+            for server in self.connector.rebalance(&conninfo, &placed).await {
+                self.update(|state, _| {
+                    let is_there =
+                        |slot| state.entries.get(slot).is_some_and(|entry| entry.description.server == server);
+                    state.ledger.handle_doom_one(CloseReason::Rebalanced, is_there);
+                });
+            }
+        }
+    }
+
     pub(super) async fn open(self: Arc<Self>, slot: SlotId) {
-        let outcome = self.connect().await;
+        let broker = self.broker();
+        let outcome = self.connect(&broker).await;
         self.update(|state, now| match outcome {
             Ok(Some((grant, connection))) => {
-                if state.failure.take().is_some() {
+                // A full server has room for a replacement, and is no less full for that.
+                if state.failure.take_if(|_| !state.ledger.is_server_full()).is_some() {
                     info!(pool = &*self.name, "backends can be opened again");
                 }
-                state.has_connected = true;
-                let (term, login) = (grant.term(), C::login(&connection));
-                debug!(pool = &*self.name, user = login, "opened a backend");
-                state
-                    .entries
-                    .insert(slot, Entry { connection: Some(Box::new(connection)), grant, login, borrower: None });
-                state.ledger.handle_opened(slot, term, now);
+                state.opened += 1;
+                let description = Arc::new(C::describe(&connection));
+                debug!(pool = &*self.name, user = description.login, server = %description.server, "opened a backend");
+                let connection = Some(Box::new(connection));
+                let entry = Entry { connection, grant, id: state.opened, description, borrower: None };
+                state.ledger.handle_opened(slot, entry.term(), now);
+                state.entries.insert(slot, entry);
             }
             Ok(None) => state.ledger.handle_closed(slot, now),
-            Err(cause) => {
-                if state.failure.as_deref() != Some(&cause) {
-                    warn!(pool = &*self.name, error = cause, "cannot open a backend");
+            Err(failure) => {
+                let (culprit, obstacle, error) = match failure {
+                    Failure::Source(error) if broker.is_vault() => (Culprit::Vault, Obstacle::Other, error.to_string()),
+                    Failure::Source(error) => (Culprit::File, Obstacle::Other, error.to_string()),
+                    Failure::Server(ConnectError { obstacle, text }) => (Culprit::Server, obstacle, text),
+                };
+                if state.failure.as_ref().is_none_or(|known| known.error != error) {
+                    warn!(pool = &*self.name, error, "cannot open a backend");
                 }
-                state.failure = Some(cause.into());
+                state.failure = Some(Outage { culprit, error });
                 state.counts.connect_failures += 1;
-                state.ledger.handle_open_failed(slot, now);
+                state.ledger.handle_open_failed(slot, obstacle == Obstacle::Full, now);
             }
         });
     }
 
     /// `None` if the secret has made the pool too small for this connection.
-    async fn connect(self: &Arc<Self>) -> Result<Option<(Grant, C::Connection)>, String> {
+    async fn connect(self: &Arc<Self>, broker: &Broker) -> Result<Option<(Grant, C::Connection)>, Failure> {
         let mut may_retry = true;
         loop {
-            let grant = self.broker.issue().await.map_err(|error| error.to_string())?;
+            let grant = broker.issue().await.map_err(Failure::Source)?;
             if !self.fits_size_of(&grant) {
                 return Ok(None);
             }
@@ -87,33 +137,34 @@ impl<C: Connector> Pool<C> {
                     grant.report_accepted();
                     return Ok(Some((grant, connection)));
                 }
-                Err(error) if error.is_refusal => {
+                Err(error) if error.obstacle == Obstacle::Refusal => {
                     grant.report_refused();
                     // The password may have changed since it was read, and asking again reads it anew.
-                    if !std::mem::take(&mut may_retry) || !self.broker.may_change() {
-                        return Err(error.text);
+                    if !std::mem::take(&mut may_retry) || !broker.may_change() {
+                        return Err(Failure::Server(error));
                     }
                 }
-                Err(error) => return Err(error.text),
+                Err(error) => return Err(Failure::Server(error)),
             }
         }
     }
 
     fn fits_size_of(self: &Arc<Self>, grant: &Grant) -> bool {
-        let Some(default_size) = self.default_size else { return true };
-        let size = grant.conninfo().pool_size().unwrap_or(default_size);
         self.update(|state, _| {
+            state.size_in_secret = grant.conninfo().pool_size();
+            let Some(default_size) = state.default_size else { return true };
+            let size = state.size_in_secret.unwrap_or(default_size);
             state.ledger.handle_resize(size);
             state.ledger.slots().len() <= size
         })
     }
 
     pub(super) async fn tend_slot(self: Arc<Self>, slot: SlotId, mut connection: Box<C::Connection>, chore: Chore) {
-        let outcome = self.tend(&mut connection, chore).await;
+        let outcome = self.tend(slot, &mut connection, chore).await;
         self.update(|state, now| {
             if let Some(entry) = state.entries.get_mut(slot) {
                 entry.connection = Some(connection);
-                state.ledger.handle_term(slot, entry.grant.term(), now);
+                state.ledger.handle_term(slot, entry.term(), now);
             }
             match outcome {
                 Ok(()) => state.ledger.handle_tended(slot, now),
@@ -125,20 +176,26 @@ impl<C: Connector> Pool<C> {
         });
     }
 
-    pub(super) async fn tend(&self, connection: &mut C::Connection, chore: Chore) -> Result<(), String> {
+    pub(super) async fn tend(
+        self: &Arc<Self>,
+        slot: SlotId,
+        connection: &mut C::Connection,
+        chore: Chore,
+    ) -> Result<(), String> {
         let mut logins: Vec<_> = {
             let state = self.state.lock();
-            let audited =
-                state.entries.iter().filter(|(slot, _)| state.ledger.slots()[*slot].term.audit_every.is_some());
-            audited.map(|(_, entry)| entry.login.clone()).collect()
+            state.audited_with(slot).map(|entry| entry.description.login.clone()).collect()
         };
         logins.sort_unstable();
         logins.dedup();
         for dropped in self.connector.tend(connection, chore, &logins).await? {
             let state = self.state.lock();
-            if let Some(entry) = state.entries.values().find(|entry| entry.login == dropped) {
+            if let Some(entry) = state.audited_with(slot).find(|entry| entry.description.login == dropped) {
                 entry.grant.report_role_dropped();
             }
+        }
+        if C::is_misplaced(connection) {
+            self.update(|state, _| state.abandon_server_of(slot));
         }
         Ok(())
     }
@@ -151,5 +208,14 @@ impl<C: Connector> Pool<C> {
             state.entries.remove(slot);
             state.ledger.handle_closed(slot, now);
         });
+    }
+}
+
+impl<C: Connector> State<C> {
+    /// The leased connections to `slot`'s server. A replica may not have heard of another's login yet.
+    fn audited_with(&self, slot: SlotId) -> impl Iterator<Item = &Entry<C>> {
+        let server = self.entries.get(slot).map(|entry| &entry.description.server);
+        let neighbours = self.entries.values().filter(move |entry| Some(&entry.description.server) == server);
+        neighbours.filter(|entry| entry.grant.term().audit_every.is_some())
     }
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    CloseReason, ConnectError, Connector, Doorbell, Pool, Refusal,
+    Borrower, CloseReason, ConnectError, Connector, Pool, Refusal,
     ledger::{SlotId, WaiterId},
 };
 use crate::credentials::Conninfo;
@@ -76,13 +76,13 @@ impl<'p, C: Connector> Loan<'p, C> {
     }
 
     /// Closes the connection and queues for another, ahead of everyone else.
-    pub fn exchange(mut self, doorbell: &Arc<Doorbell>) -> Ticket<'p, C> {
+    pub fn exchange(mut self, borrower: &Arc<Borrower>) -> Ticket<'p, C> {
         let waiter = self.pool.update(|state, now| {
             if let Some(connection) = self.connection.take() {
                 let reason = state.ledger.slots()[self.slot].must_go(now).unwrap_or(CloseReason::Broken);
                 state.take_back(self.slot, connection, Err(reason), now);
             }
-            let waiter = state.enrol(doorbell);
+            let waiter = state.queue(borrower);
             state.ledger.handle_borrow_again(waiter, Duration::ZERO, now);
             waiter
         });
@@ -121,7 +121,8 @@ impl<'p, C: Connector> Loan<'p, C> {
         if !pool.state.lock().ledger.claim_audit(Instant::now()) {
             return Ok(());
         }
-        pool.tend(self, super::Chore::Check).await
+        let slot = self.slot;
+        pool.tend(slot, self, super::Chore::Check).await
     }
 
     /// Replaces the connection, within its slot, by one that `open` makes from fresh credentials.
@@ -131,12 +132,12 @@ impl<'p, C: Connector> Loan<'p, C> {
     {
         let pool = self.pool;
         pool.connector.close(self).await;
-        let grant = pool.broker.issue().await.map_err(|error| error.to_string())?;
+        let grant = pool.broker().issue().await.map_err(|error| error.to_string())?;
         **self = open(grant.conninfo().clone()).await.map_err(|error| error.text)?;
         grant.report_accepted();
-        let login = C::login(self);
+        let description = Arc::new(C::describe(self));
         pool.update(|state, _| {
-            state.entries.get_mut(self.slot).map(|entry| (entry.grant, entry.login) = (grant, login))
+            state.entries.get_mut(self.slot).map(|entry| (entry.grant, entry.description) = (grant, description))
         });
         Ok(())
     }

@@ -1,17 +1,9 @@
 //! What a pool reports to Prometheus.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{CloseReason, Connector, Denial, Pool, ledger::Phase};
+use super::{CloseReason, Condition, Connector, Denial, Doing, Overdue, Phase, Pool, Snapshot, Usage};
 use crate::telemetry::{Histogram, Scrape, Tally};
-
-const STATES: [(&str, Phase); 5] = [
-    ("connecting", Phase::Connecting),
-    ("idle", Phase::Idle),
-    ("checking", Phase::Tending),
-    ("in_use", Phase::Lent),
-    ("closing", Phase::Closing),
-];
 
 #[derive(Clone)]
 pub struct Counts {
@@ -19,8 +11,11 @@ pub struct Counts {
     pub holds: Histogram,
     pub closed: Tally,
     pub connect_failures: u64,
-    timeouts: u64,
-    rejections: Tally,
+    pub timeouts: u64,
+    pub rejections: Tally,
+    pub refused_when_full: u64,
+    pub client_timeouts: Tally,
+    pub usage: Usage,
 }
 
 impl Default for Counts {
@@ -32,12 +27,16 @@ impl Default for Counts {
             connect_failures: 0,
             timeouts: 0,
             rejections: Tally::of(&["queue_full", "unreachable", "shutdown"]),
+            refused_when_full: 0,
+            client_timeouts: Tally::of(Overdue::TIMEOUTS),
+            usage: Usage::default(),
         }
     }
 }
 
 impl Counts {
     pub fn count_denial(&mut self, denial: Denial, waited: Duration) {
+        self.refused_when_full += u64::from(matches!(denial, Denial::TimedOut | Denial::QueueFull));
         match denial {
             Denial::TimedOut => {
                 self.timeouts += 1;
@@ -53,61 +52,97 @@ impl Counts {
 impl<C: Connector> Pool<C> {
     /// `pin_reasons` are reported even while no connection is pinned for them.
     pub fn report(&self, scrape: &mut Scrape, pin_reasons: impl Iterator<Item = &'static str>) {
-        let now = Instant::now();
-        let mut ages = Histogram::of_ages();
-        // Copied out, so that borrowers do not wait while the text is built.
-        let (counts, census, pins, max_size, waiting) = {
-            let state = self.state.lock();
-            let ledger = &state.ledger;
-            let open = ledger.slots().values().filter(|slot| slot.is_open());
-            open.for_each(|slot| ages.observe(now.saturating_duration_since(slot.opened_at)));
-            let pins: Vec<_> = ledger.slots().values().filter_map(|slot| slot.pin).collect();
-            let census = STATES.map(|(_, phase)| ledger.count(phase));
-            (state.counts.clone(), census, pins, ledger.limits().max_size, ledger.waiting())
-        };
-        let pool = ("pool", self.name());
-        for ((state, phase), count) in STATES.into_iter().zip(census) {
-            scrape.gauge("pool_connections", "Backend connections.", &[pool, ("state", state)], count as f64);
-            if phase == Phase::Lent {
-                let share = count as f64 / max_size as f64;
-                scrape.gauge("pool_utilization_ratio", "Connections in use, over max_size.", &[pool], share);
-            }
-        }
+        let (snapshot, pool) = (self.snapshot(), ("pool", self.name()));
         for reason in pin_reasons {
-            let count = pins.iter().filter(|pin| **pin == reason).count() as f64;
+            let count = snapshot.connections.iter().filter(|connection| connection.pin == Some(reason)).count();
             scrape.gauge(
                 "pinned_connections",
                 "Backends held for a client's state.",
                 &[pool, ("reason", reason)],
-                count,
+                count as f64,
             );
         }
-        let pool = [pool];
-        scrape.gauge("pool_max_connections", "The pool's max_size.", &pool, max_size as f64);
-        scrape.gauge("pool_waiting_clients", "Clients queued for a backend.", &pool, waiting as f64);
+        let mut clients = [("idle", 0), ("waiting", 0), ("active", 0)];
+        for borrower in self.borrowers() {
+            match borrower.activity(snapshot.taken_at).doing {
+                Doing::Idle => clients[0].1 += 1,
+                Doing::Waiting => clients[1].1 += 1,
+                Doing::Running | Doing::Holding => clients[2].1 += 1,
+            }
+        }
+        for (state, count) in clients {
+            scrape.gauge("pool_clients", "Clients that are logged in.", &[pool, ("state", state)], count.into());
+        }
+        snapshot.report_state(scrape, pool);
+        snapshot.counts.report(scrape, &[pool]);
+        self.broker().report(scrape);
+    }
+}
+
+impl Snapshot {
+    fn report_state(&self, scrape: &mut Scrape, pool: (&str, &str)) {
+        for phase in Phase::ALL {
+            let count = self.count(phase) as f64;
+            scrape.gauge("pool_connections", "Backend connections.", &[pool, ("state", phase.label())], count);
+        }
+        for condition in Condition::ALL {
+            let is_current = f64::from(condition == self.diagnosis.condition);
+            scrape.gauge(
+                "pool_diagnosis",
+                "1 for the current diagnosis.",
+                &[pool, ("state", condition.label())],
+                is_current,
+            );
+        }
+        let max_size = self.limits.max_size as f64;
+        let usual = self.usual_query_time.as_ref().map_or(f64::NAN, Duration::as_secs_f64);
+        for (name, help, value) in [
+            ("pool_max_connections", "The pool's max_size.", max_size),
+            ("pool_utilization_ratio", "Connections in use, over max_size.", self.count(Phase::Lent) as f64 / max_size),
+            ("pool_waiting_clients", "Clients queued for a backend.", self.waiting as f64),
+            ("pool_paused", "1 from PAUSE until RESUME.", self.is_paused.into()),
+            ("suspected_leaks", "Clients idle in a transaction past leak_threshold.", self.leaks().count() as f64),
+            ("usual_query_seconds", "The query time that the diagnosis takes as usual.", usual),
+        ] {
+            scrape.gauge(name, help, &[pool], value);
+        }
+        let mut ages = Histogram::of_ages();
+        self.connections.iter().for_each(|open| ages.observe(self.taken_at.saturating_duration_since(open.opened_at)));
+        scrape.histogram("connection_age_seconds", "Age of the backends that are open now.", &[pool], &ages);
+    }
+}
+
+impl Counts {
+    fn report(&self, scrape: &mut Scrape, pool: &[(&str, &str)]) {
+        for (name, help, count) in [
+            ("acquire_timeouts_total", "Waits that reached acquire_timeout.", self.timeouts),
+            ("connect_failures_total", "Attempts to open a backend that failed.", self.connect_failures),
+            ("transactions_total", "Transactions that have ended.", self.usage.transactions),
+            ("queries_total", "Requests that the server has answered.", self.usage.queries),
+            ("received_bytes_total", "Bytes from clients.", self.usage.received),
+            ("sent_bytes_total", "Bytes to clients.", self.usage.sent),
+        ] {
+            scrape.counter(name, help, pool, count);
+        }
+        for (name, help, micros) in [
+            ("query_seconds_total", "Time spent in requests, without waits for a backend.", self.usage.query_micros),
+            ("transaction_seconds_total", "Time spent in transactions.", self.usage.transaction_micros),
+        ] {
+            scrape.seconds(name, help, pool, Duration::from_micros(micros));
+        }
+        for (name, help, tally) in [
+            ("acquire_rejections_total", "Borrows refused other than by timeout.", &self.rejections),
+            ("connections_closed_total", "Backends closed.", &self.closed),
+            ("client_timeouts_total", "Clients or queries ended by a timeout of the pool.", &self.client_timeouts),
+        ] {
+            scrape.tally(name, help, pool, "reason", tally);
+        }
         scrape.histogram(
             "acquire_wait_seconds",
             "Time until a backend was lent or the wait timed out.",
-            &pool,
-            &counts.waits,
+            pool,
+            &self.waits,
         );
-        scrape.counter("acquire_timeouts_total", "Waits that reached acquire_timeout.", &pool, counts.timeouts);
-        scrape.tally(
-            "acquire_rejections_total",
-            "Borrows refused other than by timeout.",
-            &pool,
-            "reason",
-            &counts.rejections,
-        );
-        scrape.histogram("connection_age_seconds", "Age of the backends that are open now.", &pool, &ages);
-        scrape.histogram("connection_hold_seconds", "Time for which a backend was lent.", &pool, &counts.holds);
-        scrape.tally("connections_closed_total", "Backends closed.", &pool, "reason", &counts.closed);
-        scrape.counter(
-            "connect_failures_total",
-            "Attempts to open a backend that failed.",
-            &pool,
-            counts.connect_failures,
-        );
-        self.broker.report(scrape);
+        scrape.histogram("connection_hold_seconds", "Time for which a backend was lent.", pool, &self.holds);
     }
 }

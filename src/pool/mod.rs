@@ -1,26 +1,48 @@
 //! A bounded set of connections and the queue for them. Knows no wire protocol.
 
+mod borrower;
 mod connector;
+mod controls;
+mod diagnosis;
 mod doorbell;
 mod errands;
 mod ledger;
 mod loan;
 mod metrics;
+mod patience;
 mod refusal;
+mod roster;
+mod snapshot;
+mod watch;
 
-use std::{sync::Arc, task::Waker, time::Instant};
+use std::{collections::HashMap, sync::Arc, task::Waker, time::Instant};
 
-pub use connector::{ConnectError, Connector};
+pub use borrower::{Activity, Borrower, Doing, Identity, Progress, Usage};
+pub use connector::{ConnectError, Connector, Description, Obstacle};
+use diagnosis::Outage;
+pub use diagnosis::{Condition, Diagnosis, SAMPLE_INTERVAL};
 pub use doorbell::{Doorbell, Ring};
 use ledger::{Action, Ledger, SlotId, WaiterId};
-pub use ledger::{Chore, CloseReason, Denial, Limits};
+pub use ledger::{Chore, CloseReason, Denial, Limits, Phase};
 pub use loan::{Loan, Outcome, Standing, Ticket};
 use parking_lot::Mutex;
+pub use patience::{Overdue, Patience};
 pub use refusal::Refusal;
+pub use roster::Enrolment;
 use slotmap::{SecondaryMap, SlotMap};
+pub use snapshot::{Connection, Snapshot};
 use tracing::debug;
+pub use watch::Totals;
 
-use crate::credentials::{Broker, Grant};
+use crate::credentials::{Broker, Grant, Term};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Settings {
+    pub limits: Limits,
+    /// `limits.max_size` holds only while the secret gives no `pool_size`.
+    pub size_from_secret: bool,
+    pub patience: Patience,
+}
 
 /// Carries out what its [`Ledger`] decides. It works only while [`run`](Self::run) does.
 ///
@@ -28,19 +50,25 @@ use crate::credentials::{Broker, Grant};
 pub struct Pool<C: Connector> {
     name: Arc<str>,
     connector: C,
-    broker: Arc<Broker>,
-    /// The size to fall back on where the config sets none, and so a secret's `pool_size` decides.
-    default_size: Option<usize>,
     state: Mutex<State<C>>,
+    /// These two have locks of their own, which no query takes. Either may be held while `state` is taken.
+    roster: Mutex<HashMap<u64, Arc<Borrower>>>,
+    watch: Mutex<watch::Watch>,
 }
 
 struct State<C: Connector> {
     ledger: Ledger,
+    broker: Arc<Broker>,
+    patience: Patience,
+    /// The size to fall back on where the config sets none, and so a secret's `pool_size` decides.
+    default_size: Option<usize>,
+    size_in_secret: Option<usize>,
     entries: SecondaryMap<SlotId, Entry<C>>,
     waiters: SlotMap<WaiterId, Waiter<C>>,
     /// Why the last connect failed, until one works.
-    failure: Option<Arc<str>>,
-    has_connected: bool,
+    failure: Option<Outage>,
+    /// How many connections have been opened.
+    opened: u64,
     /// Wakes [`Pool::run`].
     maintainer: Waker,
     counts: metrics::Counts,
@@ -50,32 +78,47 @@ struct Entry<C: Connector> {
     /// Absent while a borrower or an errand has it.
     connection: Option<Box<C::Connection>>,
     grant: Grant,
-    login: String,
-    borrower: Option<Arc<Doorbell>>,
+    id: u64,
+    description: Arc<Description>,
+    borrower: Option<Arc<Borrower>>,
+}
+
+impl<C: Connector> Entry<C> {
+    fn term(&self) -> Term {
+        let term = self.grant.term();
+        Term { audit_every: term.audit_every.into_iter().chain(self.description.audit_every).min(), ..term }
+    }
 }
 
 type Answer<C> = Result<(SlotId, Box<<C as Connector>::Connection>), Box<Refusal>>;
 
 struct Waiter<C: Connector> {
     /// Moves to the slot's entry with the answer.
-    doorbell: Option<Arc<Doorbell>>,
+    borrower: Option<Arc<Borrower>>,
     answer: Option<Answer<C>>,
 }
 
 impl<C: Connector> Pool<C> {
-    /// With `size_from_secret`, `limits.max_size` holds only while the secret gives no `pool_size`.
-    pub fn new(name: &str, connector: C, broker: Arc<Broker>, limits: Limits, size_from_secret: bool) -> Arc<Self> {
-        let default_size = size_from_secret.then_some(limits.max_size);
+    pub fn new(name: &str, connector: C, broker: Arc<Broker>, settings: Settings) -> Arc<Self> {
         let state = State {
-            ledger: Ledger::new(limits, fastrand::Rng::new()),
+            default_size: settings.size_from_secret.then_some(settings.limits.max_size),
+            size_in_secret: None,
+            ledger: Ledger::new(settings.limits, fastrand::Rng::new()),
+            broker,
+            patience: settings.patience,
             entries: SecondaryMap::new(),
             waiters: SlotMap::with_key(),
             failure: None,
-            has_connected: false,
+            opened: 0,
             maintainer: Waker::noop().clone(),
             counts: metrics::Counts::default(),
         };
-        Arc::new(Self { name: name.into(), connector, broker, default_size, state: Mutex::new(state) })
+        let (state, watch) = (Mutex::new(state), Mutex::new(watch::Watch::new(Instant::now())));
+        Arc::new(Self { name: name.into(), connector, state, roster: Mutex::default(), watch })
+    }
+
+    pub fn shared_name(&self) -> Arc<str> {
+        self.name.clone()
     }
 
     pub fn name(&self) -> &str {
@@ -86,15 +129,15 @@ impl<C: Connector> Pool<C> {
         &self.connector
     }
 
-    pub fn broker(&self) -> &Arc<Broker> {
-        &self.broker
+    pub fn broker(&self) -> Arc<Broker> {
+        self.state.lock().broker.clone()
     }
 
     /// Gives the outcome at once, or else a place in the queue. Never waits for the broker.
-    pub fn borrow<'p>(self: &'p Arc<Self>, doorbell: &Arc<Doorbell>) -> Result<Outcome<'p, C>, Ticket<'p, C>> {
+    pub fn borrow<'p>(self: &'p Arc<Self>, borrower: &Arc<Borrower>) -> Result<Outcome<'p, C>, Ticket<'p, C>> {
         let now = Instant::now();
         let mut state = self.state.lock();
-        let waiter = state.enrol(doorbell);
+        let waiter = state.queue(borrower);
         state.ledger.handle_borrow(waiter, now);
         self.carry_out(&mut state, Some(waiter), now);
         match state.take_answer(waiter) {
@@ -108,14 +151,7 @@ impl<C: Connector> Pool<C> {
     /// Whether a borrower could expect a connection, in its turn.
     pub fn can_serve(&self) -> bool {
         let state = self.state.lock();
-        state.ledger.open() > 0 || state.has_connected && state.failure.is_none()
-    }
-
-    /// Denies waiters and evicts borrowers. [`run`](Self::run) returns when the last connection has closed.
-    pub fn stop(&self) {
-        let mut state = self.state.lock();
-        state.ledger.handle_stop();
-        state.maintainer.wake_by_ref();
+        state.ledger.open() > 0 || state.opened > 0 && state.failure.is_none()
     }
 
     fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State<C>, Instant) -> T) -> T {
@@ -141,11 +177,10 @@ impl<C: Connector> Pool<C> {
                 }
                 Action::Deny { waiter, denial, waited } => {
                     state.counts.count_denial(denial, waited);
-                    let (max_size, waiting) = (state.ledger.limits().max_size, state.ledger.waiting());
-                    let (pool, cause) = (self.name.clone(), state.failure.clone());
+                    let refusal = Box::new(self.refusal(state, denial, waited));
                     if let Some(waiter) = state.waiters.get_mut(waiter) {
-                        waiter.answer = Some(Err(Box::new(Refusal { denial, pool, max_size, waiting, waited, cause })));
-                        waiter.doorbell.iter().for_each(|doorbell| doorbell.knock());
+                        waiter.answer = Some(Err(refusal));
+                        waiter.borrower.iter().for_each(|borrower| borrower.doorbell.knock());
                     }
                 }
                 Action::Tend(slot, chore) => {
@@ -172,8 +207,8 @@ impl<C: Connector> Pool<C> {
 }
 
 impl<C: Connector> State<C> {
-    fn enrol(&mut self, doorbell: &Arc<Doorbell>) -> WaiterId {
-        self.waiters.insert(Waiter { doorbell: Some(doorbell.clone()), answer: None })
+    fn queue(&mut self, borrower: &Arc<Borrower>) -> WaiterId {
+        self.waiters.insert(Waiter { borrower: Some(borrower.clone()), answer: None })
     }
 
     fn take_answer(&mut self, waiter: WaiterId) -> Option<Answer<C>> {
@@ -193,8 +228,8 @@ impl<C: Connector> State<C> {
         };
         let Some(connection) = entry.connection.take_if(|connection| !C::is_broken(connection)) else { return false };
         waiter.answer = Some(Ok((slot, connection)));
-        entry.borrower = waiter.doorbell.take();
-        entry.borrower.iter().filter(|_| knock).for_each(|doorbell| doorbell.knock());
+        entry.borrower = waiter.borrower.take();
+        entry.borrower.iter().filter(|_| knock).for_each(|borrower| borrower.doorbell.knock());
         true
     }
 
@@ -207,6 +242,9 @@ impl<C: Connector> State<C> {
         now: Instant,
     ) {
         self.counts.holds.observe(now.saturating_duration_since(self.ledger.slots()[slot].used_at));
+        if verdict == Ok(false) && C::is_misplaced(&connection) {
+            self.abandon_server_of(slot);
+        }
         match verdict {
             Ok(needs_reset) => self.ledger.handle_release(slot, needs_reset, now),
             Err(reason) => self.ledger.handle_discard(slot, reason, now),
@@ -215,13 +253,26 @@ impl<C: Connector> State<C> {
             C::watch(&connection, &self.maintainer);
         }
         if let Some(entry) = self.entries.get_mut(slot) {
-            (entry.connection, entry.borrower) = (Some(connection), None);
+            entry.connection = Some(connection);
+            entry.borrower.take().iter().for_each(|borrower| borrower.collect(&mut self.counts.usage));
         }
     }
 
+    /// What one connection has learned of its server holds for all that were opened to it.
+    fn abandon_server_of(&mut self, slot: SlotId) {
+        let server_of = |slot| self.entries.get(slot).map(|entry| &entry.description.server);
+        if self.ledger.slots()[slot].doom.is_none() {
+            self.ledger.handle_doom(CloseReason::Misplaced, |other| server_of(other) == server_of(slot));
+        }
+    }
+
+    fn holders(&self) -> impl Iterator<Item = &Arc<Borrower>> {
+        self.entries.values().filter_map(|entry| entry.borrower.as_ref())
+    }
+
     fn ring_borrower(&self, slot: SlotId, ring: Ring) {
-        if let Some(doorbell) = self.entries.get(slot).and_then(|entry| entry.borrower.as_ref()) {
-            doorbell.ring(ring);
+        if let Some(borrower) = self.entries.get(slot).and_then(|entry| entry.borrower.as_ref()) {
+            borrower.doorbell.ring(ring);
         }
     }
 }

@@ -2,17 +2,27 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::Denial;
+use super::{Connector, Denial, Pool, State};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Refusal {
     pub denial: Denial,
-    pub(super) pool: Arc<str>,
-    pub(super) max_size: usize,
-    pub(super) waiting: usize,
-    pub(super) waited: Duration,
-    /// Why the last connect failed, if it did.
-    pub(super) cause: Option<Arc<str>>,
+    pool: Arc<str>,
+    max_size: usize,
+    waiting: usize,
+    waited: Duration,
+    is_paused: bool,
+    /// Why the last connect failed, if one more connection would fit.
+    cause: Option<String>,
+}
+
+impl<C: Connector> Pool<C> {
+    pub(super) fn refusal(&self, state: &State<C>, denial: Denial, waited: Duration) -> Refusal {
+        let (ledger, max_size) = (&state.ledger, state.ledger.limits().max_size);
+        let cause = state.failure.as_ref().filter(|_| ledger.open() < max_size).map(|outage| outage.error.clone());
+        let (waiting, is_paused) = (ledger.waiting(), ledger.is_paused());
+        Refusal { denial, pool: self.name.clone(), max_size, waiting, waited, is_paused, cause }
+    }
 }
 
 impl fmt::Display for Refusal {
@@ -33,6 +43,9 @@ impl fmt::Display for Refusal {
                 return write!(f, "pool \"{pool}\" cannot open a connection: {cause}");
             }
             Denial::Stopping => return f.write_str("leasepool is shutting down"),
+        }
+        if self.is_paused {
+            return f.write_str("; the pool is paused");
         }
         self.cause.as_ref().map_or(Ok(()), |cause| write!(f, "; the pool cannot grow: {cause}"))
     }

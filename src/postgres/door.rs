@@ -8,15 +8,18 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{
     io::AsyncWriteExt,
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::{Semaphore, mpsc},
     time::{timeout, timeout_at},
 };
+use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
 use super::{
-    Route,
+    Directory, Route,
+    backend::Connector,
+    console,
     link::Link,
-    login::{self, Admitted, Purpose, REJECTION_REASONS, Rejection, Users, reject},
+    login::{self, Admitted, Purpose, REJECTION_REASONS, Rejection, reject},
     registry::{Membership, Registry},
     relay::{End, Relay},
     replication,
@@ -25,6 +28,7 @@ use super::{
 };
 use crate::{
     net::{Listener, Peer, Stream, tls::Acceptor},
+    pool::{Borrower, Enrolment, Ring},
     telemetry::{Scrape, Tally},
 };
 
@@ -37,39 +41,11 @@ const SURPLUS_PATIENCE: Duration = Duration::from_secs(1);
 /// Anyone can cause a failed login, so they must not be able to fill the log. All are counted.
 const REJECTIONS_LOGGED_A_SECOND: u32 = 20;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum TlsRequired {
-    OfNobody,
-    OfRemoteClients,
-    /// But Unix sockets, over which libpq never offers it.
-    OfEveryone,
-}
-
-impl TlsRequired {
-    pub fn applies_to(self, peer: Peer) -> bool {
-        match self {
-            Self::OfNobody => false,
-            Self::OfRemoteClients => !peer.is_local(),
-            Self::OfEveryone => peer != Peer::Unix,
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct DoorRules {
-    pub max_clients: usize,
-    pub max_pending_logins: usize,
-    pub login_timeout: Duration,
-    pub stall_timeout: Duration,
-    pub tls_required: TlsRequired,
-}
-
 pub struct Door {
-    pub routes: Vec<Arc<Route>>,
-    pub users: Users,
+    directory: Mutex<Arc<Directory>>,
     pub tls: Option<Acceptor>,
-    pub(super) rules: DoorRules,
     pub(super) registry: Arc<Registry>,
+    consoles: mpsc::UnboundedSender<console::Session>,
     pending: Semaphore,
     surplus: Semaphore,
     rejections: Mutex<Rejections>,
@@ -84,35 +60,54 @@ struct Rejections {
 struct LoggedIn {
     route: Arc<Route>,
     membership: Membership,
-    seat: Option<OwnedSemaphorePermit>,
+    enrolment: Enrolment<Connector>,
+    stall_timeout: Duration,
     link: Link,
     client: Client,
 }
 
 impl Door {
-    pub fn new(routes: Vec<Arc<Route>>, users: Users, tls: Option<Acceptor>, rules: DoorRules) -> Arc<Self> {
-        let pending = Semaphore::new(rules.max_pending_logins);
-        let rejections =
-            Mutex::new(Rejections { tally: Tally::of(REJECTION_REASONS), second_began: Instant::now(), in_second: 0 });
-        Arc::new(Self {
-            routes,
-            users,
+    /// Clients of the console come out of the receiver.
+    pub fn new(directory: Directory, tls: Option<Acceptor>) -> (Arc<Self>, mpsc::UnboundedReceiver<console::Session>) {
+        let (consoles, at_console) = mpsc::unbounded_channel();
+        let rejections = Rejections { tally: Tally::of(REJECTION_REASONS), second_began: Instant::now(), in_second: 0 };
+        let door = Self {
+            pending: Semaphore::new(directory.rules.max_pending_logins),
+            directory: Mutex::new(Arc::new(directory)),
             tls,
-            rules,
             registry: Arc::default(),
-            pending,
+            consoles,
             surplus: Semaphore::new(MOST_SURPLUS),
-            rejections,
-        })
+            rejections: Mutex::new(rejections),
+        };
+        (Arc::new(door), at_console)
     }
 
-    pub async fn accept_from(self: Arc<Self>, listener: Listener) {
+    pub fn directory(&self) -> Arc<Directory> {
+        self.directory.lock().clone()
+    }
+
+    /// Tells the clients that it no longer admits to leave between transactions, and returns them.
+    pub fn switch_to(&self, directory: Directory) -> Vec<Arc<Borrower>> {
+        let directory = Arc::new(directory);
+        *self.directory.lock() = directory.clone();
+        let members = self.registry.members().into_iter();
+        let unwelcome = members.filter(|(_, user, borrower)| !directory.still_admits(&borrower.identity, *user));
+        unwelcome.map(|(.., borrower)| borrower).inspect(|borrower| borrower.doorbell.ring(Ring::DISMISS)).collect()
+    }
+
+    pub async fn accept_from(self: Arc<Self>, listener: Listener, closing: CancellationToken) {
+        closing.run_until_cancelled(self.accept_for_ever(&listener)).await;
+        listener.close().into_iter().for_each(|(stream, peer)| self.take_in(stream, peer));
+    }
+
+    async fn accept_for_ever(self: &Arc<Self>, listener: &Listener) {
         let mut is_failing = false;
         loop {
             match listener.accept().await {
                 Ok((stream, peer)) => {
                     is_failing = false;
-                    tokio::spawn(serve(Box::pin(self.clone().log_in(stream, peer)), peer, self.rules.stall_timeout));
+                    self.take_in(stream, peer);
                     // Clients that are already in get a turn between any two newcomers.
                     tokio::task::yield_now().await;
                 }
@@ -126,16 +121,27 @@ impl Door {
         }
     }
 
-    /// `None` if the client was turned away, or has already done all that it came for.
+    fn take_in(self: &Arc<Self>, stream: Stream, peer: Peer) {
+        tokio::spawn(serve(Box::pin(self.clone().log_in(stream, peer))));
+    }
+
+    /// `None` if the client was turned away, is served elsewhere, or has already done all that it came for.
     async fn log_in(self: Arc<Self>, stream: Stream, peer: Peer) -> Option<Box<LoggedIn>> {
         let (mut link, mut admitted) = self.let_in(stream, peer).await?;
-        let greeted = match &admitted.startup.replication {
-            Some(kind) => replication::serve(&admitted, kind, &mut link).await.map(|()| None),
-            None => admitted.greet(&mut link).await.map(Some),
+        let Some(route) = admitted.route.take() else {
+            self.consoles.send(console::Session::greet(self.clone(), admitted, link)).ok();
+            return None;
         };
-        let Admitted { route, membership, seat, .. } = admitted;
+        let enrolment = route.pool.enrol(&admitted.membership.borrower);
+        let greeted = match &admitted.startup.replication {
+            Some(kind) => replication::serve(&route, &admitted, kind, &mut link).await.map(|()| None),
+            None => admitted.greet(&route, &mut link).await.map(Some),
+        };
+        let (membership, stall_timeout) = (admitted.membership, self.directory().rules.stall_timeout);
         match greeted {
-            Ok(Some(client)) => return Some(Box::new(LoggedIn { route, membership, seat, link, client })),
+            Ok(Some(client)) => {
+                return Some(Box::new(LoggedIn { route, membership, enrolment, stall_timeout, link, client }));
+            }
             Ok(None) => {}
             Err(complaint) => self.turn_away(Rejection { complaint, reason: "backend" }, peer, &mut link.outbox),
         }
@@ -145,9 +151,9 @@ impl Door {
 
     /// All that a stranger can make us do happens here, within `max_pending_logins` and `login_timeout`.
     async fn let_in(&self, mut stream: Stream, peer: Peer) -> Option<(Link, Admitted)> {
+        let rules = self.directory().rules.clone();
         let too_many = || {
-            let text =
-                format!("too many clients are logging in: max_pending_logins = {}", self.rules.max_pending_logins);
+            let text = format!("too many clients are logging in: max_pending_logins = {}", rules.max_pending_logins);
             reject("limit", sqlstate::TOO_MANY_CONNECTIONS, text)
         };
         let (_place, is_surplus) = match self.pending.try_acquire().map_err(|_| self.surplus.try_acquire()) {
@@ -160,8 +166,7 @@ impl Door {
                 return None;
             }
         };
-        let deadline =
-            tokio::time::Instant::now() + if is_surplus { SURPLUS_PATIENCE } else { self.rules.login_timeout };
+        let deadline = tokio::time::Instant::now() + if is_surplus { SURPLUS_PATIENCE } else { rules.login_timeout };
         let (mut link, purpose) = match login::open(self, stream, deadline).await {
             Ok(opened) => opened,
             Err(error) => {
@@ -215,39 +220,37 @@ impl Door {
         self.registry.drain().await;
     }
 
+    /// Those at the console too, oldest first, each with the process id that it was told.
+    pub fn clients(&self) -> Vec<(i32, Arc<Borrower>)> {
+        self.registry.members().into_iter().map(|(pid, _, borrower)| (pid, borrower)).collect()
+    }
+
+    pub fn pending_logins(&self) -> usize {
+        self.directory().rules.max_pending_logins - self.pending.available_permits()
+    }
+
     pub fn report(&self, scrape: &mut Scrape) {
-        let pending = self.rules.max_pending_logins - self.pending.available_permits();
         let rejections = self.rejections.lock().tally.clone();
-        scrape.gauge("clients", "Clients that are logged in.", &[], self.registry.len() as f64);
-        scrape.gauge("pending_logins", "Connections that have not logged in yet.", &[], pending as f64);
+        scrape.gauge("clients", "Clients that are logged in.", &[], self.registry.clients() as f64);
+        scrape.gauge("pending_logins", "Connections that have not logged in yet.", &[], self.pending_logins() as f64);
+        scrape.counter("logins_total", "Clients let in.", &[], self.registry.admitted());
         scrape.tally("login_failures_total", "Logins refused.", &[], "reason", &rejections);
-        self.routes.iter().for_each(|route| route.report(scrape));
+        self.directory().routes.iter().for_each(|route| route.report(scrape));
     }
 }
 
 /// The login is boxed, so that its large future is gone once it is over.
-async fn serve(login: impl Future<Output = Option<Box<LoggedIn>>>, peer: Peer, stall_timeout: Duration) {
+async fn serve(login: impl Future<Output = Option<Box<LoggedIn>>>) {
     let Some(logged_in) = login.await else { return };
-    let LoggedIn { route, membership, seat: _seat, link, client } = *logged_in;
-    let mut relay = Relay::new(&route, &membership.doorbell, link, client, stall_timeout);
-    match relay.run().await {
+    let LoggedIn { route, membership, enrolment: _enrolment, stall_timeout, link, client } = *logged_in;
+    let end = Relay::new(&route, &membership.borrower, link, client, stall_timeout).run().await;
+    let (pool, peer) = (route.pool.name(), membership.borrower.identity.peer);
+    match end {
         End::Goodbye => {}
-        End::Vanished => debug!(pool = route.pool.name(), %peer, "a client left without a goodbye"),
+        End::Vanished => debug!(pool, %peer, "a client left without a goodbye"),
         End::Fatal(complaint) if complaint.code == sqlstate::ADMIN_SHUTDOWN => {
-            debug!(pool = route.pool.name(), %peer, error = complaint.text, "ended a client");
+            debug!(pool, %peer, error = complaint.text, "ended a client")
         }
-        End::Fatal(complaint) => warn!(pool = route.pool.name(), %peer, error = complaint.text, "ended a client"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn by_default_only_remote_clients_need_tls() {
-        let needs_tls = |address: &str| TlsRequired::OfRemoteClients.applies_to(Peer::Tcp(address.parse().unwrap()));
-        assert_eq!(["127.0.0.2:1", "[::1]:1", "[::ffff:127.0.0.1]:1"].map(needs_tls), [false; 3]);
-        assert_eq!(["192.0.2.1:1", "[2001:db8::1]:1", "[::ffff:192.0.2.1]:1"].map(needs_tls), [true; 3]);
+        End::Fatal(complaint) => warn!(pool, %peer, error = complaint.text, "ended a client"),
     }
 }

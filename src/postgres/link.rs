@@ -45,16 +45,25 @@ pub struct Link {
     pub inbox: Vec<u8>,
     /// Whatever is appended here goes out with the next flush.
     pub outbox: Vec<u8>,
-    sent: usize,
-    /// Bytes read and written, which shows whether the peer is making progress.
-    pub traffic: u64,
+    /// How much of the outbox is out.
+    flushed: usize,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
     /// A write has failed. The read side tells why, so from then on output is just dropped.
     is_deaf: bool,
 }
 
 impl Link {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, inbox: Vec::new(), outbox: Vec::new(), sent: 0, traffic: 0, is_deaf: false }
+        Self {
+            stream,
+            inbox: Vec::new(),
+            outbox: Vec::new(),
+            flushed: 0,
+            bytes_read: 0,
+            bytes_written: 0,
+            is_deaf: false,
+        }
     }
 
     /// Writes now, and copies only what the socket does not take.
@@ -72,7 +81,7 @@ impl Link {
         if !self.is_deaf {
             match ready!(Pin::new(&mut self.stream).poll_write(cx, bytes)) {
                 Ok(written @ 1..) => {
-                    self.traffic += written as u64;
+                    self.bytes_written += written as u64;
                     return Poll::Ready(written);
                 }
                 _ => self.is_deaf = true,
@@ -85,11 +94,11 @@ impl Link {
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         while !self.outbox.is_empty() {
             let outbox = std::mem::take(&mut self.outbox);
-            let written = self.poll_write(cx, &outbox[self.sent..]);
+            let written = self.poll_write(cx, &outbox[self.flushed..]);
             self.outbox = outbox;
-            self.sent += ready!(written);
-            if self.sent == self.outbox.len() {
-                self.sent = 0;
+            self.flushed += ready!(written);
+            if self.flushed == self.outbox.len() {
+                self.flushed = 0;
                 consume(&mut self.outbox, usize::MAX);
             }
         }
@@ -102,7 +111,7 @@ impl Link {
     }
 
     pub fn abandon_output(&mut self) {
-        (self.outbox, self.sent, self.is_deaf) = (Vec::new(), 0, true);
+        (self.outbox, self.flushed, self.is_deaf) = (Vec::new(), 0, true);
     }
 
     pub async fn flush(&mut self) {
@@ -117,7 +126,7 @@ impl Link {
         match filled.filled().len() {
             0 => Poll::Ready(Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"))),
             count => {
-                self.traffic += count as u64;
+                self.bytes_read += count as u64;
                 Poll::Ready(Ok(&buffer[..count]))
             }
         }

@@ -1,6 +1,8 @@
 //! The PostgreSQL wire protocol: logins on both legs, the relay between them, and cancels.
 
 mod backend;
+pub mod console;
+mod directory;
 mod door;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -15,8 +17,10 @@ mod state;
 mod tracker;
 mod wire;
 
-pub use backend::{Connector, tls_config};
-pub use door::{Door, DoorRules, TlsRequired};
+pub use backend::{Connector, Profile, tls_config};
+pub use directory::{Access, Directory, DoorRules, TlsRequired};
+pub use door::Door;
 pub use login::{Password, User, UserRules, Users};
 pub use route::Route;
 pub use tracker::{Isolation, Mode, Rules};
+pub use wire::{Complaint, sqlstate};

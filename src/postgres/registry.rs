@@ -9,10 +9,12 @@ use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
-use crate::pool::{Doorbell, Ring};
+use crate::pool::{Borrower, Identity, Ring};
 
 /// Linux gives no process an id this high, so none of ours can be mistaken for a backend's.
 const LOWEST_PID: i32 = (1 << 22) + 1;
+/// They come on top of `max_clients`, so that an operator can look into a pooler that is full.
+pub const MOST_AT_CONSOLE: usize = 16;
 
 #[derive(Default)]
 pub struct Registry {
@@ -22,50 +24,84 @@ pub struct Registry {
 
 #[derive(Default)]
 struct State {
-    clients: HashMap<i32, Member>,
+    members: HashMap<i32, Member>,
+    /// How many clients of pools each configured user has.
+    by_user: HashMap<u64, usize>,
+    at_console: usize,
     admitted: u64,
     is_draining: bool,
 }
 
 struct Member {
     secret: Box<[u8]>,
-    doorbell: Arc<Doorbell>,
+    user: u64,
+    borrower: Arc<Borrower>,
+}
+
+pub struct Applicant<'a> {
+    pub identity: Identity,
+    pub application_name: &'a str,
+    pub secret: &'a [u8],
+    /// Zero where no users are configured.
+    pub user: u64,
+}
+
+/// The limit that a client has run into.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Crowd {
+    Everyone,
+    User,
+    Console,
 }
 
 /// Dropping it takes the client off the list.
 pub struct Membership {
     registry: Arc<Registry>,
     pub pid: i32,
-    /// Never zero, and never used twice.
-    pub serial: u64,
-    pub doorbell: Arc<Doorbell>,
+    pub borrower: Arc<Borrower>,
+}
+
+impl State {
+    fn clients(&self) -> usize {
+        self.members.len() - self.at_console
+    }
 }
 
 impl Registry {
-    /// `None` if there are `most` clients already.
-    pub fn admit(self: &Arc<Self>, secret: &[u8], most: usize) -> Option<Membership> {
+    pub fn admit(
+        self: &Arc<Self>,
+        applicant: Applicant,
+        most: usize,
+        most_of_user: Option<usize>,
+    ) -> Result<Membership, Crowd> {
+        let Applicant { identity, application_name, secret, user } = applicant;
         let mut state = self.state.lock();
-        if state.clients.len() >= most {
-            return None;
-        }
-        let doorbell = Arc::new(Doorbell::default());
-        if state.is_draining {
-            doorbell.ring(Ring::DRAIN);
+        let (is_of_pool, of_user) = (identity.pool.is_some(), state.by_user.get(&user).copied().unwrap_or(0));
+        match is_of_pool {
+            false if state.at_console >= MOST_AT_CONSOLE => return Err(Crowd::Console),
+            false => state.at_console += 1,
+            true if most_of_user.is_some_and(|most| of_user >= most) => return Err(Crowd::User),
+            true if state.clients() >= most => return Err(Crowd::Everyone),
+            true => drop(state.by_user.insert(user, of_user + 1)),
         }
         state.admitted += 1;
+        let borrower = Arc::new(Borrower::new(state.admitted, identity, application_name));
+        if state.is_draining {
+            borrower.doorbell.ring(Ring::DRAIN);
+        }
         loop {
             let pid = fastrand::i32(LOWEST_PID..);
-            if let Entry::Vacant(place) = state.clients.entry(pid) {
-                place.insert(Member { secret: secret.into(), doorbell: doorbell.clone() });
-                return Some(Membership { registry: self.clone(), pid, serial: state.admitted, doorbell });
+            if let Entry::Vacant(place) = state.members.entry(pid) {
+                place.insert(Member { secret: secret.into(), user, borrower: borrower.clone() });
+                return Ok(Membership { registry: self.clone(), pid, borrower });
             }
         }
     }
 
     /// The client's own task does the rest, since only it knows what is running, and where.
     pub fn cancel(&self, pid: i32, secret: &[u8]) {
-        if let Some(member) = self.state.lock().clients.get(&pid).filter(|member| member.secret.ct_eq(secret).into()) {
-            member.doorbell.ring(Ring::CANCEL);
+        if let Some(member) = self.state.lock().members.get(&pid).filter(|member| member.secret.ct_eq(secret).into()) {
+            member.borrower.doorbell.ring(Ring::CANCEL);
         }
     }
 
@@ -73,18 +109,36 @@ impl Registry {
         self.state.lock().is_draining
     }
 
-    pub fn len(&self) -> usize {
-        self.state.lock().clients.len()
+    /// Not counting those at the console.
+    pub fn clients(&self) -> usize {
+        self.state.lock().clients()
     }
 
-    /// Tells every client to leave between transactions, and returns when all have.
+    pub fn admitted(&self) -> u64 {
+        self.state.lock().admitted
+    }
+
+    /// Each with the process id that it was told and its user, oldest first.
+    pub fn members(&self) -> Vec<(i32, u64, Arc<Borrower>)> {
+        let mut members: Vec<_> = self
+            .state
+            .lock()
+            .members
+            .iter()
+            .map(|(pid, member)| (*pid, member.user, member.borrower.clone()))
+            .collect();
+        members.sort_unstable_by_key(|(.., borrower)| borrower.id);
+        members
+    }
+
+    /// Tells every client to leave between transactions, and returns when all have. The console stays.
     pub async fn drain(&self) {
         {
             let mut state = self.state.lock();
             state.is_draining = true;
-            state.clients.values().for_each(|member| member.doorbell.ring(Ring::DRAIN));
+            state.members.values().for_each(|member| member.borrower.doorbell.ring(Ring::DRAIN));
         }
-        while self.len() > 0 {
+        while self.clients() > 0 {
             self.emptied.notified().await;
         }
     }
@@ -93,8 +147,13 @@ impl Registry {
 impl Drop for Membership {
     fn drop(&mut self) {
         let mut state = self.registry.state.lock();
-        state.clients.remove(&self.pid);
-        if state.is_draining && state.clients.is_empty() {
+        match state.members.remove(&self.pid) {
+            Some(member) if member.borrower.identity.pool.is_some() => {
+                *state.by_user.entry(member.user).or_insert(1) -= 1
+            }
+            _ => state.at_console -= 1,
+        }
+        if state.is_draining && state.clients() == 0 {
             self.registry.emptied.notify_one();
         }
     }

@@ -9,16 +9,16 @@ use std::{
 use super::{
     link::{Link, with_scratch},
     login::Admitted,
-    route::REPLICATION,
+    route::{REPLICATION, Route},
     tracker::Mode,
     wire::{Complaint, sqlstate},
 };
 use crate::pool::{CloseReason, Ring, Standing};
 
-pub async fn serve(admitted: &Admitted, kind: &[u8], client: &mut Link) -> Result<(), Complaint> {
-    let (route, doorbell) = (&admitted.route, &admitted.membership.doorbell);
-    let mut loan = route.borrow(doorbell).await?;
-    if route.rules.mode == Mode::Transaction
+pub async fn serve(route: &Route, admitted: &Admitted, kind: &[u8], client: &mut Link) -> Result<(), Complaint> {
+    let doorbell = &admitted.membership.borrower.doorbell;
+    let mut loan = route.borrow(&admitted.membership.borrower).await?;
+    if route.rules().mode == Mode::Transaction
         && let Err(limit) = loan.pin(REPLICATION)
     {
         loan.release();
@@ -41,7 +41,8 @@ pub async fn serve(admitted: &Admitted, kind: &[u8], client: &mut Link) -> Resul
         if rings.contains(Ring::CANCEL) {
             loan.cancel().await;
         }
-        if rings.contains(Ring::DRAIN) || matches!(loan.standing(), Standing::Evicted(_)) {
+        if rings.intersects(Ring::DRAIN | Ring::DISMISS | Ring::KILL) || matches!(loan.standing(), Standing::Evicted(_))
+        {
             break;
         }
     }

@@ -5,7 +5,7 @@ use std::{
     num::NonZeroUsize,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -13,13 +13,13 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::{
-    backend::{Connector, Failure},
+    backend::{Connector, Failure, Profile},
     state::{Parameters, Settings},
     tracker::{PIN_REASONS, Rules},
     wire::{Complaint, sqlstate},
 };
 use crate::{
-    pool::{CloseReason, Denial, Doorbell, Loan, Pool, Refusal, Ring},
+    pool::{Borrower, CloseReason, Denial, Loan, Pool, Refusal, Ring},
     telemetry::Scrape,
 };
 
@@ -30,7 +30,8 @@ pub struct Route {
     /// The name that clients ask for.
     pub database: String,
     pub pool: Arc<Pool<Connector>>,
-    pub(super) rules: Rules,
+    rules: Mutex<Rules>,
+    is_disabled: AtomicBool,
     pub(super) sessions_moved: AtomicU64,
     logins: Mutex<LruCache<u128, Welcome>>,
 }
@@ -58,15 +59,45 @@ impl From<&Refusal> for Complaint {
 impl Route {
     pub fn new(database: &str, pool: Arc<Pool<Connector>>, rules: Rules) -> Self {
         let logins = Mutex::new(LruCache::sparse(LOGINS_REMEMBERED));
-        Self { database: database.to_owned(), pool, rules, sessions_moved: AtomicU64::new(0), logins }
+        Self {
+            database: database.to_owned(),
+            pool,
+            rules: Mutex::new(rules),
+            is_disabled: AtomicBool::new(false),
+            sessions_moved: AtomicU64::new(0),
+            logins,
+        }
     }
 
-    pub(super) async fn borrow(&self, doorbell: &Arc<Doorbell>) -> Result<Loan<'_, Connector>, Complaint> {
-        let outcome = match self.pool.borrow(doorbell) {
+    pub fn rules(&self) -> Rules {
+        *self.rules.lock()
+    }
+
+    /// For clients that log in from now on.
+    pub fn set_rules(&self, rules: Rules) {
+        *self.rules.lock() = rules;
+    }
+
+    pub fn set_profile(&self, profile: Profile) {
+        self.pool.connector().set_profile(profile);
+        self.logins.lock().clear();
+    }
+
+    pub fn is_disabled(&self) -> bool {
+        self.is_disabled.load(Ordering::Relaxed)
+    }
+
+    /// While it is disabled, it takes no new clients.
+    pub fn set_disabled(&self, is_disabled: bool) {
+        self.is_disabled.store(is_disabled, Ordering::Relaxed);
+    }
+
+    pub(super) async fn borrow(&self, borrower: &Arc<Borrower>) -> Result<Loan<'_, Connector>, Complaint> {
+        let outcome = match self.pool.borrow(borrower) {
             Ok(outcome) => outcome,
             Err(mut ticket) => {
                 poll_fn(|cx| {
-                    doorbell.answer(Ring::empty(), cx.waker());
+                    borrower.doorbell.answer(Ring::empty(), cx.waker());
                     ticket.poll()
                 })
                 .await
@@ -76,14 +107,14 @@ impl Route {
     }
 
     /// Has a backend judge a set of startup parameters, unless one already has.
-    pub(super) async fn welcome(&self, asked: Settings, doorbell: &Arc<Doorbell>) -> Result<Welcome, Complaint> {
+    pub(super) async fn welcome(&self, asked: Settings, borrower: &Arc<Borrower>) -> Result<Welcome, Complaint> {
         if let Some(welcome) = self.recall_welcome(&asked) {
             return Ok(welcome);
         }
         let asked = Arc::new(asked);
 
         loop {
-            let mut loan = self.borrow(doorbell).await?;
+            let mut loan = self.borrow(borrower).await?;
             // Many clients may have come at once with the same parameters.
             if let Some(welcome) = self.recall_welcome(&asked) {
                 loan.release();

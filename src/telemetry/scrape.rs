@@ -1,8 +1,8 @@
 //! One answer to `/metrics`, filled in by whoever owns the numbers.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use prometheus::{TextEncoder, proto};
+use prometheus::{TextEncoder, core::Collector, process_collector::ProcessCollector, proto};
 
 use super::{Histogram, Tally};
 
@@ -21,8 +21,16 @@ impl Scrape {
     }
 
     pub fn counter(&mut self, name: &'static str, help: &str, labels: &Labels, value: u64) {
+        self.add_counter(name, help, labels, value as f64);
+    }
+
+    pub fn seconds(&mut self, name: &'static str, help: &str, labels: &Labels, total: Duration) {
+        self.add_counter(name, help, labels, total.as_secs_f64());
+    }
+
+    fn add_counter(&mut self, name: &'static str, help: &str, labels: &Labels, value: f64) {
         let mut counter = proto::Counter::default();
-        counter.set_value(value as f64);
+        counter.set_value(value);
         self.add(name, help, proto::MetricType::COUNTER, labels, |metric| metric.set_counter(counter));
     }
 
@@ -74,8 +82,10 @@ impl Scrape {
         family.mut_metric().push(metric);
     }
 
+    /// Adds the standard `process_*` metrics.
     pub fn into_text(self) -> prometheus::Result<String> {
-        let text = TextEncoder::new().encode_to_string(&self.families.into_values().collect::<Vec<_>>())?;
+        let families: Vec<_> = self.families.into_values().chain(ProcessCollector::for_self().collect()).collect();
+        let text = TextEncoder::new().encode_to_string(&families)?;
         // The encoder spells infinity as Rust does, and not as the format does.
         Ok(text.replace(" inf\n", " +Inf\n"))
     }

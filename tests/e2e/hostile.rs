@@ -217,10 +217,13 @@ fn a_servers_bytes_are_not_trusted_either() {
     );
     let pooler = Pooler::launch(&config, |_| {});
     let (ok, ready) = (message(b'R', &[&[0; 4]]), message(b'Z', &[b"I"]));
-    let accept = |words: &[&[u8]]| {
-        let (mut socket, _) = impostor.accept().unwrap();
-        socket.write_all(&words.concat()).unwrap();
-        socket
+    let accept = |words: &[&[u8]]| loop {
+        let (mut socket, mut start) = (impostor.accept().unwrap().0, [0; 8]);
+        // A cancel for the last connection may come first.
+        if socket.read_exact(&mut start).is_ok() && start[4..] == [0, 3, 0, 0] {
+            socket.write_all(&words.concat()).unwrap();
+            return socket;
+        }
     };
     let skips_its_proof: [&[u8]; 3] = [&message(b'R', &[&[0, 0, 0, 10], b"SCRAM-SHA-256\0\0"]), &ok, &ready];
     let logins: [&[&[u8]]; 4] =

@@ -127,7 +127,9 @@ fn direct_tls_without_alpn_and_plaintext_behind_a_request_are_refused() {
 
     let mut roots = rustls::RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(&authority.file).unwrap()).unwrap();
-    let config = Arc::new(rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth());
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let builder = rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
+    let config = Arc::new(builder.with_root_certificates(roots).with_no_client_auth());
     let socket = TcpStream::connect(("127.0.0.1", pooler.port)).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     let mut secured = rustls::StreamOwned::new(

@@ -95,7 +95,13 @@ pub struct Generation {
     pub conninfo: Arc<Conninfo>,
     pub lease: Option<Lease>,
     pub phase: Phase,
+    /// Counts the pool's generations, from 1.
+    pub number: u64,
     pub born: Instant,
+    pub proven_at: Option<Instant>,
+    pub left_service_at: Option<Instant>,
+    /// The operator has asked for a successor.
+    pub is_unwanted: bool,
     /// Connections that are open, or being opened, with it.
     pub users: usize,
     pub last_used: Instant,
@@ -105,12 +111,16 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn new(conninfo: Arc<Conninfo>, lease: Option<Lease>, now: Instant) -> Self {
+    pub fn new(number: u64, conninfo: Arc<Conninfo>, lease: Option<Lease>, now: Instant) -> Self {
         Self {
             conninfo,
             lease,
             phase: Phase::Candidate,
+            number,
             born: now,
+            proven_at: None,
+            left_service_at: None,
+            is_unwanted: false,
             users: 0,
             last_used: now,
             give_up_at: None,
@@ -131,7 +141,7 @@ impl Generation {
     pub fn stale_at(&self) -> Option<Instant> {
         let lease = self.lease.as_ref()?;
         let by_age = match lease.shorter_ttl() {
-            _ if lease.token.outgoing => Some(self.born),
+            _ if lease.token.outgoing || self.is_unwanted => Some(self.born),
             _ if lease.is_bound_by_newest_token() => None,
             ttl => Some(before(lease.ends_at(), ttl / 2).max(self.born + ttl / 8)),
         };
@@ -152,11 +162,13 @@ impl Generation {
             None => now + UNLEASED_DRAIN,
         };
         self.phase = Phase::Draining { retire_by };
+        self.left_service_at = Some(now);
     }
 
     pub fn end(&mut self, ending: Ending, grace: Duration, now: Instant) {
         if !matches!(self.phase, Phase::Ended { .. }) {
             self.phase = Phase::Ended { since: now, close_by: now + grace, ending };
+            self.left_service_at.get_or_insert(now);
         }
     }
 

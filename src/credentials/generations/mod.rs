@@ -1,5 +1,6 @@
 //! When to fetch, renew, replace, drain and revoke a pool's credentials. Pure: no I/O and no clock.
 
+mod chronicle;
 mod generation;
 mod supply;
 mod upkeep;
@@ -12,6 +13,7 @@ use std::{
 
 use slotmap::{SlotMap, new_key_type};
 
+pub use self::chronicle::Record;
 use self::generation::{Generation, Lease, Phase};
 use super::{
     Conninfo, CredentialError, Ending, Term,
@@ -88,6 +90,9 @@ pub struct Generations {
     /// Whether an unchanging source can spare the periodic read.
     constant: bool,
     all: SlotMap<GenerationId, Generation>,
+    fetched: u64,
+    /// The last few that are gone, oldest first.
+    past: VecDeque<Record>,
     requests: VecDeque<Request>,
     next_request: RequestId,
     /// The source gave a lease last time, so each read of it makes a database role.
@@ -111,6 +116,8 @@ impl Generations {
             rules,
             constant,
             all: SlotMap::with_key(),
+            fetched: 0,
+            past: VecDeque::new(),
             requests: VecDeque::new(),
             next_request: 0,
             leased: false,
@@ -157,7 +164,8 @@ impl Generations {
                 known.drain(now);
             }
         }
-        (!unchanged).then(|| self.all.insert(Generation::new(Arc::new(fetched.conninfo), lease, now)))
+        self.fetched += u64::from(!unchanged);
+        (!unchanged).then(|| self.all.insert(Generation::new(self.fetched, Arc::new(fetched.conninfo), lease, now)))
     }
 
     pub fn handle_fetch_failed(&mut self, error: CredentialError, began: Instant, now: Instant) {
@@ -195,13 +203,14 @@ impl Generations {
             old.drain(now);
             match &old.lease {
                 None => "changed",
+                Some(_) if old.is_unwanted => "manual",
                 Some(_) if old.give_up_at.is_some() => "refused",
                 Some(lease) if lease.token.outgoing || lease.ends_at() < lease.life.ends_at => "token",
                 Some(_) => "lease",
             }
         });
         self.rotations.extend(self.vacancy.take().or(reason));
-        self.all[id].phase = Phase::Current;
+        (self.all[id].phase, self.all[id].proven_at) = (Phase::Current, Some(now));
     }
 
     /// PostgreSQL refused the login.
@@ -242,10 +251,22 @@ impl Generations {
         released.last_used = now;
         if per_connection && released.phase == Phase::Current {
             if released.is_stale(now) {
-                self.vacancy = Some("lease");
+                self.vacancy = Some(if released.is_unwanted { "manual" } else { "lease" });
             }
             released.drain(now);
         }
+    }
+
+    /// Has each lease in service replaced, as if it were near its end. Returns whether the source gives leases.
+    pub fn handle_rotate(&mut self) -> bool {
+        self.all.values_mut().filter(|known| known.lease.is_some()).for_each(|known| known.is_unwanted = true);
+        self.fetch_retry.hasten();
+        self.leased
+    }
+
+    /// Whether a lease that the operator wants replaced still has no successor.
+    pub fn is_rotating(&self) -> bool {
+        self.all.values().any(|known| known.is_unwanted && known.is_in_service())
     }
 
     pub fn handle_stop(&mut self) {

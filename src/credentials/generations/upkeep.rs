@@ -77,13 +77,13 @@ impl Generations {
     pub(super) fn poll_upkeep(&mut self, now: Instant) -> Option<Action> {
         let mut forgotten = None;
         for (id, known) in &mut self.all {
-            let is_unwanted = known.users == 0 && (self.stopping || !known.is_in_service());
+            let is_spent = known.users == 0 && (self.stopping || !known.is_in_service());
             let has_ended = matches!(known.phase, Phase::Ended { .. });
             let action = match &mut known.lease {
                 Some(lease) if lease.asked_at.is_some() => continue,
                 // Past its end, Vault revokes a lease by itself.
-                Some(lease) if is_unwanted && !lease.gone && now < lease.surely_ends_at() => Action::Revoke(id),
-                _ if is_unwanted => {
+                Some(lease) if is_spent && !lease.gone && now < lease.surely_ends_at() => Action::Revoke(id),
+                _ if is_spent => {
                     forgotten = Some(id);
                     break;
                 }
@@ -99,7 +99,7 @@ impl Generations {
                 return Some(action);
             }
         }
-        self.all.remove(forgotten?);
+        self.forget(forgotten?, now);
         forgotten.map(Action::Forget)
     }
 

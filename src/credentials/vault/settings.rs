@@ -7,7 +7,7 @@ use url::Url;
 
 use crate::{net::tls::Verify, text};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
     pub address: Url,
     /// Where the address was `unix://`.
@@ -23,7 +23,7 @@ pub struct Settings {
     pub auth: Auth,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Auth {
     Token(SecretText),
     AppRole {
@@ -49,6 +49,16 @@ pub enum Auth {
 pub enum SecretText {
     Given(SecretString),
     File(PathBuf),
+}
+
+impl PartialEq for SecretText {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Given(own), Self::Given(other)) => own.expose_secret() == other.expose_secret(),
+            (Self::File(own), Self::File(other)) => own == other,
+            _ => false,
+        }
+    }
 }
 
 impl SecretText {

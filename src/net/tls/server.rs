@@ -31,6 +31,7 @@ pub struct ServerFiles {
 }
 
 pub struct Identity {
+    files: ServerFiles,
     config: Arc<ServerConfig>,
     binding: Option<Vec<u8>>,
     /// Tells whether the files have changed.
@@ -47,7 +48,6 @@ pub struct Secured {
 }
 
 pub struct Acceptor {
-    files: ServerFiles,
     identity: Mutex<Arc<Identity>>,
     /// Signing is slow, and anyone may ask for it, so it is kept off the relay threads.
     handshakes: Handle,
@@ -78,18 +78,28 @@ impl ServerFiles {
         // As in PostgreSQL: a resumed session would skip the check of a certificate that has since changed.
         (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
         let binding = chain.first().and_then(certificate::channel_binding);
-        Ok(Identity { config: Arc::new(config), binding, certificates: [chain, authorities].concat() })
+        Ok(Identity {
+            files: self.clone(),
+            config: Arc::new(config),
+            binding,
+            certificates: [chain, authorities].concat(),
+        })
     }
 }
 
 impl Acceptor {
     pub fn new(files: ServerFiles, handshakes: Handle) -> io::Result<Self> {
-        Ok(Self { identity: Mutex::new(Arc::new(files.load()?)), files, handshakes })
+        Ok(Self { identity: Mutex::new(Arc::new(files.load()?)), handshakes })
     }
 
     /// Returns whether the files have changed. If they cannot be used, the old ones stay in force.
     pub fn reload(&self) -> io::Result<bool> {
-        let fresh = Arc::new(self.files.load()?);
+        let files = self.identity.lock().files.clone();
+        self.switch_to(&files)
+    }
+
+    pub fn switch_to(&self, files: &ServerFiles) -> io::Result<bool> {
+        let fresh = Arc::new(files.load()?);
         let old = std::mem::replace(&mut *self.identity.lock(), fresh.clone());
         Ok(old.certificates != fresh.certificates)
     }

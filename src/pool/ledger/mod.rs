@@ -1,5 +1,7 @@
 //! Who has which connection, who waits, and what to open or close. Pure: no I/O and no clock.
 
+mod breaker;
+mod controls;
 mod slot;
 #[cfg(test)]
 mod tests;
@@ -10,18 +12,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use breaker::{Breaker, PROBE_PATIENCE};
 pub use slot::{CloseReason, Phase, Slot};
 use slotmap::{SlotMap, new_key_type};
 
-use crate::{
-    clock::{Backoff, before},
-    credentials::Term,
-};
+use crate::{clock::before, credentials::Term};
 
 const MOST_CONNECTING: usize = 4;
-const CONNECT_RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
-/// Waiters sit out a shorter outage. After it, each failed connect tells them the cause.
-const OUTAGE_PATIENCE: Duration = Duration::from_secs(3);
 /// Lifetimes are cut by up to this share, so that connections opened together do not close together.
 const LIFETIME_JITTER: f64 = 0.2;
 
@@ -105,8 +102,9 @@ pub struct Ledger {
     room_made_at: Option<Instant>,
     audit_at: Option<Instant>,
     audit_asked_at: Option<Instant>,
-    connect_retry: Backoff,
-    failing_since: Option<Instant>,
+    breaker: Breaker,
+    times_queued: u64,
+    is_paused: bool,
     planned_tick: Option<Instant>,
     wants_tick: bool,
     stopping: bool,
@@ -127,8 +125,9 @@ impl Ledger {
             room_made_at: None,
             audit_at: None,
             audit_asked_at: None,
-            connect_retry: CONNECT_RETRY,
-            failing_since: None,
+            breaker: Breaker::default(),
+            times_queued: 0,
+            is_paused: false,
             planned_tick: None,
             wants_tick: false,
             stopping: false,
@@ -138,14 +137,22 @@ impl Ledger {
 
     /// Answered by exactly one `Lend` or `Deny`, at once if a trusted connection is idle.
     pub fn handle_borrow(&mut self, waiter: WaiterId, now: Instant) {
-        // Those for whom a connection can still be opened or checked are not really queueing.
-        let unlent = self.limits.max_size.saturating_sub(self.count(Phase::Lent));
-        if self.stopping || self.waiters.len() >= self.limits.max_waiters + unlent {
-            let denial = if self.stopping { Denial::Stopping } else { Denial::QueueFull };
+        if let Some(denial) = self.reason_to_deny(now) {
             return self.actions.push_back(Action::Deny { waiter, denial, waited: Duration::ZERO });
         }
         self.waiters.push_back((waiter, now));
         self.serve(now);
+        self.times_queued += u64::from(self.queued() > 0);
+    }
+
+    fn reason_to_deny(&mut self, now: Instant) -> Option<Denial> {
+        if self.stopping {
+            Some(Denial::Stopping)
+        } else if self.breaker.is_tripped() && !self.breaker.hasten_probe(now) {
+            Some(Denial::Unreachable)
+        } else {
+            (self.waiters.len() >= self.limits.max_waiters + self.unlent()).then_some(Denial::QueueFull)
+        }
     }
 
     /// Puts a waiter first, because it is only swapping the connection that it had.
@@ -187,20 +194,24 @@ impl Ledger {
     }
 
     pub fn handle_opened(&mut self, id: SlotId, term: Term, now: Instant) {
-        self.connect_retry.reset();
-        self.failing_since = None;
+        self.breaker.handle_success();
         let jitter = 1.0 - LIFETIME_JITTER * self.rng.f64();
         let lifetime_ends_at = self.limits.max_lifetime.map(|lifetime| now + lifetime.mul_f64(jitter));
-        self.slots[id] = Slot { lifetime_ends_at, ..Slot::new(now) };
+        self.slots[id] = Slot { lifetime_ends_at, doom: self.slots[id].doom, ..Slot::new(now) };
         self.handle_term(id, term, now);
         self.handle_tended(id, now);
     }
 
-    pub fn handle_open_failed(&mut self, id: SlotId, now: Instant) {
-        let began = self.slots[id].opened_at;
-        self.connect_retry.fail(began, &mut self.rng);
-        let since = *self.failing_since.get_or_insert(began);
-        if self.open() == 0 && since + OUTAGE_PATIENCE <= now {
+    pub fn handle_open_failed(&mut self, id: SlotId, is_server_full: bool, now: Instant) {
+        let (slot, open) = (&self.slots[id], self.open());
+        // One that was doomed was tried with settings that no longer hold.
+        if slot.doom.is_none() {
+            self.breaker.handle_failure(slot.opened_at, open, now, &mut self.rng);
+        }
+        if is_server_full {
+            self.breaker.handle_server_full(open, now);
+        }
+        if self.breaker.is_tripped() {
             self.deny_all(Denial::Unreachable, now);
         }
         self.handle_closed(id, now);
@@ -251,16 +262,6 @@ impl Ledger {
         self.pinned -= usize::from(self.slots[id].pin.take().is_some());
     }
 
-    pub fn handle_resize(&mut self, max_size: usize) {
-        self.wants_tick |= self.limits.max_size != max_size;
-        self.limits.max_size = max_size;
-    }
-
-    pub fn handle_stop(&mut self) {
-        self.stopping = true;
-        self.wants_tick = true;
-    }
-
     pub fn poll_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
@@ -289,7 +290,7 @@ impl Ledger {
             self.actions.push_back(Action::Connect(id));
         }
         if let Some((_, since)) = self.waiters.front() {
-            self.wants_tick |= self.planned_tick.is_none_or(|at| *since + self.limits.acquire_timeout < at);
+            self.wants_tick |= self.planned_tick.is_none_or(|at| *since + self.longest_wait() < at);
         }
     }
 
@@ -298,15 +299,30 @@ impl Ledger {
         connecting + self.count(Phase::Tending) < self.waiters.len()
             || connecting + self.open() < self.limits.min_size
             || connecting < self.proofs_wanted
-            || connecting == 0 && self.is_audit_starved(now)
+            || connecting == 0 && (self.is_audit_starved(now) || self.breaker.is_failing() && self.open() == 0)
     }
 
     fn may_connect(&self, now: Instant) -> bool {
-        let at_once = if self.failing_since.is_some() { 1 } else { MOST_CONNECTING };
+        let at_once = if self.breaker.is_failing() { 1 } else { MOST_CONNECTING };
         !self.stopping
-            && self.slots.len() < self.limits.max_size
+            && !self.is_paused
+            && self.slots.len() < self.capacity()
             && self.count(Phase::Connecting) < at_once
-            && self.connect_retry.allows(now)
+            && self.breaker.allows_connect(now)
+    }
+
+    /// `max_size`, or less while the server is known to have no room for that many.
+    fn capacity(&self) -> usize {
+        self.breaker.ceiling().map_or(self.limits.max_size, |ceiling| ceiling.min(self.limits.max_size))
+    }
+
+    fn longest_wait(&self) -> Duration {
+        let timeout = self.limits.acquire_timeout;
+        if self.breaker.is_tripped() { timeout.min(PROBE_PATIENCE) } else { timeout }
+    }
+
+    fn unlent(&self) -> usize {
+        self.limits.max_size.saturating_sub(self.count(Phase::Lent))
     }
 
     fn lend(&mut self, id: SlotId, now: Instant) {
@@ -365,6 +381,27 @@ impl Ledger {
 
     pub fn waiting(&self) -> usize {
         self.waiters.len()
+    }
+
+    /// Those for whom a connection can still be opened or checked are waiting, but not queued.
+    pub fn queued(&self) -> usize {
+        self.waiters.len().saturating_sub(self.unlent())
+    }
+
+    pub fn times_queued(&self) -> u64 {
+        self.times_queued
+    }
+
+    pub fn waiting_since(&self) -> Option<Instant> {
+        self.waiters.iter().map(|(_, since)| *since).min()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.is_paused
+    }
+
+    pub fn is_server_full(&self) -> bool {
+        self.breaker.ceiling().is_some()
     }
 
     pub fn limits(&self) -> &Limits {

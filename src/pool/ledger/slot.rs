@@ -19,6 +19,12 @@ pub enum CloseReason {
     /// It holds state that no reset removes.
     Tainted,
     Resized,
+    Paused,
+    /// The operator asked, or a reload changed how connections are opened.
+    Reconnect,
+    /// Its server is no longer of the kind that was asked for.
+    Misplaced,
+    Rebalanced,
     Shutdown,
 }
 
@@ -34,6 +40,10 @@ impl CloseReason {
         "abandoned",
         "tainted",
         "resized",
+        "paused",
+        "reconnect",
+        "misplaced",
+        "rebalanced",
         "shutdown",
     ];
 
@@ -49,6 +59,10 @@ impl CloseReason {
             Self::Abandoned => "abandoned",
             Self::Tainted => "tainted",
             Self::Resized => "resized",
+            Self::Paused => "paused",
+            Self::Reconnect => "reconnect",
+            Self::Misplaced => "misplaced",
+            Self::Rebalanced => "rebalanced",
             Self::Shutdown => "shutdown",
         }
     }
@@ -62,6 +76,14 @@ pub enum Phase {
     Tending,
     Lent,
     Closing,
+}
+
+impl Phase {
+    pub const ALL: [Self; 5] = [Self::Connecting, Self::Idle, Self::Tending, Self::Lent, Self::Closing];
+
+    pub fn label(self) -> &'static str {
+        ["connecting", "idle", "checking", "in_use", "closing"][self as usize]
+    }
 }
 
 #[derive(Debug)]
@@ -100,6 +122,10 @@ impl Slot {
 
     pub fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Idle | Phase::Tending | Phase::Lent)
+    }
+
+    pub fn is_staying(&self) -> bool {
+        self.is_open() && self.doom.is_none()
     }
 
     pub fn set_term(&mut self, term: Term, now: Instant, rng: &mut fastrand::Rng) {

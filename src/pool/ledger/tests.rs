@@ -77,6 +77,7 @@ impl World {
                         "lent past its lifetime"
                     );
                     assert!(self.now <= state.verified_at + self.ledger.limits.check_after, "lent unchecked");
+                    assert!(!self.ledger.is_paused && state.doom.is_none(), "lent against the operator's word");
                     self.start(slot, &[Phase::Idle], Phase::Lent, 600);
                     self.lent += 1;
                 }
@@ -107,7 +108,7 @@ impl World {
         let (phase, _) = self.real.insert(id, (Phase::Idle, None)).unwrap();
         let (now, fails) = (self.now, self.is_down || self.rng.u8(..20) == 0);
         match phase {
-            Phase::Connecting if fails => self.ledger.handle_open_failed(id, now),
+            Phase::Connecting if fails => self.ledger.handle_open_failed(id, self.rng.u8(..10) == 0, now),
             Phase::Closing => self.ledger.handle_closed(id, now),
             Phase::Connecting => {
                 let term = Term { replaceable: true, audit_every: Some(MILLISECOND * 2000), ..Term::OPEN_ENDED };
@@ -170,13 +171,19 @@ impl World {
                 let (waiter, _) = self.waiting.remove(self.rng.usize(..self.waiting.len()));
                 self.ledger.handle_gave_up(waiter);
             }
+            (14, _) if self.rng.u8(..3) == 0 => self.ledger.handle_pause(),
+            (15..20, _) => self.ledger.handle_resume(),
+            (20, _) => self.ledger.handle_doom(CloseReason::Reconnect, |_| true),
             (8..14, Some(id)) => _ = self.ledger.handle_pin(id, "test"),
-            _ => {
-                let waiter = self.waiter_ids.insert(());
-                self.waiting.push((waiter, self.now));
-                self.ledger.handle_borrow(waiter, self.now);
-            }
+            _ => self.borrow(),
         }
+        self.carry_out();
+    }
+
+    fn borrow(&mut self) {
+        let waiter = self.waiter_ids.insert(());
+        self.waiting.push((waiter, self.now));
+        self.ledger.handle_borrow(waiter, self.now);
         self.carry_out();
     }
 }
@@ -195,6 +202,8 @@ fn no_slot_is_lost_or_lent_twice_and_every_waiter_is_answered_once() {
         assert!(world.lent > 0);
 
         world.is_down = false;
+        world.ledger.handle_resume();
+        world.carry_out();
         world.run_for(MILLISECOND * 30_000);
         let warm = (0..100).map(|_| (world.run_for(MILLISECOND * 100), world.ledger.open()).1);
         assert!(warm.collect::<Vec<_>>().contains(&world.ledger.limits.min_size), "min_size was not what stayed warm");
@@ -219,5 +228,28 @@ fn steady_traffic_needs_no_tick() {
         let Some(Action::Lend { slot, .. }) = world.ledger.poll_action() else { panic!("not lent at once") };
         world.ledger.handle_release(slot, false, world.now);
         assert!(world.ledger.poll_action().is_none() && !world.ledger.wants_tick());
+    }
+}
+
+#[test]
+fn an_outage_trips_the_breaker_and_one_probe_at_a_time_ends_it() {
+    for seed in 0..20 {
+        let mut world = World::new(seed);
+        (world.ledger.limits.min_size, world.ledger.limits.acquire_timeout) = (0, MILLISECOND * 60_000);
+        world.is_down = true;
+        world.borrow();
+        world.run_for(MILLISECOND * 2900);
+        assert_eq!(world.waiting.len(), 1, "a short outage is sat out");
+        world.run_for(MILLISECOND * 1300);
+        for _ in 0..50 {
+            assert!(world.waiting.is_empty(), "a waiter was kept for a server that is known to be down");
+            world.borrow();
+            assert!(world.real.len() <= 1);
+            world.run_for(PROBE_PATIENCE);
+        }
+        world.is_down = false;
+        world.ledger.limits.idle_timeout = None;
+        world.run_for(MILLISECOND * 3000);
+        assert!(!world.ledger.breaker.is_tripped(), "it takes no client to find that the server is back");
     }
 }

@@ -17,6 +17,7 @@ impl Ledger {
     /// Does what is due, and returns when to tick next. `proofs_wanted` credentials await a first login.
     pub fn handle_tick(&mut self, proofs_wanted: usize, now: Instant) -> Option<Instant> {
         self.proofs_wanted = proofs_wanted;
+        self.breaker.handle_tick(now);
         self.expire_waiters(now);
         self.shed_surplus();
         self.make_room_for_proofs(now);
@@ -37,8 +38,8 @@ impl Ledger {
         if self.stopping {
             return self.deny_all(Denial::Stopping, now);
         }
-        let denial = if self.open() == 0 { Denial::Unreachable } else { Denial::TimedOut };
-        let (actions, timeout) = (&mut self.actions, self.limits.acquire_timeout);
+        let denial = if self.open() == 0 && !self.is_paused { Denial::Unreachable } else { Denial::TimedOut };
+        let (timeout, actions) = (self.longest_wait(), &mut self.actions);
         self.waiters.retain(|&(waiter, since)| {
             let is_due = since + timeout <= now;
             actions.extend(is_due.then(|| Action::Deny { waiter, denial, waited: now - since }));
@@ -47,28 +48,28 @@ impl Ledger {
     }
 
     fn shed_surplus(&mut self) {
-        let staying = self.slots.values().filter(|slot| slot.is_open() && slot.doom.is_none()).count();
+        let staying = self.slots.values().filter(|slot| slot.is_staying()).count();
         for _ in self.limits.max_size..staying {
-            self.doom_one(CloseReason::Resized, |_| true);
+            self.doom_one(CloseReason::Resized, |_, _| true);
         }
     }
 
     /// A full pool has no slot in which to try new credentials, so one of the old connections goes.
     fn make_room_for_proofs(&mut self, now: Instant) {
         let coming = self.count(Phase::Connecting) + self.count(Phase::Closing);
-        let is_full = self.slots.len() >= self.limits.max_size;
+        let is_full = self.slots.len() >= self.capacity();
         if is_full && coming < self.proofs_wanted && self.room_made_at.is_none_or(|at| at + ROOM_PATIENCE <= now) {
             self.room_made_at = Some(now);
-            self.doom_one(CloseReason::Credentials(Ending::Rotated), |slot| slot.term.replaceable);
+            self.doom_one(CloseReason::Credentials(Ending::Rotated), |_, slot| slot.term.replaceable);
         }
     }
 
     /// Picks the one likeliest to be free soonest.
-    fn doom_one(&mut self, reason: CloseReason, may_go: impl Fn(&Slot) -> bool) {
-        let candidates = self.slots.values_mut().filter(|slot| slot.is_open() && slot.doom.is_none() && may_go(slot));
+    pub(super) fn doom_one(&mut self, reason: CloseReason, may_go: impl Fn(SlotId, &Slot) -> bool) {
+        let candidates = self.slots.iter_mut().filter(|(id, slot)| slot.is_staying() && may_go(*id, slot));
         let soonest =
             |slot: &&mut Slot| (slot.phase != Phase::Idle, slot.pin.is_some(), std::cmp::Reverse(slot.used_at));
-        if let Some(slot) = candidates.min_by_key(soonest) {
+        if let Some(slot) = candidates.map(|(_, slot)| slot).min_by_key(soonest) {
             slot.doom = Some(reason);
         }
     }
@@ -100,11 +101,11 @@ impl Ledger {
         }
     }
 
-    /// PostgreSQL keeps serving a role that was dropped, so some connection has to ask after the login roles.
+    /// PostgreSQL keeps serving a role that was dropped, and tells of a promotion only when spoken to.
     fn audit(&mut self, now: Instant) {
         let Some(every) = self.audit_interval() else { return self.audit_at = None };
         let due_at = *self.audit_at.get_or_insert(now + every);
-        if let Some(&oldest) = self.idle.first() {
+        if let Some(&oldest) = self.idle.iter().min_by_key(|id| self.slots[**id].verified_at) {
             if self.claim_audit(now) {
                 self.tend(oldest, Chore::Check);
             }
@@ -141,9 +142,9 @@ impl Ledger {
             let checked_at = Some(verified_at + self.limits.validation_interval);
             [slot.retires_at, slot.term.ends_at, slot.lifetime_ends_at, idles_out_at, checked_at]
         });
-        let oldest_waiter = self.waiters.iter().map(|(_, since)| *since + self.limits.acquire_timeout).min();
+        let oldest_waiter = self.waiting_since().map(|since| since + self.longest_wait());
         let audit = self.audit_at.map(|at| if at > now { at } else { now + AUDIT_PATIENCE });
         let room = self.room_made_at.filter(|_| awaits_proof).map(|at| at + ROOM_PATIENCE);
-        earlier(next_after(now, of_slots), next_after(now, [oldest_waiter, audit, room, self.connect_retry.retry_at()]))
+        earlier(next_after(now, of_slots), next_after(now, [oldest_waiter, audit, room, self.breaker.next_wake(now)]))
     }
 }

@@ -11,11 +11,11 @@ use secrecy::ExposeSecret;
 use crate::{
     credentials::Conninfo,
     net::{Stream, tls},
-    pool::ConnectError,
+    pool::{ConnectError, Obstacle},
     postgres::{
         link::Link,
         state::Parameters,
-        wire::{Complaint, Fields, Violation, write},
+        wire::{Complaint, Fields, Violation, sqlstate, write},
     },
 };
 
@@ -29,7 +29,7 @@ pub struct Login {
 
 impl From<io::Error> for ConnectError {
     fn from(error: io::Error) -> Self {
-        Self { is_refusal: false, text: error.to_string() }
+        Self { obstacle: Obstacle::Other, text: error.to_string() }
     }
 }
 
@@ -67,10 +67,14 @@ async fn receive(link: &mut Link) -> Result<(u8, Vec<u8>), ConnectError> {
             (b'N', _) => {}
             (b'E', body) => {
                 let complaint = Complaint::from_server(&body);
-                // The last three are what a role that was dropped, or has lost its membership, gets for `role`.
-                let is_refusal =
-                    complaint.code.starts_with("28") || ["42501", "42704", "22023"].contains(&&*complaint.code);
-                return Err(ConnectError { is_refusal, text: complaint.to_string() });
+                let obstacle = match &*complaint.code {
+                    code if code.starts_with("28") => Obstacle::Refusal,
+                    // What a role that was dropped, or has lost its membership, gets for `role`.
+                    "42501" | "42704" | "22023" => Obstacle::Refusal,
+                    sqlstate::TOO_MANY_CONNECTIONS => Obstacle::Full,
+                    _ => Obstacle::Other,
+                };
+                return Err(ConnectError { obstacle, text: complaint.to_string() });
             }
             other => return Ok(other),
         }
@@ -108,7 +112,7 @@ async fn authenticate(link: &mut Link, conninfo: &Conninfo) -> Result<(), Connec
         }
         (3 | 5 | 10, None) => {
             return Err(ConnectError {
-                is_refusal: true,
+                obstacle: Obstacle::Refusal,
                 text: "it wants a password, and the credentials have none".into(),
             });
         }

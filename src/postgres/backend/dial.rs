@@ -1,4 +1,4 @@
-//! Reaching a server: its hosts and addresses in turn, with or without TLS as libpq would choose.
+//! Logging in at one address, with or without TLS as libpq would choose.
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -14,20 +14,35 @@ use super::auth::{self, Login};
 use crate::{
     credentials::Conninfo,
     net::{
-        Endpoint, Stream,
+        Endpoint, Liveness, Stream,
         tls::{self, Roots, Verify},
     },
-    pool::ConnectError,
-    postgres::link::Link,
+    pool::{ConnectError, Obstacle},
+    postgres::{link::Link, wire::write},
 };
 
+const FAREWELL: Duration = Duration::from_secs(1);
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xD2, 0x16, 0x2F];
 
 /// One way to one address. A cancel goes the way that its backend came.
 #[derive(Clone)]
 pub struct Dial {
-    endpoint: Endpoint,
+    pub endpoint: Endpoint,
+    liveness: Liveness,
     tls: Option<Tls>,
+}
+
+/// What a login needs, wherever it is tried.
+pub struct Caller {
+    pub conninfo: Conninfo,
+    packet: Vec<u8>,
+    tls: Option<Arc<ClientConfig>>,
+}
+
+pub struct Session {
+    pub dial: Dial,
+    pub link: Link,
+    pub login: Login,
 }
 
 #[derive(Clone)]
@@ -39,7 +54,7 @@ struct Tls {
 
 impl Dial {
     pub async fn connect(&self) -> io::Result<Stream> {
-        self.secure(self.endpoint.connect().await?).await
+        self.secure(self.endpoint.connect(&self.liveness).await?).await
     }
 
     async fn secure(&self, stream: Stream) -> io::Result<Stream> {
@@ -61,78 +76,74 @@ impl Dial {
     }
 }
 
-pub async fn log_in_anywhere(
-    conninfo: &Conninfo,
-    packet: &[u8],
-    limit: Duration,
-) -> Result<(Dial, Link, Login), ConnectError> {
-    let mut failures = Vec::new();
-    let mut is_refusal = false;
-    let owned = conninfo.clone();
-    let config = tokio::task::spawn_blocking(move || tls_config(&owned)).await.map_err(io::Error::from)??;
-    for (host, port) in conninfo.servers() {
-        let endpoints = timeout(limit, Endpoint::resolve(host, port)).await.map_err(io::Error::from).flatten();
-        let endpoints = endpoints.inspect_err(|error| failures.push(format!("cannot resolve {host}: {error}")));
-        for endpoint in endpoints.unwrap_or_default() {
-            let tls = config.clone().zip(ServerName::try_from(host.to_owned()).ok());
-            let failure = match timeout(limit, log_in(&endpoint, tls, conninfo, packet)).await {
-                Ok(Ok(connected)) => return Ok(connected),
-                Ok(Err(failure)) => failure,
-                Err(_) => ConnectError { is_refusal: false, text: format!("no answer within {} s", limit.as_secs()) },
-            };
-            is_refusal |= failure.is_refusal;
-            failures.push(format!("PostgreSQL at {endpoint}: {}", failure.text));
-        }
+impl Session {
+    /// Returns once the server has let go of it.
+    pub async fn leave(mut self) {
+        self.link.outbox.extend_from_slice(write::TERMINATE);
+        timeout(FAREWELL, self.link.drain()).await.ok();
     }
-    Err(ConnectError { is_refusal, text: failures.join("; ") })
 }
 
-async fn log_in(
-    endpoint: &Endpoint,
-    tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
-    conninfo: &Conninfo,
-    packet: &[u8],
-) -> Result<(Dial, Link, Login), ConnectError> {
-    let mode = ssl_mode(conninfo);
-    let tls = tls.map(|(config, name)| Tls { config, name, is_optional: mode == "prefer" });
-    let ways = match (mode, endpoint, tls) {
-        ("disable", ..) | (_, Endpoint::Unix(_), _) | ("allow" | "prefer", _, None) => vec![None],
-        (_, _, None) => return Err(io::Error::other("the host's name cannot be used with TLS").into()),
-        ("allow", _, tls) => vec![None, tls],
-        ("prefer", _, tls) => vec![tls, None],
-        (_, _, tls) => vec![tls],
-    };
-    let mut failures = Vec::new();
-    let mut is_refusal = false;
-    for tls in ways {
-        let dial = Dial { endpoint: endpoint.clone(), tls };
-        let mut link = match dial.secure(endpoint.connect().await?).await {
-            Ok(stream) => Link::new(stream),
-            Err(error) => {
-                failures.push(error.to_string());
-                continue;
-            }
+impl Caller {
+    pub async fn new(conninfo: &Conninfo, packet: Vec<u8>) -> io::Result<Arc<Self>> {
+        let conninfo = conninfo.clone();
+        tokio::task::spawn_blocking(|| Ok(Arc::new(Self { tls: tls_config(&conninfo)?, conninfo, packet }))).await?
+    }
+
+    pub async fn log_in(&self, host: &str, endpoint: &Endpoint) -> Result<Session, ConnectError> {
+        let (mode, liveness) = (ssl_mode(&self.conninfo), liveness(&self.conninfo));
+        let tls = self.tls.clone().zip(ServerName::try_from(host.to_owned()).ok());
+        let tls = tls.map(|(config, name)| Tls { config, name, is_optional: mode == "prefer" });
+        let ways = match (mode, endpoint, tls) {
+            ("disable", ..) | (_, Endpoint::Unix(_), _) | ("allow" | "prefer", _, None) => vec![None],
+            (_, _, None) => return Err(io::Error::other("the host's name cannot be used with TLS").into()),
+            ("allow", _, tls) => vec![None, tls],
+            ("prefer", _, tls) => vec![tls, None],
+            (_, _, tls) => vec![tls],
         };
-        let was_declined = dial.tls.is_some() && !matches!(link.stream, Stream::Tls(_));
-        match auth::log_in(&mut link, conninfo, packet).await {
-            Ok(login) => {
-                if let ("prefer", Some(error)) = (mode, failures.first()) {
-                    warn!(%endpoint, error, "TLS failed, so sslmode=prefer connects without it");
+        let (mut failures, mut obstacle) = (Vec::new(), Obstacle::Other);
+        for tls in ways {
+            let dial = Dial { endpoint: endpoint.clone(), liveness, tls };
+            let mut link = match dial.secure(endpoint.connect(&liveness).await?).await {
+                Ok(stream) => Link::new(stream),
+                Err(error) => {
+                    failures.push(error.to_string());
+                    continue;
                 }
-                return Ok((dial, link, login));
-            }
-            Err(failure) => {
-                is_refusal |= failure.is_refusal;
-                failures.push(failure.text);
-                // Only pg_hba.conf can answer otherwise to the same login made the other way.
-                if was_declined || !failure.is_refusal {
-                    break;
+            };
+            let was_declined = dial.tls.is_some() && !matches!(link.stream, Stream::Tls(_));
+            match auth::log_in(&mut link, &self.conninfo, &self.packet).await {
+                Ok(login) => {
+                    if let ("prefer", Some(error)) = (mode, failures.first()) {
+                        warn!(%endpoint, error, "TLS failed, so sslmode=prefer connects without it");
+                    }
+                    return Ok(Session { dial, link, login });
+                }
+                Err(failure) => {
+                    obstacle = obstacle.max(failure.obstacle);
+                    failures.push(failure.text);
+                    // Only pg_hba.conf can answer otherwise to the same login made the other way.
+                    if was_declined || failure.obstacle != Obstacle::Refusal {
+                        break;
+                    }
                 }
             }
         }
+        failures.dedup();
+        Err(ConnectError { obstacle, text: failures.join("; then ") })
     }
-    failures.dedup();
-    Err(ConnectError { is_refusal, text: failures.join("; then ") })
+}
+
+/// libpq's keys, but where they are absent a silent server is given up on after 30 s and not two hours.
+fn liveness(conninfo: &Conninfo) -> Liveness {
+    let number = |key, default| conninfo.number(key).unwrap_or(default);
+    Liveness {
+        keepalives: number("keepalives", 1) == 1,
+        idle: Duration::from_secs(number("keepalives_idle", 10).into()),
+        interval: Duration::from_secs(number("keepalives_interval", 5).into()),
+        count: number("keepalives_count", 4),
+        user_timeout: Duration::from_millis(number("tcp_user_timeout", 30_000).into()),
+    }
 }
 
 fn ssl_mode(conninfo: &Conninfo) -> &str {

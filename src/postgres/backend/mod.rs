@@ -4,6 +4,9 @@ mod auth;
 mod chores;
 mod dial;
 mod probe;
+mod search;
+mod sites;
+mod target;
 
 use std::{
     io::ErrorKind,
@@ -16,10 +19,13 @@ use std::{
 };
 
 pub use chores::Failure;
-use dial::Dial;
 pub use dial::tls_config;
+use dial::{Caller, Dial, Session};
 use parking_lot::Mutex;
 pub use probe::Inquiry;
+use search::Search;
+use sites::{Presence, Sites};
+use target::Target;
 use tokio::{io::AsyncWriteExt, time::timeout};
 
 use super::{
@@ -30,10 +36,15 @@ use super::{
 };
 use crate::{
     credentials::Conninfo,
-    pool::{self, Chore, ConnectError},
+    net::Endpoint,
+    pool::{self, Chore, ConnectError, Description},
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a server may take to close its end, with nothing running and with a query to stop.
+const QUIET_CLOSE: Duration = Duration::from_secs(5);
+const BUSY_CLOSE: Duration = Duration::from_secs(30);
+/// How often a pool that wants one kind of server makes sure that it still has it.
+const TARGET_AUDIT: Duration = Duration::from_secs(1);
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(5);
 const CANCEL_CODE: u32 = 80_877_102;
 const FIRST_RECANCEL: Duration = Duration::from_millis(100);
@@ -47,6 +58,9 @@ pub struct Backend {
     /// Arrived during a chore, and belong to the client that holds it.
     pub notifications: Vec<u8>,
     canceller: Canceller,
+    target: Target,
+    may_rebalance: bool,
+    _presence: Presence,
 }
 
 struct Canceller {
@@ -55,21 +69,41 @@ struct Canceller {
     key: Vec<u8>,
 }
 
+/// What a pool adds to each login.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Profile {
+    /// The database where neither the URL nor the secret names one.
+    pub database: String,
+    /// These two go in the startup packet, so that RESET and DISCARD ALL return to them.
+    pub role: Option<String>,
+    pub settings: Vec<(String, String)>,
+}
+
 /// Opens one pool's backends.
 pub struct Connector {
-    /// Sent in every startup packet, so that RESET and DISCARD ALL return to them.
-    startup: Vec<(String, String)>,
-    /// The database where neither the URL nor the secret names one.
-    database: String,
+    profile: Mutex<Profile>,
+    sites: Mutex<Sites>,
     opened: AtomicU64,
     defaults: Mutex<Option<Arc<Parameters>>>,
 }
 
 impl Connector {
-    pub fn new(database: &str, role: Option<&str>, settings: impl IntoIterator<Item = (String, String)>) -> Self {
-        let role = role.map(|role| ("role".to_owned(), role.to_owned()));
-        let startup = settings.into_iter().chain(role).collect();
-        Self { startup, database: database.to_owned(), opened: AtomicU64::new(0), defaults: Mutex::new(None) }
+    pub fn new(profile: Profile) -> Self {
+        Self {
+            profile: Mutex::new(profile),
+            sites: Mutex::default(),
+            opened: AtomicU64::new(0),
+            defaults: Mutex::new(None),
+        }
+    }
+
+    pub fn profile(&self) -> Profile {
+        self.profile.lock().clone()
+    }
+
+    /// For backends that are opened from now on.
+    pub fn set_profile(&self, profile: Profile) {
+        *self.profile.lock() = profile;
     }
 
     /// What the newest backend announced at login.
@@ -77,25 +111,38 @@ impl Connector {
         self.defaults.lock().clone()
     }
 
-    /// Tries each host in turn. `extra` goes into the startup packet.
-    pub async fn open(&self, conninfo: &Conninfo, extra: &[(&[u8], &[u8])]) -> Result<Backend, ConnectError> {
+    async fn search(&self, conninfo: &Conninfo, extra: &[(&[u8], &[u8])]) -> std::io::Result<Search<'_>> {
+        let profile = self.profile();
         let given = [
             ("user", conninfo.user()),
-            ("database", conninfo.database().or(Some(&self.database))),
+            ("database", conninfo.database().or(Some(&profile.database))),
             ("application_name", conninfo.get("application_name")),
             ("options", conninfo.get("options")),
         ];
         let given = given.into_iter().filter_map(|(name, value)| Some((name, value?)));
-        let own = self.startup.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        let all = given.chain(own).map(|(name, value)| (name.as_bytes(), value.as_bytes()));
+        let settings = profile.settings.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let all = given.chain(settings).chain(profile.role.as_deref().map(|role| ("role", role)));
+        let all = all.map(|(name, value)| (name.as_bytes(), value.as_bytes()));
         let packet = auth::startup_packet(all.chain(extra.iter().copied()));
+        Ok(Search { caller: Caller::new(conninfo, packet).await?, sites: &self.sites })
+    }
 
-        let limit = conninfo.connect_timeout().unwrap_or(CONNECT_TIMEOUT);
-        let (dial, link, login) = dial::log_in_anywhere(conninfo, &packet, limit).await?;
+    /// `extra` goes into the startup packet.
+    pub async fn open(&self, conninfo: &Conninfo, extra: &[(&[u8], &[u8])]) -> Result<Backend, ConnectError> {
+        let (Session { dial, link, login }, presence, target) = self.search(conninfo, extra).await?.find().await?;
         let defaults = Arc::new(login.parameters);
         let mut server = Server::new(self.opened.fetch_add(1, Ordering::Relaxed) + 1, defaults.clone());
         server.pid = Fields(&login.key).int().unwrap_or(0);
-        Ok(Backend { link, server, defaults, notifications: Vec::new(), canceller: Canceller { dial, key: login.key } })
+        Ok(Backend {
+            link,
+            server,
+            defaults,
+            notifications: Vec::new(),
+            canceller: Canceller { dial, key: login.key },
+            target,
+            may_rebalance: search::is_balanced(conninfo) || Target::of(conninfo) == Target::PreferStandby,
+            _presence: presence,
+        })
     }
 }
 
@@ -135,18 +182,37 @@ impl pool::Connector for Connector {
             let mut pause = if is_busy { Duration::ZERO } else { FIRST_RECANCEL };
             loop {
                 tokio::time::sleep(pause).await;
-                canceller.cancel().await;
+                if !canceller.cancel().await {
+                    return;
+                }
                 pause = (pause * 2).clamp(FIRST_RECANCEL, LONGEST_RECANCEL);
             }
         };
         tokio::select! {
-            () = ending => {}
-            _ = cancelling => {}
+            _ = timeout(if is_busy { BUSY_CLOSE } else { QUIET_CLOSE }, ending) => {}
+            () = cancelling => {}
         }
     }
 
-    fn login(backend: &Backend) -> String {
-        String::from_utf8_lossy(backend.defaults.get(b"session_authorization").unwrap_or_default()).into_owned()
+    async fn rebalance(&self, conninfo: &Conninfo, placed: &[Endpoint]) -> Vec<Endpoint> {
+        let Ok(search) = self.search(conninfo, &[]).await else { return Vec::new() };
+        search.rebalance(placed).await
+    }
+
+    fn describe(backend: &Backend) -> Description {
+        Description {
+            login: String::from_utf8_lossy(backend.defaults.get(b"session_authorization").unwrap_or_default()).into(),
+            pid: backend.server.pid,
+            server: backend.canceller.dial.endpoint.clone(),
+            local: backend.link.stream.local_address(),
+            tls: backend.link.stream.describe_tls(),
+            audit_every: (backend.target != Target::Any).then_some(TARGET_AUDIT),
+            may_rebalance: backend.may_rebalance,
+        }
+    }
+
+    fn is_misplaced(backend: &Backend) -> bool {
+        backend.target != Target::Any && backend.target.is_left_by(&backend.server, &backend.defaults)
     }
 
     /// A server says nothing to an idle connection but goodbye.

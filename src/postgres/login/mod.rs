@@ -9,30 +9,33 @@ use std::{io, sync::Arc};
 
 pub use opening::{Purpose, open};
 use startup::Startup;
-use tokio::sync::OwnedSemaphorePermit;
+
 pub use users::{Password, User, UserRules, Users};
 
 use super::{
-    Door, Route,
+    Directory, Door, Route,
     link::Link,
-    registry::Membership,
+    registry::{Applicant, Crowd, MOST_AT_CONSOLE, Membership},
     state::Parameters,
     tracker::Client,
     wire::{Complaint, Violation, sqlstate, write},
 };
-use crate::net::{Peer, tls::Secured};
+use crate::{
+    net::{Peer, tls::Secured},
+    pool::Identity,
+};
 
 /// PostgreSQL's own limit for SASL messages.
 const LARGEST_AUTH_MESSAGE: usize = 1024;
 
-/// A client that may use `route`, and has not been greeted yet.
+/// A client that is let in, and has not been greeted yet.
 pub struct Admitted {
-    pub route: Arc<Route>,
+    /// `None` for the console.
+    pub route: Option<Arc<Route>>,
     pub membership: Membership,
-    /// Its place among its user's clients.
-    pub seat: Option<OwnedSemaphorePermit>,
     pub startup: Box<Startup>,
-    user: u64,
+    /// Zero where no users are configured.
+    pub user: u64,
     secret: Vec<u8>,
 }
 
@@ -83,10 +86,12 @@ pub async fn admit(
     startup: Box<Startup>,
     secured: Option<Secured>,
 ) -> Result<Admitted, Rejection> {
-    if door.registry.is_draining() {
+    let directory = door.directory();
+    let is_console = directory.is_console(&startup.database);
+    if door.registry.is_draining() && !is_console {
         return Err(reject("unavailable", sqlstate::CANNOT_CONNECT_NOW, "leasepool is shutting down"));
     }
-    if door.rules.tls_required.applies_to(peer) && secured.is_none() {
+    if directory.rules.tls_required.applies_to(peer) && secured.is_none() {
         return Err(reject(
             "tls",
             sqlstate::INVALID_AUTHORIZATION,
@@ -94,37 +99,61 @@ pub async fn admit(
         ));
     }
     startup.negotiate(&mut link.outbox);
-    let user = match door.users.is_empty() {
+    let user = match directory.users.is_empty() || is_console && directory.access_of(peer, None).is_some() {
         true => None,
-        false => Some(authenticate(&door.users, link, peer, &startup.user, &secured.unwrap_or_default()).await?),
+        false => Some(authenticate(&directory.users, link, peer, &startup.user, &secured.unwrap_or_default()).await?),
     };
     write::authentication(&mut link.outbox, 0, &[]);
 
     // A pool that the user may not use looks like one that does not exist.
-    let is_granted =
-        |route: &Route| user.is_none_or(|user| user.rules.pools.iter().any(|pool| pool == route.pool.name()));
-    let Some(route) =
-        door.routes.iter().find(|route| route.database.as_bytes() == startup.database && is_granted(route))
-    else {
+    let unknown = || {
         let text = format!("database \"{}\" does not exist", String::from_utf8_lossy(&startup.database));
-        return Err(reject("database", sqlstate::UNKNOWN_DATABASE, text));
+        reject("database", sqlstate::UNKNOWN_DATABASE, text)
     };
-    let too_many = |who: &str, most| {
-        reject("limit", sqlstate::TOO_MANY_CONNECTIONS, format!("too many clients: {who} has max_clients = {most}"))
+    let route = directory.route_for(&startup.database, user);
+    match route {
+        Some(route) if route.is_disabled() => {
+            let text = format!("database \"{}\" is disabled, and takes no new clients", route.database);
+            return Err(reject("unavailable", sqlstate::CANNOT_CONNECT_NOW, text));
+        }
+        None if !is_console || directory.access_of(peer, user).is_none() => return Err(unknown()),
+        _ => {}
+    }
+    let identity = Identity {
+        peer,
+        local: link.stream.local_address(),
+        user: String::from_utf8_lossy(&startup.user).into(),
+        pool: route.map(|route| route.pool.shared_name()),
+        tls: link.stream.describe_tls(),
     };
-    let seat = user.map(|user| {
-        user.seats
-            .clone()
-            .try_acquire_owned()
-            .map_err(|_| too_many(&format!("user \"{}\"", user.rules.name), user.rules.max_clients.unwrap_or(0)))
-    });
-    let seat = seat.transpose()?;
     let secret = random::<32>()?[..startup.cancel_secret_length()].to_vec();
+    let applicant = Applicant {
+        identity,
+        application_name: &startup.application_name(),
+        secret: &secret,
+        user: user.map_or(0, |user| user.id),
+    };
+    let user_id = applicant.user;
     let membership = door
         .registry
-        .admit(&secret, door.rules.max_clients)
-        .ok_or_else(|| too_many("leasepool", door.rules.max_clients))?;
-    Ok(Admitted { route: route.clone(), membership, seat, startup, user: user.map_or(0, |user| user.id), secret })
+        .admit(applicant, directory.rules.max_clients, user.and_then(|user| user.rules.max_clients))
+        .map_err(|crowd| too_many(crowd, &directory, user))?;
+    // A reload that came during the login has not seen this client.
+    if !door.directory().still_admits(&membership.borrower.identity, user_id) {
+        return Err(unknown());
+    }
+    Ok(Admitted { route: route.cloned(), membership, startup, user: user_id, secret })
+}
+
+fn too_many(crowd: Crowd, directory: &Directory, user: Option<&User>) -> Rejection {
+    let limit = match (crowd, user.map(|user| &user.rules)) {
+        (Crowd::Console, _) => format!("the console takes {MOST_AT_CONSOLE}"),
+        (Crowd::User, Some(user)) => {
+            format!("user \"{}\" has max_clients = {}", user.name, user.max_clients.unwrap_or(0))
+        }
+        _ => format!("leasepool has max_clients = {}", directory.rules.max_clients),
+    };
+    reject("limit", sqlstate::TOO_MANY_CONNECTIONS, format!("too many clients: {limit}"))
 }
 
 /// Whatever is wrong, the client goes through the same exchange and gets the same error.
@@ -175,11 +204,11 @@ async fn sasl_message(link: &mut Link) -> Result<Vec<u8>, Complaint> {
 }
 
 impl Admitted {
-    pub async fn greet(&mut self, link: &mut Link) -> Result<Client, Complaint> {
+    pub async fn greet(&mut self, route: &Route, link: &mut Link) -> Result<Client, Complaint> {
         let asked = std::mem::take(&mut self.startup.settings);
-        let welcome = self.route.welcome(asked, &self.membership.doorbell).await?;
+        let welcome = route.welcome(asked, &self.membership.borrower).await?;
         self.announce(&welcome.parameters, link);
-        let mut client = Client::new(self.membership.serial, self.user, welcome.settings, welcome.parameters);
+        let mut client = Client::new(self.membership.borrower.id, self.user, welcome.settings, welcome.parameters);
         client.pid = self.membership.pid;
         Ok(client)
     }

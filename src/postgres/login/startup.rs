@@ -84,6 +84,12 @@ impl Startup {
         Ok(startup)
     }
 
+    /// Cut as the server cuts it.
+    pub fn application_name(&self) -> String {
+        let name = self.settings.get(b"application_name").unwrap_or_default();
+        String::from_utf8_lossy(&name[..name.len().min(LONGEST_NAME)]).into_owned()
+    }
+
     /// Protocol 3.2 allows a key that cannot be guessed.
     pub fn cancel_secret_length(&self) -> usize {
         if self.minor >= 2 { 32 } else { 4 }

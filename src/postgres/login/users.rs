@@ -3,7 +3,6 @@
 use std::{
     collections::HashMap,
     fmt, io,
-    net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,12 +10,12 @@ use std::{
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
-use tokio::sync::Semaphore;
 
 use super::scram::{self, Verifier};
-use crate::net::Peer;
+use crate::{net::Peer, postgres::Access};
 
 const SALT_LENGTH: usize = 16;
+const FIRST_READ_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A password as an operator may give it: plainly, or as a verifier.
 #[derive(Clone)]
@@ -61,16 +60,17 @@ pub struct UserRules {
     /// `None` is anywhere.
     pub networks: Option<Vec<IpNet>>,
     pub max_clients: Option<usize>,
+    pub admin: Option<Access>,
 }
 
 pub struct User {
     /// Never zero.
-    pub(super) id: u64,
+    pub(in crate::postgres) id: u64,
     pub rules: UserRules,
-    pub(super) seats: Arc<Semaphore>,
+
     salt: Vec<u8>,
-    /// `None` until its source has answered once.
-    passwords: Mutex<Option<Passwords>>,
+    /// `None` until its source has answered once. They are shared with what a reload makes of this user.
+    passwords: Arc<Mutex<Option<Passwords>>>,
 }
 
 #[derive(Default)]
@@ -86,20 +86,30 @@ pub struct Users {
     salt_key: [u8; 32],
     /// Until then, a login waits for passwords that are still being read.
     patient_until: Instant,
+    last_id: u64,
 }
 
 impl Users {
-    pub fn new(rules: impl IntoIterator<Item = UserRules>) -> io::Result<Self> {
-        let mut users =
-            Self { by_name: HashMap::new(), salt_key: [0; 32], patient_until: Instant::now() + Duration::from_secs(3) };
-        aws_lc_rs::rand::fill(&mut users.salt_key).map_err(io::Error::other)?;
-        for (id, rules) in (1..).zip(rules) {
-            let seats = Arc::new(Semaphore::new(rules.max_clients.unwrap_or(Semaphore::MAX_PERMITS)));
-            let passwords = Mutex::new((!rules.has_password).then(Passwords::default));
-            let (name, salt) = (rules.name.clone().into_bytes(), users.salt_for(rules.name.as_bytes()));
-            users.by_name.insert(name, Arc::new(User { id, rules, seats, salt, passwords }));
+    pub fn none() -> io::Result<Self> {
+        Ok(Self { by_name: HashMap::new(), salt_key: super::random()?, patient_until: Instant::now(), last_id: 0 })
+    }
+
+    /// A user that stays keeps its passwords and its clients.
+    pub fn successor(&self, rules: impl IntoIterator<Item = UserRules>) -> Self {
+        let mut next = Self { by_name: HashMap::new(), patient_until: Instant::now() + FIRST_READ_PATIENCE, ..*self };
+        for rules in rules {
+            let name = rules.name.clone().into_bytes();
+            let known = self.get(&name);
+            next.last_id += 1;
+            let passwords = match known {
+                Some(known) if known.rules.has_password == rules.has_password => known.passwords.clone(),
+                _ => Arc::new(Mutex::new((!rules.has_password).then(Passwords::default))),
+            };
+            let user =
+                User { id: known.map_or(next.last_id, |known| known.id), rules, salt: self.salt_for(&name), passwords };
+            next.by_name.insert(name, Arc::new(user));
         }
-        Ok(users)
+        next
     }
 
     pub fn is_empty(&self) -> bool {
@@ -108,6 +118,13 @@ impl Users {
 
     pub fn get(&self, name: &[u8]) -> Option<&Arc<User>> {
         self.by_name.get(name)
+    }
+
+    /// By name.
+    pub fn all(&self) -> Vec<&UserRules> {
+        let mut all: Vec<_> = self.by_name.values().map(|user| &user.rules).collect();
+        all.sort_unstable_by_key(|rules| &rules.name);
+        all
     }
 
     pub fn are_all_read(&self) -> bool {
@@ -152,12 +169,11 @@ impl User {
         *self.passwords.lock() = Some(Passwords::default());
     }
 
-    /// A Unix socket counts as 127.0.0.1.
-    pub(super) fn may_come_from(&self, peer: Peer) -> bool {
-        let address = match peer {
-            Peer::Tcp(address) => address.ip().to_canonical(),
-            Peer::Unix => IpAddr::V4(Ipv4Addr::LOCALHOST),
-        };
-        self.rules.networks.as_ref().is_none_or(|networks| networks.iter().any(|network| network.contains(&address)))
+    pub fn may_come_from(&self, peer: Peer) -> bool {
+        self.rules.networks.as_ref().is_none_or(|networks| peer.is_within(networks))
+    }
+
+    pub fn may_use(&self, pool: &str) -> bool {
+        self.rules.pools.iter().any(|granted| granted == pool)
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-pub(super) fn eviction(reason: CloseReason) -> Complaint {
+fn eviction(reason: CloseReason) -> Complaint {
     let why = match reason {
         CloseReason::Credentials(ending) => ending.explanation(),
         _ => "leasepool is shutting down",
@@ -28,6 +28,7 @@ impl Relay<'_> {
     pub(super) async fn handle(&mut self, event: Event) -> Result<(), End> {
         match (event, &mut self.hold) {
             (Event::End(end), _) => return Err(*end),
+            (Event::Overdue, _) => self.answer_overdue().await?,
             (Event::Review, _) => self.review().await?,
             (Event::Move(deadline), _) => self.move_on(deadline).await?,
             (Event::CarefulStart, _) => self.start_carefully().await?,
@@ -94,20 +95,21 @@ impl Relay<'_> {
             }
         };
         let mut ready = std::mem::take(&mut loan.notifications);
-        let mut tracker = Tracker { client: &mut self.client, server: &mut loan.server, rules: &self.route.rules };
+        let mut tracker = Tracker { client: &mut self.client, server: &mut loan.server, rules: &self.rules };
         tracker.handle_findings(findings, &mut ready);
         match tracker.pin_reason() {
-            _ if self.route.rules.mode == Mode::Session => {}
+            _ if self.rules.mode == Mode::Session => {}
             Some(reason) => loan.pin(reason).map_err(|limit| End::Fatal(self.route.too_many_pins(reason, limit)))?,
             None => loan.unpin(),
         }
         self.link.outbox.append(&mut ready);
+        *self.borrower.application_name.lock() = self.client.application_name().into();
         Ok(())
     }
 
     /// Leaves the backend if all that the client has there can go along. With a `deadline`, leaves it anyway.
     async fn move_on(&mut self, deadline: Option<CloseReason>) -> Result<(), End> {
-        let rules = &self.route.rules;
+        let rules = self.rules;
         let is_allowed =
             (rules.mode == Mode::Transaction || rules.move_sessions) && deadline != Some(CloseReason::Shutdown);
         let is_drained = matches!(&self.hold, Hold::Backend(loan) if loan.link.is_empty());
@@ -121,10 +123,10 @@ impl Relay<'_> {
         let (can_move, pin) = (may_try && tracker.can_move(), tracker.pin_reason());
         match (deadline, pin) {
             _ if can_move => {
-                self.note_move("its backend's credentials are ending");
+                self.note_move("its backend is being retired");
                 let keeps_place = rules.mode == Mode::Session || self.stop == Stop::NeedsBackend;
                 if let Some(loan) = self.take_loan().filter(|_| keeps_place) {
-                    self.hold = Hold::Queued(loan.exchange(self.doorbell));
+                    self.hold = Hold::Queued(loan.exchange(self.borrower));
                 }
                 Ok(())
             }
@@ -141,7 +143,7 @@ impl Relay<'_> {
     }
 
     pub(super) fn note_move(&self, why: &str) {
-        if self.route.rules.mode == Mode::Session {
+        if self.rules.mode == Mode::Session {
             info!(pool = self.route.pool.name(), why, "moving a session to another backend");
             self.route.sessions_moved.fetch_add(1, Ordering::Relaxed);
         }
@@ -149,6 +151,8 @@ impl Relay<'_> {
 
     pub(super) async fn end(&mut self, end: &End) {
         let may_interrupt = self.tracker().is_none_or(|tracker| tracker.server.may_interrupt());
+        self.note_activity();
+        self.clear_suspicion();
         self.give_back();
         if let End::Fatal(complaint) = end {
             if may_interrupt {
@@ -163,8 +167,8 @@ impl Relay<'_> {
     fn give_back(&mut self) {
         let Some(mut loan) = self.take_loan() else { return };
         let is_drained = loan.link.is_empty();
-        let mut tracker = Tracker { client: &mut self.client, server: &mut loan.server, rules: &self.route.rules };
-        let is_session = self.route.rules.mode == Mode::Session && tracker.server.is_started();
+        let mut tracker = Tracker { client: &mut self.client, server: &mut loan.server, rules: &self.rules };
+        let is_session = self.rules.mode == Mode::Session && tracker.server.is_started();
         if tracker.server.is_broken {
             loan.discard(CloseReason::Broken);
         } else if !(is_drained && tracker.is_quiet()) {

@@ -3,6 +3,7 @@
 //! The common path is [`Relay::poll`], which neither allocates nor awaits. Anything rarer is an
 //! [`Event`], handled by a boxed future, so that an idle client's task stays small.
 
+mod activity;
 mod events;
 mod pumps;
 mod stall;
@@ -13,14 +14,16 @@ use super::{
     Route,
     backend::Connector,
     link::Link,
-    tracker::{Client, Stop, Tracker},
-    wire::Complaint,
+    tracker::{Client, Rules, Stop, Tracker},
+    wire::{Complaint, sqlstate},
 };
-use crate::pool::{CloseReason, Doorbell, Loan, Ring, Ticket};
+use crate::pool::{Borrower, CloseReason, Loan, Ring, Ticket};
 
 pub struct Relay<'r> {
     route: &'r Route,
-    doorbell: &'r Arc<Doorbell>,
+    /// As they stood at its login.
+    rules: Rules,
+    borrower: &'r Arc<Borrower>,
     link: Link,
     client: Client,
     hold: Hold<'r>,
@@ -29,6 +32,7 @@ pub struct Relay<'r> {
     /// Something has happened that may let them go on.
     may_resume: bool,
     has_hung_up: bool,
+    is_suspected_leak: bool,
     /// Rings that could not be acted on yet.
     rings: Ring,
     stall: stall::Watch,
@@ -46,6 +50,7 @@ enum Event {
     CarefulStart,
     Cancel,
     Audit,
+    Overdue,
     /// The backend must go: at once if there is a reason, else as soon as the session can move.
     Move(Option<CloseReason>),
     End(Box<End>),
@@ -59,6 +64,16 @@ pub enum End {
     Fatal(Complaint),
 }
 
+/// What a client is told that must leave for one of these rings.
+pub(super) fn farewell(rings: Ring) -> Complaint {
+    let why = match rings {
+        _ if rings.contains(Ring::DISMISS) => "because leasepool's config no longer lets it in",
+        _ if rings.contains(Ring::DRAIN) => "because leasepool is shutting down",
+        _ => "due to administrator command",
+    };
+    Complaint::new(sqlstate::ADMIN_SHUTDOWN, format!("terminating connection {why}"))
+}
+
 impl From<End> for Event {
     fn from(end: End) -> Self {
         Self::End(Box::new(end))
@@ -68,20 +83,22 @@ impl From<End> for Event {
 impl<'r> Relay<'r> {
     pub fn new(
         route: &'r Route,
-        doorbell: &'r Arc<Doorbell>,
+        borrower: &'r Arc<Borrower>,
         link: Link,
         client: Client,
         stall_timeout: Duration,
     ) -> Self {
         Self {
             route,
-            doorbell,
+            rules: route.rules(),
+            borrower,
             link,
             client,
             hold: Hold::Nothing,
             stop: Stop::NeedsBytes,
             may_resume: true,
             has_hung_up: false,
+            is_suspected_leak: false,
             rings: Ring::empty(),
             stall: stall::Watch::new(stall_timeout),
         }
@@ -100,7 +117,7 @@ impl<'r> Relay<'r> {
 
     fn tracker(&mut self) -> Option<Tracker<'_>> {
         let Hold::Backend(loan) = &mut self.hold else { return None };
-        Some(Tracker { client: &mut self.client, server: &mut loan.server, rules: &self.route.rules })
+        Some(Tracker { client: &mut self.client, server: &mut loan.server, rules: &self.rules })
     }
 
     fn take_loan(&mut self) -> Option<Loan<'r, Connector>> {

@@ -2,7 +2,7 @@
 
 use std::task::{Context, Poll};
 
-use super::{End, Event, Hold, Relay};
+use super::{End, Event, Hold, Relay, farewell};
 use crate::{
     pool::{CloseReason, Outcome, Ring, Standing},
     postgres::{
@@ -34,7 +34,10 @@ impl<'r> Relay<'r> {
             loop {
                 match self.turn(cx, scratch) {
                     Ok(true) => {}
-                    Ok(false) => return self.poll_stall(cx),
+                    Ok(false) => {
+                        self.note_activity();
+                        return self.poll_stall(cx);
+                    }
                     Err(event) => return Poll::Ready(event),
                 }
             }
@@ -43,17 +46,27 @@ impl<'r> Relay<'r> {
 
     /// Returns whether anything moved.
     fn turn(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Result<bool, Event> {
-        self.rings |= self.doorbell.answer(Ring::all(), cx.waker());
+        self.rings |= self.borrower.doorbell.answer(Ring::all(), cx.waker());
         if !self.rings.is_empty() {
             self.answer_rings()?;
         }
         let has_replies = self.pump_replies(cx, scratch)?;
+        if has_replies {
+            self.note_activity();
+        }
         self.let_go_if_idle()?;
         let has_requests = self.pump_requests(cx, scratch)?;
         Ok(has_replies || has_requests)
     }
 
     fn answer_rings(&mut self) -> Result<(), Event> {
+        if self.rings.contains(Ring::KILL) {
+            return Err(End::Fatal(farewell(self.rings)).into());
+        }
+        if self.rings.contains(Ring::OVERDUE) {
+            self.rings -= Ring::OVERDUE;
+            return Err(Event::Overdue);
+        }
         if self.rings.contains(Ring::LOAN) {
             self.rings -= Ring::LOAN;
             if let Hold::Backend(loan) = &mut self.hold {
@@ -77,12 +90,12 @@ impl<'r> Relay<'r> {
             self.rings -= Ring::CANCEL;
         }
         let is_idle = self.tracker().is_none_or(|tracker| tracker.is_idle() && !tracker.needs_review());
-        if self.rings.contains(Ring::DRAIN)
+        if self.rings.intersects(Ring::DRAIN | Ring::DISMISS)
             && is_idle
             && self.link.inbox.is_empty()
             && self.client.is_between_requests()
         {
-            return Err(End::Fatal(super::events::eviction(CloseReason::Shutdown)).into());
+            return Err(End::Fatal(farewell(self.rings)).into());
         }
         Ok(())
     }
@@ -113,7 +126,7 @@ impl<'r> Relay<'r> {
             inbox.extend_from_slice(read);
         }
         let mut pipe = Pipe::new(if is_direct { read } else { inbox }, &mut scratch.edited);
-        let mut tracker = Tracker { client: &mut self.client, server: &mut backend.server, rules: &self.route.rules };
+        let mut tracker = Tracker { client: &mut self.client, server: &mut backend.server, rules: &self.rules };
         let outcome = tracker.handle_server(&mut pipe);
         pipe.drain(|output| self.link.send(cx, output));
         let consumed = pipe.consumed();
@@ -147,7 +160,7 @@ impl<'r> Relay<'r> {
 
     fn let_go_if_idle(&mut self) -> Result<(), Event> {
         let Hold::Backend(loan) = &mut self.hold else { return Ok(()) };
-        let (backend, rules) = (&mut **loan, &self.route.rules);
+        let (backend, rules) = (&mut **loan, &self.rules);
         let mut tracker = Tracker { client: &mut self.client, server: &mut backend.server, rules };
         let is_about_to_start = !tracker.server.is_started() && self.stop == Stop::NeedsBackend;
         if !tracker.is_idle() || !backend.link.is_empty() || is_about_to_start && !tracker.server.is_broken {
@@ -230,8 +243,8 @@ impl<'r> Relay<'r> {
     }
 
     fn run_requests(&mut self, pipe: &mut Pipe) -> Result<(), Event> {
-        let rules = &self.route.rules;
         loop {
+            let rules = &self.rules;
             let is_started = matches!(&self.hold, Hold::Backend(loan) if loan.server.is_started());
             if !is_started {
                 self.stop = self.client.handle_unserved(pipe, &mut self.link.outbox, rules)?;
@@ -248,7 +261,7 @@ impl<'r> Relay<'r> {
                     self.stop = tracker.handle_client(pipe, &mut self.link.outbox)?;
                 }
                 (Hold::Nothing, Stop::NeedsBackend) => {
-                    match self.route.pool.borrow(self.doorbell) {
+                    match self.route.pool.borrow(self.borrower) {
                         Ok(outcome) => self.accept(outcome),
                         Err(ticket) => self.hold = Hold::Queued(ticket),
                     }

@@ -33,7 +33,7 @@ impl Relay<'_> {
             self.stall.timer = None;
             return Poll::Pending;
         };
-        let (timeout, traffic) = (self.stall.timeout, self.link.traffic);
+        let (timeout, traffic) = (self.stall.timeout, self.link.bytes_read + self.link.bytes_written);
         let (timer, seen) = self.stall.timer.get_or_insert_with(|| (Box::pin(sleep(timeout)), traffic));
         if std::mem::replace(seen, traffic) != traffic {
             timer.as_mut().reset(Instant::now() + timeout);

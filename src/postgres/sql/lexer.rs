@@ -35,7 +35,7 @@ pub enum Token<'a> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum State {
+pub(super) enum State {
     Between,
     Word,
     Dash,
@@ -62,7 +62,7 @@ enum State {
 pub struct Scanner {
     dialect: Dialect,
     depth: u8,
-    state: State,
+    pub(super) state: State,
     expects_trail_byte: bool,
     /// Of the current string, or of one that the next may continue.
     has_escapes: Option<bool>,

@@ -6,6 +6,7 @@ mod begin;
 mod effects;
 mod lexer;
 mod recogniser;
+mod redact;
 mod set_config;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ mod tests;
 pub use begin::is_plain_begin;
 pub use effects::{Effects, Flags, IDENTITIES, LITERAL_SETTINGS, Name, Verb};
 pub use lexer::{Dialect, Scanner};
+pub use redact::redact;
 
 pub fn scan(sql: &[u8], dialect: Dialect) -> Effects {
     let mut scanner = Scanner::new(dialect);

@@ -16,6 +16,8 @@ pub struct Parameters {
     values: BTreeMap<Name, Box<[u8]>>,
     pub fingerprint: u128,
     pub dialect: Dialect,
+    pub is_standby: bool,
+    pub is_read_only_by_default: bool,
 }
 
 impl Parameters {
@@ -29,6 +31,8 @@ impl Parameters {
         }
         self.values.insert(name.into(), value.into());
         self.fingerprint = fingerprint(self.values.iter().flat_map(|(name, value)| [&**name, &**value]));
+        self.is_standby = self.get(b"in_hot_standby") == Some(b"on");
+        self.is_read_only_by_default = self.get(b"default_transaction_read_only") == Some(b"on");
         let encoding = self.get(b"client_encoding").unwrap_or_default();
         let has_single_kana = matches!(encoding, b"SJIS" | b"SHIFT_JIS_2004");
         self.dialect = Dialect {

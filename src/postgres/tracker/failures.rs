@@ -7,7 +7,6 @@ use crate::postgres::{
     wire::{Complaint, Message, Pipe, error_field, rewrite_error, sqlstate},
 };
 
-const IDLE_SESSION_TIMEOUT: &[u8] = b"57P05";
 const SEQUENCE_ADVICE: &[u8] = b" (leasepool: transaction pooling keeps currval and lastval only within a \
     transaction; use RETURNING, or put both statements in one transaction)";
 
@@ -17,7 +16,7 @@ impl Tracker<'_> {
         let field = |kind| error_field(message.body, kind).unwrap_or_default();
         if matches!(field(b'V'), b"FATAL" | b"PANIC") {
             // An idle client need not hear of it: its next request finds another backend.
-            let is_forwarded = !(self.may_lose_backend() && field(b'C') != IDLE_SESSION_TIMEOUT);
+            let is_forwarded = !(self.may_lose_backend() && field(b'C') != sqlstate::IDLE_SESSION_TIMEOUT.as_bytes());
             (self.server.is_broken, self.server.hold.has_told_fatal) = (true, is_forwarded);
             return Ok(is_forwarded);
         }
@@ -44,6 +43,9 @@ impl Tracker<'_> {
         let is = |wanted: &str| code == wanted.as_bytes();
         let reads_sequence = self.server.hold.suspected.flags.contains(Flags::READS_SEQUENCE);
         match self.server.expected.front() {
+            _ if self.server.hold.is_timed_out && is(sqlstate::QUERY_CANCELED) => {
+                rewrite_error(pipe.inject(), body, &[(b'M', b"canceling statement due to leasepool's query_timeout")]);
+            }
             Some(Expected::StaleShape) if is(sqlstate::UNKNOWN_STATEMENT) => {
                 // asyncpg retries only if the routine is this one.
                 let changes: [(_, &[u8]); 3] = [

@@ -6,6 +6,7 @@
 mod copy;
 mod expected;
 mod failures;
+mod last_statement;
 mod prepared;
 mod replies;
 mod requests;
@@ -38,6 +39,12 @@ pub enum Mode {
     Session,
 }
 
+impl Mode {
+    pub fn label(self) -> &'static str {
+        ["transaction", "session"][self as usize]
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Isolation {
@@ -47,7 +54,7 @@ pub enum Isolation {
     Strict,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Rules {
     pub mode: Mode,
     pub isolation: Isolation,
@@ -98,6 +105,9 @@ pub struct Client {
     refusal: Option<Box<unserved::Refusal>>,
     last_server: u64,
     reads_sequences: bool,
+    /// How many the server has answered, and how many of those left it idle.
+    pub queries: u64,
+    pub transactions: u64,
 }
 
 #[derive(Default)]
@@ -139,6 +149,7 @@ pub struct Server {
     /// It has sent a FATAL error, or cannot be trusted to take another request.
     pub is_broken: bool,
     spare_statement: Option<Box<Statement>>,
+    pub last_statement: last_statement::LastStatement,
     hold: Hold,
 }
 
@@ -161,6 +172,8 @@ struct Hold {
     has_barrier: bool,
     is_recalled: bool,
     has_told_fatal: bool,
+    /// We have cancelled the request under way, for taking too long.
+    is_timed_out: bool,
     requests_pipelined: u32,
     staged: staging::Staged,
     unnamed_changes: u32,
@@ -212,7 +225,13 @@ impl Client {
             refusal: None,
             last_server: 0,
             reads_sequences: false,
+            queries: 0,
+            transactions: 0,
         }
+    }
+
+    pub fn application_name(&self) -> std::borrow::Cow<'_, str> {
+        String::from_utf8_lossy(self.told.get(b"application_name").unwrap_or_default())
     }
 
     fn statement(&self, name: &[u8]) -> Option<&Statement> {
@@ -241,6 +260,7 @@ impl Server {
             has_private_sequences: true,
             is_broken: false,
             spare_statement: None,
+            last_statement: last_statement::LastStatement::default(),
             hold: Hold::default(),
         }
     }
@@ -289,6 +309,10 @@ impl Server {
         self.owes_replies() && !self.hold.batch_open
     }
 
+    pub fn is_in_batch(&self) -> bool {
+        self.hold.batch_open
+    }
+
     pub fn is_in_transaction(&self) -> bool {
         self.status != IDLE
     }
@@ -301,6 +325,11 @@ impl Server {
     /// Whether an error written to the client now would be read as one, and is not a second one.
     pub fn may_interrupt(&self) -> bool {
         !(self.tail.0 > 0 && self.tail.1 || self.hold.has_told_fatal)
+    }
+
+    /// Returns whether this is news.
+    pub fn handle_query_timeout(&mut self) -> bool {
+        !std::mem::replace(&mut self.hold.is_timed_out, true)
     }
 
     pub fn handle_recall(&mut self) {
@@ -337,6 +366,7 @@ impl Tracker<'_> {
         }
         (server.last_client, server.last_user, client.last_server) = (client.id, client.user, server.id);
         (server.hold.is_started, server.has_served) = (true, true);
+        server.last_statement.clear();
 
         let needs_replay = server.settings.fingerprint != client.settings.fingerprint;
         let shares_sequences = client.reads_sequences && !server.has_private_sequences;

@@ -25,6 +25,7 @@ impl Tracker<'_> {
     pub(super) fn parse(&mut self, message: &Message, pipe: &mut Pipe) -> Result<Step, Violation> {
         let mut fields = Fields(message.body);
         let name = fields.name()?;
+        self.server.note_statement(fields.0, self.client.told.dialect);
         if self.client.statements.get(name).is_some() {
             return Ok(self.parse_duplicate(name, message, pipe));
         }
@@ -149,6 +150,12 @@ impl Tracker<'_> {
             }
         };
         self.expect(Expected::Bind(renamed));
+        if let Some(statement) =
+            self.client.statement(name).filter(|_| !(name.is_empty() && self.server.hold.batch_sets_unnamed))
+        {
+            self.server
+                .note_statement(&statement.sql, statement.parsed_under.as_ref().unwrap_or(&self.client.told).dialect);
+        }
         self.server.hold.has_begun |=
             self.effects_of(name).is_some_and(|effects| effects.flags.contains(Flags::BEGINS));
         let hold = &mut self.server.hold;

@@ -239,7 +239,9 @@ impl Tracker<'_> {
         // Sync it then claims to be idle with that transaction still open, so nobody else may have it.
         let hold = &self.server.hold;
         self.server.is_broken |= hold.has_query_in_batch && !hold.has_begun && status == b'T';
-        (self.server.status, self.server.hold.is_in_block) = (status, None);
+        (self.server.status, self.server.hold.is_in_block, self.server.hold.is_timed_out) = (status, None, false);
+        self.client.queries += 1;
+        self.client.transactions += u64::from(status == IDLE);
         self.server.hold.has_unannounced_literals &= !self.is_quiet();
         if status == IDLE && self.is_quiet() {
             self.end_transaction();

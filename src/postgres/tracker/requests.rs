@@ -212,6 +212,7 @@ impl Tracker<'_> {
         {
             return Ok(Step::Wait);
         }
+        self.server.note_statement(message.body, self.client.told.dialect);
         if is_whole {
             self.launch_query(&effects);
         }

@@ -11,20 +11,27 @@ use pgwire::{
 use super::{Fields, Violation, write};
 
 pub mod sqlstate {
+    pub const WARNING: &str = "01000";
     pub const CONNECTION_FAILURE: &str = "08006";
     pub const PROTOCOL_VIOLATION: &str = "08P01";
     pub const FEATURE_NOT_SUPPORTED: &str = "0A000";
+    pub const IDLE_IN_TRANSACTION_TIMEOUT: &str = "25P03";
     pub const UNKNOWN_STATEMENT: &str = "26000";
     pub const INVALID_AUTHORIZATION: &str = "28000";
     pub const INVALID_PASSWORD: &str = "28P01";
+    pub const UNKNOWN_PORTAL: &str = "34000";
     pub const UNKNOWN_DATABASE: &str = "3D000";
     pub const INSUFFICIENT_PRIVILEGE: &str = "42501";
     pub const SYNTAX_ERROR: &str = "42601";
+    pub const UNKNOWN_OBJECT: &str = "42704";
     pub const TOO_MANY_CONNECTIONS: &str = "53300";
+    pub const LIMIT_EXCEEDED: &str = "54000";
     pub const NOT_IN_PREREQUISITE_STATE: &str = "55000";
     pub const QUERY_CANCELED: &str = "57014";
     pub const ADMIN_SHUTDOWN: &str = "57P01";
     pub const CANNOT_CONNECT_NOW: &str = "57P03";
+    pub const IDLE_SESSION_TIMEOUT: &str = "57P05";
+    pub const CONFIG_FILE_ERROR: &str = "F0000";
 }
 
 /// An error for a client, or one from the server.
@@ -50,6 +57,13 @@ impl Complaint {
 
     pub fn write_fatal(&self, out: &mut Vec<u8>) {
         self.write("FATAL", out);
+    }
+
+    pub fn write_warning(&self, out: &mut Vec<u8>) {
+        let start = out.len();
+        self.write("WARNING", out);
+        // A NoticeResponse differs in its tag alone.
+        out.get_mut(start).into_iter().for_each(|tag| *tag = b'N');
     }
 
     fn write(&self, severity: &str, out: &mut Vec<u8>) {

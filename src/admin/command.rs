@@ -1,0 +1,189 @@
+//! The console's language. Pure.
+
+use std::fmt;
+
+use crate::{
+    postgres::{Complaint, sqlstate},
+    text,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Subject {
+    Pools,
+    Clients,
+    Servers,
+    Stats,
+    StatsTotals,
+    StatsAverages,
+    Databases,
+    Lists,
+    Users,
+    Config,
+    State,
+    Version,
+    Help,
+    Leaks,
+    Credentials,
+    Diagnosis,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verb {
+    Show(Subject),
+    Pause,
+    Resume,
+    Reconnect,
+    Reload,
+    Kill,
+    KillClient,
+    Disable,
+    Enable,
+    WaitClose,
+    Shutdown,
+    Rotate,
+    /// What drivers send of their own accord.
+    Courtesy,
+}
+
+/// Each command's words, its argument, which brackets make optional, and what it does.
+pub const GRAMMAR: &[(&str, &str, Verb, &str)] = &[
+    ("SHOW DIAGNOSIS", "", Verb::Show(Subject::Diagnosis), "what is wrong with each pool, and what to do"),
+    ("SHOW POOLS", "", Verb::Show(Subject::Pools), "clients and backends of each pool, by state"),
+    ("SHOW CLIENTS", "", Verb::Show(Subject::Clients), "each client, and the backend that it holds"),
+    ("SHOW SERVERS", "", Verb::Show(Subject::Servers), "each backend, and the client that holds it"),
+    ("SHOW LEAKS", "", Verb::Show(Subject::Leaks), "clients idle in a transaction past leak_threshold"),
+    ("SHOW CREDENTIALS", "", Verb::Show(Subject::Credentials), "generations of credentials, without secrets"),
+    ("SHOW STATS", "", Verb::Show(Subject::Stats), "totals since the start, and averages over a minute"),
+    ("SHOW STATS_TOTALS", "", Verb::Show(Subject::StatsTotals), "the totals alone"),
+    ("SHOW STATS_AVERAGES", "", Verb::Show(Subject::StatsAverages), "the averages alone"),
+    ("SHOW DATABASES", "", Verb::Show(Subject::Databases), "where each pool connects, and its limits"),
+    ("SHOW LISTS", "", Verb::Show(Subject::Lists), "how many there are of each thing"),
+    ("SHOW USERS", "", Verb::Show(Subject::Users), "configured users"),
+    ("SHOW CONFIG", "", Verb::Show(Subject::Config), "the config in force, without secrets"),
+    ("SHOW STATE", "", Verb::Show(Subject::State), "whether all pools are paused"),
+    ("SHOW VERSION", "", Verb::Show(Subject::Version), "leasepool's version"),
+    ("SHOW HELP", "", Verb::Show(Subject::Help), "this list"),
+    ("PAUSE", "[pool]", Verb::Pause, "queue new requests, and wait until every backend has closed"),
+    ("RESUME", "[pool]", Verb::Resume, "serve again after PAUSE or KILL"),
+    ("RECONNECT", "[pool]", Verb::Reconnect, "replace each backend when its transaction ends"),
+    ("WAIT_CLOSE", "[pool]", Verb::WaitClose, "wait until the backends that are to be replaced have closed"),
+    ("ROTATE", "[pool]", Verb::Rotate, "get new credentials now, and move to them"),
+    ("DISABLE", "pool", Verb::Disable, "refuse new clients"),
+    ("ENABLE", "pool", Verb::Enable, "take new clients again"),
+    ("KILL", "pool", Verb::Kill, "end every client now, and pause"),
+    ("KILL_CLIENT", "id", Verb::KillClient, "end one client now"),
+    ("RELOAD", "", Verb::Reload, "read the config file again"),
+    ("SHUTDOWN WAIT_FOR_SERVERS", "", Verb::Shutdown, "the same as SHUTDOWN"),
+    ("SHUTDOWN", "", Verb::Shutdown, "stop in good order, as on SIGTERM"),
+];
+const COURTESIES: [&str; 7] = ["SET", "RESET", "BEGIN", "COMMIT", "ROLLBACK", "DISCARD", "DEALLOCATE"];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Command {
+    pub verb: Verb,
+    /// Its first word, which is also its tag.
+    pub name: &'static str,
+    pub argument: Option<String>,
+}
+
+impl fmt::Display for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)?;
+        self.argument.iter().try_for_each(|argument| write!(f, " {argument}"))
+    }
+}
+
+fn invalid(why: impl fmt::Display) -> Complaint {
+    Complaint::new(sqlstate::SYNTAX_ERROR, format!("invalid command: {why}"))
+}
+
+pub fn parse(text: &str) -> Result<Vec<Command>, Complaint> {
+    split(text)?.iter().filter(|words| !words.is_empty()).map(|words| recognise(words)).collect()
+}
+
+/// The words of each command, without quotes and comments.
+fn split(mut rest: &str) -> Result<Vec<Vec<String>>, Complaint> {
+    let (mut commands, mut words) = (Vec::new(), Vec::new());
+    loop {
+        rest = rest.trim_start_matches(|next: char| next.is_whitespace() || next == '\u{feff}');
+        let after = |end: &str| rest[2..].split_once(end).map_or("", |(_, after)| after);
+        rest = match rest.chars().next() {
+            None => break,
+            Some(_) if rest.starts_with("--") => after("\n"),
+            Some(_) if rest.starts_with("/*") => after("*/"),
+            Some(';') => {
+                commands.push(std::mem::take(&mut words));
+                &rest[1..]
+            }
+            Some(quote @ ('"' | '\'')) => {
+                let mut parts = Vec::new();
+                while let Some(opened) = rest.strip_prefix(quote) {
+                    let (part, after) = opened.split_once(quote).ok_or_else(|| invalid("a quote is not closed"))?;
+                    parts.push(part);
+                    rest = after;
+                }
+                words.push(parts.join(&quote.to_string()));
+                rest
+            }
+            Some(_) => {
+                let (word, after) = rest.split_at(
+                    rest.find(|next: char| next.is_whitespace() || ";\"'".contains(next)).unwrap_or(rest.len()),
+                );
+                words.push(word.to_owned());
+                after
+            }
+        };
+    }
+    commands.push(words);
+    Ok(commands)
+}
+
+fn recognise(words: &[String]) -> Result<Command, Complaint> {
+    let arguments_after = |phrase: &str| {
+        let (given, arguments) = words.split_at_checked(phrase.split(' ').count())?;
+        given.join(" ").eq_ignore_ascii_case(phrase).then_some(arguments)
+    };
+    if let Some(name) = COURTESIES.into_iter().find(|name| arguments_after(name).is_some()) {
+        return Ok(Command { verb: Verb::Courtesy, name, argument: None });
+    }
+    let Some((&(phrase, wanted, verb, _), arguments)) =
+        GRAMMAR.iter().find_map(|rule| Some((rule, arguments_after(rule.0)?)))
+    else {
+        let phrases: Vec<_> = GRAMMAR.iter().map(|(phrase, ..)| phrase.to_lowercase()).collect();
+        let meant = text::closest(&words[..words.len().min(2)].join(" "), phrases.iter().map(String::as_str));
+        let guess = meant.map(|meant| format!("did you mean {}? ", meant.to_uppercase())).unwrap_or_default();
+        return Err(invalid(format!("{guess}SHOW HELP lists the commands")));
+    };
+    match arguments {
+        [] if wanted.is_empty() || wanted.starts_with('[') => {}
+        [_] if !wanted.is_empty() => {}
+        _ => return Err(invalid(format!("write {}", [phrase, wanted].join(" ").trim_end()))),
+    }
+    Ok(Command { verb, name: phrase.split(' ').next().unwrap_or(phrase), argument: arguments.first().cloned() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commands_are_read_as_people_and_drivers_write_them() {
+        let text = " show\n Pools ;; /* ; */ pause \"a \"\"b\"\";c\"; -- x; y\nKILL_CLIENT '7';SET a='b;c'; shutdown wait_for_servers; RESUME my-db";
+        let read: Vec<_> = parse(text).unwrap().iter().map(Command::to_string).collect();
+        assert_eq!(read, ["SHOW", "PAUSE a \"b\";c", "KILL_CLIENT 7", "SET", "SHUTDOWN", "RESUME my-db"]);
+    }
+
+    #[test]
+    fn a_mistake_is_named_and_nothing_before_it_runs() {
+        for (text, words) in [
+            ("PAUSE; SHOW POOL", "did you mean SHOW POOLS?"),
+            ("KILL", "write KILL pool"),
+            ("PAUSE a b", "write PAUSE [pool]"),
+            ("SHUTDOWN now", "write SHUTDOWN"),
+            ("PAUSE \"é", "a quote is not closed"),
+            ("é", "SHOW HELP"),
+        ] {
+            assert!(parse(text).unwrap_err().text.contains(words), "{text}: {:?}", parse(text));
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Metrics, health and the status page over HTTP.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use axum::{
+    Extension, Router,
+    extract::State,
+    http::{
+        StatusCode,
+        header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
+    },
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use hyper::server::conn::http1;
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use tokio::{
+    net::TcpListener,
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Operated, status};
+use crate::{net::Peer, telemetry::Scrape};
+
+/// Past this the oldest is closed, so that silent ones take neither our descriptors nor a health check's place.
+const MOST_CONNECTIONS: usize = 32;
+const LONGEST_CONNECTION: Duration = Duration::from_secs(10);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const PAGE: &str = include_str!("page.html");
+const PAGE_POLICY: &str =
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
+
+pub async fn serve_http<P: Operated>(listener: TcpListener, pooler: Arc<P>) {
+    let routes = Router::new()
+        .route("/", get(page::<P>))
+        .route("/status", get(status::<P>))
+        .route("/metrics", get(metrics::<P>))
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(readiness::<P>))
+        .with_state(pooler);
+    let mut open = VecDeque::new();
+    loop {
+        let Ok((socket, address)) = listener.accept().await else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        open.retain(|connection: &AbortOnDropHandle<_>| !connection.is_finished());
+        open.truncate(MOST_CONNECTIONS - 1);
+        let service = TowerToHyperService::new(routes.clone().layer(Extension(Peer::Tcp(address))));
+        let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
+        open.push_front(AbortOnDropHandle::new(tokio::spawn(timeout(LONGEST_CONNECTION, connection))));
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn page<P: Operated>(State(pooler): State<Arc<P>>, Extension(peer): Extension<Peer>) -> Response {
+    guarded(&*pooler, peer, "text/html; charset=utf-8", || PAGE)
+}
+
+async fn status<P: Operated>(State(pooler): State<Arc<P>>, Extension(peer): Extension<Peer>) -> Response {
+    guarded(&*pooler, peer, "application/json", || status::of(&*pooler).to_string())
+}
+
+/// For what names clients, users and servers.
+fn guarded<Body: IntoResponse>(
+    pooler: &impl Operated,
+    peer: Peer,
+    kind: &str,
+    body: impl FnOnce() -> Body,
+) -> Response {
+    if !pooler.shows_status_to(peer) {
+        return (StatusCode::FORBIDDEN, "served only to loopback, and to `networks` in [http]\n").into_response();
+    }
+    let headers = [
+        (CONTENT_TYPE, kind),
+        (CONTENT_SECURITY_POLICY, PAGE_POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (CACHE_CONTROL, "no-store"),
+    ];
+    (headers, body()).into_response()
+}
+
+async fn metrics<P: Operated>(State(pooler): State<Arc<P>>) -> Response {
+    let mut scrape = Scrape::default();
+    pooler.report(&mut scrape);
+    match scrape.into_text() {
+        Ok(text) => ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+    }
+}
+
+async fn readiness<P: Operated>(State(pooler): State<Arc<P>>) -> (StatusCode, String) {
+    match pooler.readiness() {
+        Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
+        Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
+    }
+}

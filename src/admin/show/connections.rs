@@ -1,0 +1,168 @@
+//! The tables that have a row for each client or backend.
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use super::timestamp;
+use crate::{
+    admin::view::{ClientView, PoolView, View},
+    clock::before,
+    net::{Endpoint, Peer},
+    pool::{Borrower, Connection, Phase},
+    postgres::{
+        Door,
+        console::{Columns, Table},
+    },
+};
+
+/// What PgBouncer shows alike of clients and servers. An address is `None` for a Unix socket.
+struct Socket<'v> {
+    kind: &'static str,
+    user: &'v str,
+    database: &'v str,
+    state: &'static str,
+    remote: Option<SocketAddr>,
+    local: Option<SocketAddr>,
+    connected_at: Instant,
+    active_at: Instant,
+    wait: Duration,
+    must_go: bool,
+    ptr: String,
+    link: Option<String>,
+    pid: i32,
+    tls: Option<&'v str>,
+    borrower: Option<&'v Borrower>,
+    connection: Option<&'v Connection>,
+}
+
+fn client_ptr(borrower: &Borrower) -> String {
+    format!("{:#x}", borrower.id)
+}
+
+/// A backend's process id may be another's too, on another server, and its number is only its pool's.
+fn server_ptr(open: &Connection) -> String {
+    format!("0x{:x}{:08x}", open.id, open.description.pid)
+}
+
+fn address_of(peer: Peer) -> Option<SocketAddr> {
+    if let Peer::Tcp(address) = peer { Some(address) } else { None }
+}
+
+fn host(address: Option<SocketAddr>) -> String {
+    address.map_or("unix".to_owned(), |address| address.ip().to_canonical().to_string())
+}
+
+fn port(address: Option<SocketAddr>) -> u16 {
+    address.map_or(0, |address| address.port())
+}
+
+fn socket_columns<'s>(view: &View, sockets: &'s [Socket<'s>]) -> Columns<'s, Socket<'s>> {
+    Columns::of(sockets)
+        .text("type", |socket| socket.kind)
+        .text("user", |socket| socket.user)
+        .text("database", |socket| socket.database)
+        .text("state", |socket| socket.state)
+        .text("addr", |socket| host(socket.remote))
+        .int("port", |socket| port(socket.remote))
+        .text("local_addr", |socket| host(socket.local))
+        .int("local_port", |socket| port(socket.local))
+        .text("connect_time", |socket| timestamp(view, socket.connected_at))
+        .text("request_time", |socket| timestamp(view, socket.active_at))
+        .int("wait", |socket| socket.wait.as_secs())
+        .int("wait_us", |socket| socket.wait.subsec_micros())
+        .int("close_needed", |socket| socket.must_go)
+        .text("ptr", |socket| &socket.ptr)
+        .text("link", |socket| socket.link.as_deref().unwrap_or_default())
+        .int("remote_pid", |socket| socket.pid)
+        .text("tls", |socket| socket.tls.unwrap_or_default())
+        .text("application_name", |socket| {
+            socket.borrower.map(|client| client.application_name.lock().clone()).unwrap_or_default()
+        })
+}
+
+fn client_socket<'v>(view: &View, client: &'v ClientView) -> Socket<'v> {
+    let identity = &client.borrower.identity;
+    Socket {
+        kind: "C",
+        user: &identity.user,
+        database: identity.pool.as_deref().unwrap_or("pgbouncer"),
+        state: if client.wait().is_some() { "waiting" } else { "active" },
+        remote: address_of(identity.peer),
+        local: identity.local,
+        connected_at: client.borrower.connected_at,
+        active_at: before(view.now, client.activity.lasted),
+        wait: client.wait().unwrap_or_default(),
+        must_go: false,
+        ptr: client_ptr(&client.borrower),
+        link: client.connection.map(server_ptr),
+        pid: client.pid,
+        tls: identity.tls.as_deref(),
+        borrower: Some(&client.borrower),
+        connection: client.connection,
+    }
+}
+
+pub fn clients(view: &View, door: &Door) -> Table {
+    let clients = view.clients(door);
+    let sockets: Vec<_> = clients.iter().map(|client| client_socket(view, client)).collect();
+    socket_columns(view, &sockets)
+        .numeric_or_null("id", |socket| Some(socket.borrower?.id))
+        .int_or_null("backend_pid", |socket| Some(socket.connection?.description.pid))
+        .text_or_null("doing", |socket| Some(socket.borrower?.activity(view.now).doing.label()))
+        .done()
+}
+
+fn server_socket<'v>((pool, open): (&'v PoolView, &'v Connection)) -> Socket<'v> {
+    let description = &open.description;
+    Socket {
+        kind: "S",
+        user: &description.login,
+        database: pool.name(),
+        state: match open.phase {
+            Phase::Lent => "active",
+            Phase::Tending => "tested",
+            _ => "idle",
+        },
+        remote: if let Endpoint::Tcp(address) = description.server { Some(address) } else { None },
+        local: description.local,
+        connected_at: open.opened_at,
+        active_at: open.used_at,
+        wait: Duration::ZERO,
+        must_go: open.must_go,
+        ptr: server_ptr(open),
+        link: open.borrower.as_deref().map(client_ptr),
+        pid: description.pid,
+        tls: description.tls.as_deref(),
+        borrower: open.borrower.as_deref(),
+        connection: Some(open),
+    }
+}
+
+pub fn servers(view: &View) -> Table {
+    let sockets: Vec<_> = view.connections().into_iter().map(server_socket).collect();
+    socket_columns(view, &sockets)
+        .numeric_or_null("client_id", |socket| Some(socket.borrower?.id))
+        .text_or_null("pinned", |socket| socket.connection?.pin)
+        .done()
+}
+
+pub fn leaks(view: &View) -> Table {
+    let leaks = view
+        .pools
+        .iter()
+        .flat_map(|pool| pool.snapshot.leaks().map(move |(open, client, last)| (pool, open, client, last)));
+    Columns::of(&leaks.collect::<Vec<_>>())
+        .text("database", |(pool, ..)| pool.name())
+        .numeric("id", |(_, _, client, _)| client.id)
+        .text("user", |(_, _, client, _)| &client.identity.user)
+        .text("addr", |(_, _, client, _)| host(address_of(client.identity.peer)))
+        .int("port", |(_, _, client, _)| port(address_of(client.identity.peer)))
+        .text("application_name", |(_, _, client, _)| client.application_name.lock().clone())
+        .int("backend_pid", |(_, open, ..)| open.description.pid)
+        .int("held_seconds", |(_, _, client, _)| client.activity(view.now).transaction.unwrap_or_default().as_secs())
+        .int("idle_seconds", |(_, _, client, _)| client.activity(view.now).lasted.as_secs())
+        .text("last_statement", |(.., statement)| statement)
+        .done()
+}

@@ -1,0 +1,169 @@
+//! The tables that have a row for each pool.
+
+use std::time::Duration;
+
+use super::timestamp;
+use crate::{
+    admin::view::{PoolView, View},
+    credentials::Record,
+    net::Endpoint,
+    pool::{Phase, Totals},
+    postgres::console::{Columns, Table},
+};
+
+/// Each figure's name among the totals and the averages, in that order, and with no prefix.
+const FIGURES: [[&str; 3]; 7] = [
+    ["total_xact_count", "avg_xact_count", "xact_count"],
+    ["total_query_count", "avg_query_count", "query_count"],
+    ["total_received", "avg_recv", "bytes_received"],
+    ["total_sent", "avg_sent", "bytes_sent"],
+    ["total_xact_time", "avg_xact_time", "xact_time"],
+    ["total_query_time", "avg_query_time", "query_time"],
+    ["total_wait_time", "avg_wait_time", "wait_time"],
+];
+
+/// It stays the same through rotations, since exporters make a label of it.
+fn user(pool: &PoolView) -> String {
+    let role = pool.route.pool.connector().profile().role;
+    role.or_else(|| pool.route.pool.broker().url().user().map(str::to_owned)).unwrap_or_else(|| pool.name().to_owned())
+}
+
+pub fn pools(view: &View) -> Table {
+    let count = |phase| move |pool: &PoolView| pool.snapshot.count(phase);
+    Columns::of(&view.pools)
+        .text("database", PoolView::name)
+        .text("user", user)
+        .int("cl_active", |pool| pool.clients().saturating_sub(pool.snapshot.waiting))
+        .int("cl_waiting", |pool| pool.snapshot.waiting)
+        .int("cl_active_cancel_req", |_| 0)
+        .int("cl_waiting_cancel_req", |_| 0)
+        .int("sv_active", count(Phase::Lent))
+        .int("sv_active_cancel", |_| 0)
+        .int("sv_being_canceled", |_| 0)
+        .int("sv_idle", count(Phase::Idle))
+        .int("sv_used", |_| 0)
+        .int("sv_tested", count(Phase::Tending))
+        .int("sv_login", count(Phase::Connecting))
+        .int("maxwait", |pool| pool.snapshot.longest_wait.as_secs())
+        .int("maxwait_us", |pool| pool.snapshot.longest_wait.subsec_micros())
+        .text("pool_mode", |pool| pool.route.rules().mode.label())
+        .done()
+}
+
+/// In the order of [`FIGURES`], with times in microseconds.
+fn figures(Totals { usage, wait_time, .. }: &Totals) -> [u64; 7] {
+    let waited = wait_time.as_micros() as u64;
+    [
+        usage.transactions,
+        usage.queries,
+        usage.received,
+        usage.sent,
+        usage.transaction_micros,
+        usage.query_micros,
+        waited,
+    ]
+}
+
+fn total_figures(pool: &PoolView) -> [u64; 7] {
+    figures(&pool.snapshot.totals)
+}
+
+/// Counts for each second, and times for each transaction, query and wait.
+fn average_figures(pool: &PoolView) -> [u64; 7] {
+    let [(began, before), (ended, after)] = &pool.snapshot.period;
+    let (old, new) = (figures(before), figures(after));
+    let seconds = (*ended - *began).max(Duration::from_secs(1)).as_secs_f64();
+    let [transactions, queries, waits] =
+        [new[0] - old[0], new[1] - old[1], after.waits - before.waits].map(|count| count.max(1) as f64);
+    let divisors = [seconds, seconds, seconds, seconds, transactions, queries, waits];
+    std::array::from_fn(|place| ((new[place] - old[place]) as f64 / divisors[place]) as u64)
+}
+
+/// Each group is which of the names in [`FIGURES`] to use, and the figures.
+fn figure_table(view: &View, groups: &[(usize, Figures)]) -> Table {
+    let mut columns = Columns::of(&view.pools).text("database", PoolView::name);
+    for (naming, figures) in groups {
+        for (place, names) in FIGURES.iter().enumerate() {
+            columns = columns.numeric(names[*naming], |pool| figures(pool)[place]);
+        }
+    }
+    columns.done()
+}
+
+type Figures = fn(&PoolView) -> [u64; 7];
+
+pub fn stats(view: &View) -> Table {
+    figure_table(view, &[(0, total_figures), (1, average_figures)])
+}
+
+pub fn totals(view: &View) -> Table {
+    figure_table(view, &[(2, total_figures)])
+}
+
+pub fn averages(view: &View) -> Table {
+    figure_table(view, &[(2, average_figures)])
+}
+
+/// The URL's hosts and first port. Where a secret supplies them, those of a connection.
+fn place(pool: &PoolView) -> (String, u16) {
+    let broker = pool.route.pool.broker();
+    let servers = broker.url().servers();
+    match pool.snapshot.connections.first().map(|open| &open.description.server) {
+        Some(Endpoint::Tcp(address)) if broker.url().get("host").is_none() => {
+            (address.ip().to_string(), address.port())
+        }
+        _ => (
+            servers.iter().map(|(host, _)| *host).collect::<Vec<_>>().join(","),
+            servers.first().map_or(0, |(_, port)| *port),
+        ),
+    }
+}
+
+pub fn databases(view: &View) -> Table {
+    Columns::of(&view.pools)
+        .text("name", PoolView::name)
+        .text("host", |pool| place(pool).0)
+        .int("port", |pool| place(pool).1)
+        .text("database", |pool| pool.route.pool.broker().url().database().unwrap_or(&pool.route.database).to_owned())
+        .text("force_user", user)
+        .int("pool_size", |pool| pool.snapshot.limits.max_size)
+        .int("min_pool_size", |pool| pool.snapshot.limits.min_size)
+        .int("reserve_pool", |_| 0)
+        .text("pool_mode", |pool| pool.route.rules().mode.label())
+        .int("max_connections", |pool| pool.snapshot.limits.max_size)
+        .int("current_connections", |pool| Phase::ALL.iter().map(|phase| pool.snapshot.count(*phase)).sum::<usize>())
+        .int("paused", |pool| pool.snapshot.is_paused)
+        .int("disabled", |pool| pool.route.is_disabled())
+        .done()
+}
+
+pub fn credentials(view: &View) -> Table {
+    let rows = view
+        .pools
+        .iter()
+        .flat_map(|pool| pool.route.pool.broker().chronicle().into_iter().map(move |record| (pool, record)));
+    let rows: Vec<(_, Record)> = rows.filter(|(_, record)| record.gone_at.is_none()).collect();
+    Columns::of(&rows)
+        .text("database", |(pool, _)| pool.name())
+        .text("source", |(pool, _)| pool.route.pool.broker().source().to_string())
+        .int("generation", |(_, record)| record.number)
+        .text("user", |(_, record)| &record.user)
+        .text("state", |(_, record)| record.state)
+        .text("fetched_at", |(_, record)| timestamp(view, record.fetched_at))
+        .text_or_null("expires_at", |(_, record)| record.expires_at.map(|at| timestamp(view, at)))
+        .int_or_null("ttl_seconds", |(_, record)| {
+            record.expires_at.map(|at| at.saturating_duration_since(view.now).as_secs())
+        })
+        .int("connections", |(_, record)| record.connections)
+        .done()
+}
+
+pub fn diagnosis(view: &View) -> Table {
+    Columns::of(&view.pools)
+        .text("database", PoolView::name)
+        .text("state", |pool| pool.snapshot.diagnosis.condition.label())
+        .text("since", |pool| timestamp(view, pool.snapshot.diagnosed_at))
+        .text("evidence", |pool| &pool.snapshot.diagnosis.evidence)
+        .text("advice", |pool| pool.snapshot.diagnosis.advice)
+        .done()
+}

@@ -1,0 +1,97 @@
+//! The answer to `/status`. Times are Unix seconds.
+
+use std::time::{Instant, UNIX_EPOCH};
+
+use serde_json::{Value, json};
+
+use super::{
+    Operated,
+    view::{PoolView, View},
+};
+use crate::{
+    credentials::Record,
+    pool::{Borrower, Connection, Phase},
+};
+
+pub fn of(pooler: &impl Operated) -> Value {
+    let view = View::of(pooler.door());
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "now": time(&view, view.now),
+        "started_at": time(&view, pooler.started_at()),
+        "unready": pooler.readiness().err(),
+        "reload_error": pooler.reload_error(),
+        "pools": view.pools.iter().map(|each| pool(&view, each)).collect::<Value>(),
+    })
+}
+
+fn time(view: &View, at: Instant) -> f64 {
+    view.wall_time(at).duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+fn pool(view: &View, pool: &PoolView) -> Value {
+    let PoolView { route, snapshot } = pool;
+    json!({
+        "name": pool.name(),
+        "database": route.database,
+        "mode": route.rules().mode.label(),
+        "paused": snapshot.is_paused,
+        "disabled": route.is_disabled(),
+        "max_size": snapshot.limits.max_size,
+        "in_use": snapshot.count(Phase::Lent),
+        "idle": snapshot.count(Phase::Idle),
+        "waiting": snapshot.waiting,
+        "clients": pool.clients(),
+        "usual_query_seconds": snapshot.usual_query_time.map(|usual| usual.as_secs_f64()),
+        "diagnosis": {
+            "state": snapshot.diagnosis.condition.label(),
+            "evidence": snapshot.diagnosis.evidence,
+            "advice": snapshot.diagnosis.advice,
+            "since_at": time(view, snapshot.diagnosed_at),
+        },
+        "history": route.pool.history(),
+        "connections": snapshot.connections.iter().map(|open| connection(view, open)).collect::<Value>(),
+        "credentials": route.pool.broker().chronicle().iter().map(|record| generation(view, record)).collect::<Value>(),
+    })
+}
+
+fn connection(view: &View, open: &Connection) -> Value {
+    json!({
+        "pid": open.description.pid,
+        "server": open.description.server.to_string(),
+        "login": open.description.login,
+        "state": open.phase.label(),
+        "age_seconds": view.since(open.opened_at).as_secs_f64(),
+        "held_seconds": open.borrower.as_ref().map(|_| view.since(open.used_at).as_secs_f64()),
+        "pinned": open.pin,
+        "client": open.borrower.as_ref().map(|borrower| client(view, borrower)),
+    })
+}
+
+fn client(view: &View, borrower: &Borrower) -> Value {
+    let activity = borrower.activity(view.now);
+    json!({
+        "id": borrower.id,
+        "address": borrower.identity.peer.to_string(),
+        "user": borrower.identity.user,
+        "application_name": borrower.application_name.lock().clone(),
+        "doing": activity.doing.label(),
+        "doing_seconds": activity.lasted.as_secs_f64(),
+        "leak": borrower.leak.lock().clone(),
+    })
+}
+
+fn generation(view: &View, record: &Record) -> Value {
+    let time = |at| time(view, at);
+    json!({
+        "generation": record.number,
+        "user": record.user,
+        "state": record.state,
+        "fetched_at": time(record.fetched_at),
+        "current_at": record.current_at.map(time),
+        "draining_at": record.draining_at.map(time),
+        "gone_at": record.gone_at.map(time),
+        "expires_at": record.expires_at.map(time),
+        "connections": record.connections,
+    })
+}

@@ -1,0 +1,103 @@
+//! Makes what is running match a config, at the start and at each reload.
+
+use std::{io, sync::Arc, time::Duration};
+
+use tokio::time::{sleep, timeout};
+use tracing::{error, info, warn};
+
+use super::{descriptors, parts::Parts, refresh::Follower, systemd};
+use crate::{
+    config::Config,
+    credentials::vault::Vault,
+    pool::{Borrower, Ring},
+    postgres::{Directory, Route, Users},
+};
+
+const DEPARTURE_POLL: Duration = Duration::from_millis(50);
+
+impl Parts {
+    /// Call it on the control thread, which is what keeps two reloads apart.
+    pub fn reload_file(&self) -> Result<Vec<&'static str>, String> {
+        if self.stopping.is_cancelled() {
+            return Err("leasepool is stopping".to_owned());
+        }
+        systemd::tell_reloading();
+        let reread = self.config().reread().map_err(|error| error.to_string());
+        let outcome = reread
+            .and_then(|(config, keys)| self.apply(Arc::new(config)).map(|()| keys).map_err(|error| error.to_string()));
+        *self.reload_error.lock() = outcome.as_ref().err().cloned();
+        match &outcome {
+            Ok(keys) => {
+                keys.iter().for_each(|key| warn!(key, "a changed key needs a restart"));
+                info!("reloaded");
+            }
+            Err(error) => error!(error, "reload failed"),
+        }
+        systemd::tell_ready();
+        outcome
+    }
+
+    /// Changes nothing if it fails.
+    pub fn apply(&self, config: Arc<Config>) -> io::Result<()> {
+        let new_vault = config.vault.clone().filter(|_| self.vault.get().is_none()).map(Vault::new).transpose()?;
+        if let Some((acceptor, files)) = self.door.tls.as_ref().zip(config.listen.tls.as_ref()) {
+            acceptor.switch_to(files)?;
+        }
+        if let Some(vault) = new_vault {
+            self.vault_session.spawn_on(self.vault.get_or_init(|| vault).clone().run(), &self.control);
+        }
+        descriptors::raise_limit(&config);
+        let before = std::mem::replace(&mut *self.config.lock(), config.clone());
+        let directory = self.door.directory();
+        let mut unclaimed: Vec<_> = directory.routes.iter().cloned().zip(&before.pools).collect();
+        let routes = config.pools.iter().map(|new| {
+            let same = unclaimed
+                .iter()
+                .position(|(_, old)| old.name == new.name && old.profile.database == new.profile.database);
+            let Some((route, old)) = same.map(|place| unclaimed.swap_remove(place)) else {
+                return self.pools.start(new, self.vault.get());
+            };
+            self.pools.change(&route, old, new, self.vault.get());
+            route
+        });
+        let routes = routes.collect();
+        let users = directory.users.successor(config.users.iter().map(|user| user.rules.clone()));
+        self.follow_passwords(&config, &users);
+        let dismissed = self.door.switch_to(Directory { routes, users, rules: config.listen.rules.clone() });
+        let removed = unclaimed.into_iter().map(|(route, _)| route).collect();
+        self.see_off(dismissed, removed, config.listen.drain_timeout);
+        Ok(())
+    }
+
+    fn follow_passwords(&self, config: &Config, users: &Users) {
+        let mut followers = self.followers.lock();
+        let mut before = std::mem::take(&mut *followers);
+        for user in &config.users {
+            let name = &user.rules.name;
+            let Some((known, source)) = users.get(name.as_bytes()).zip(user.password.as_ref()) else { continue };
+            let kept = before.remove(name).filter(|follower| follower.is_for(source, user.overlap));
+            let start = || {
+                Follower::start(known.clone(), source.clone(), user.overlap, self.vault.get().cloned(), &self.control)
+            };
+            followers.insert(name.clone(), kept.unwrap_or_else(start));
+        }
+    }
+
+    /// Gives clients `patience` to end their transactions, and then stops the pools that are no longer wanted.
+    fn see_off(&self, clients: Vec<Arc<Borrower>>, routes: Vec<Arc<Route>>, patience: Duration) {
+        let (clients, drained) = (clients.iter().map(Arc::downgrade).collect::<Vec<_>>(), self.drained.clone());
+        self.control.spawn(async move {
+            let departure = async {
+                while clients.iter().any(|client| client.strong_count() > 0) {
+                    sleep(DEPARTURE_POLL).await;
+                }
+            };
+            drained.run_until_cancelled(timeout(patience, departure)).await;
+            clients
+                .iter()
+                .filter_map(|client| client.upgrade())
+                .for_each(|client| client.doorbell.ring(Ring::DISMISS | Ring::KILL));
+            routes.iter().for_each(|route| route.pool.stop());
+        });
+    }
+}

@@ -1,0 +1,99 @@
+//! The config in force as keys and values, without a secret.
+
+use std::time::Duration;
+
+use super::{Config, Credentials, Overrides, Pool, reload::RESTART_KEYS};
+use crate::{admin::Setting, net::ListenAddress, postgres::Isolation};
+
+type Pairs = Vec<(&'static str, String)>;
+
+fn span(span: impl Into<Option<Duration>>) -> String {
+    humantime::format_duration(span.into().unwrap_or_default()).to_string()
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    items.collect::<Vec<_>>().join(", ")
+}
+
+impl Config {
+    pub(crate) fn describe(&self) -> Vec<Setting> {
+        let plain = Self::for_url("user=any sslmode=disable", &Overrides::default()).ok();
+        let mut settings = Vec::new();
+        let mut add = |prefix: &str, pairs: Pairs, defaults: Option<Pairs>| {
+            let defaults = defaults.unwrap_or_default();
+            settings.extend(pairs.into_iter().map(|(key, value)| Setting {
+                key: format!("{prefix}{key}"),
+                value,
+                default: defaults.iter().find(|(known, _)| *known == key).map(|(_, default)| default.clone()),
+                needs_restart: RESTART_KEYS.iter().any(|fixed| key.starts_with(fixed)),
+            }));
+        };
+        add("", self.pairs(), plain.as_ref().map(Self::pairs));
+        add("", self.vault.iter().map(|vault| ("vault.address", vault.address.to_string())).collect(), None);
+        for pool in &self.pools {
+            let prefix = format!("pools.{}.", pool.name);
+            add(&prefix, vec![("database", pool.profile.database.clone()), ("url", pool.url.without_password())], None);
+            add(&prefix, pool.pairs(), plain.as_ref().and_then(|plain| plain.pools.first()).map(Pool::pairs));
+        }
+        settings
+    }
+
+    fn pairs(&self) -> Pairs {
+        let (listen, rules) = (&self.listen, &self.listen.rules);
+        let address = |address: &ListenAddress| match address {
+            ListenAddress::Tcp(address) => address.to_string(),
+            ListenAddress::SocketDirectory(directory) => directory.display().to_string(),
+        };
+        vec![
+            ("listen.address", list(listen.addresses.iter().map(address))),
+            ("listen.reuse_port", listen.reuse_port.to_string()),
+            ("listen.tls", listen.tls.is_some().to_string()),
+            ("listen.max_clients", rules.max_clients.to_string()),
+            // PgBouncer's name for it, which exporters look for.
+            ("max_client_conn", rules.max_clients.to_string()),
+            ("listen.max_pending_logins", rules.max_pending_logins.to_string()),
+            ("listen.login_timeout", span(rules.login_timeout)),
+            ("listen.stall_timeout", span(rules.stall_timeout)),
+            ("listen.drain_delay", span(listen.drain_delay)),
+            ("listen.drain_timeout", span(listen.drain_timeout)),
+            ("listen.insecure_allow_anyone", listen.allows_anyone.to_string()),
+            ("http.address", self.http.address.to_string()),
+            ("http.networks", list(self.http.networks.iter().map(ToString::to_string))),
+        ]
+    }
+}
+
+impl Pool {
+    fn pairs(&self) -> Pairs {
+        let (limits, patience, rules) = (&self.settings.limits, &self.settings.patience, &self.rules);
+        let credentials = match &self.credentials {
+            Credentials::InUrl => String::new(),
+            Credentials::File(path) => format!("file {}", path.display()),
+            Credentials::Vault { path } => format!("vault {path}"),
+        };
+        vec![
+            ("credentials", credentials),
+            ("role", self.profile.role.clone().unwrap_or_default()),
+            // A custom setting may well hold a key, so only the names are shown.
+            ("settings", list(self.profile.settings.iter().map(|(name, _)| name.clone()))),
+            ("mode", rules.mode.label().to_owned()),
+            ("min_size", limits.min_size.to_string()),
+            ("max_size", limits.max_size.to_string()),
+            ("max_waiters", limits.max_waiters.to_string()),
+            ("max_pinned", limits.max_pinned.map(|most| most.to_string()).unwrap_or_default()),
+            ("acquire_timeout", span(limits.acquire_timeout)),
+            ("idle_timeout", span(limits.idle_timeout)),
+            ("max_lifetime", span(limits.max_lifetime)),
+            ("check_after", span(limits.check_after)),
+            ("validation_interval", span(limits.validation_interval)),
+            ("leak_threshold", span(patience.leak_threshold)),
+            ("idle_in_transaction_timeout", span(patience.idle_in_transaction_timeout)),
+            ("query_timeout", span(patience.query_timeout)),
+            ("client_idle_timeout", span(patience.client_idle_timeout)),
+            ("isolation", if rules.isolation == Isolation::Strict { "strict" } else { "user" }.to_owned()),
+            ("move_sessions", rules.move_sessions.to_string()),
+            ("statements_per_backend", rules.statements_per_backend.to_string()),
+            ("statement_bytes_per_client", rules.statement_bytes_per_client.to_string()),
+        ]
+    }
+}

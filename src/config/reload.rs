@@ -1,0 +1,44 @@
+//! Reading the file again, and what of it a running pooler cannot take.
+
+use super::{Config, ConfigError};
+use crate::net::ListenAddress;
+
+/// Keys that are fixed once sockets are bound and Vault is logged in to.
+pub(super) const RESTART_KEYS: [&str; 6] =
+    ["listen.address", "listen.reuse_port", "listen.max_pending_logins", "listen.tls", "http.address", "vault"];
+
+/// Returns whether they differed.
+fn restore<T: PartialEq + Clone>(fresh: &mut T, running: &T) -> bool {
+    std::mem::replace(fresh, running.clone()) != *running
+}
+
+impl Config {
+    /// The file as it is now. Keys that need a restart keep their running values, and are returned if they differ.
+    pub(crate) fn reread(&self) -> Result<(Self, Vec<&'static str>), ConfigError> {
+        let Some((path, overrides)) = &self.origin else {
+            return Err(ConfigError::new("leasepool was started with a URL, so there is no file to read"));
+        };
+        let mut fresh = Self::load(path, overrides)?;
+        let (listen, running) = (&mut fresh.listen, &self.listen);
+        let switches_tls = listen.tls.is_some() != running.tls.is_some();
+        if switches_tls {
+            (listen.tls, listen.rules.tls_required) = (running.tls.clone(), running.rules.tls_required);
+        }
+        let has_other_vault = fresh.vault.is_some() && self.vault.is_some() && fresh.vault != self.vault;
+        fresh.vault = self.vault.clone().or(fresh.vault);
+        let differs = [
+            restore(&mut listen.addresses, &running.addresses),
+            restore(&mut listen.reuse_port, &running.reuse_port),
+            restore(&mut listen.rules.max_pending_logins, &running.rules.max_pending_logins),
+            switches_tls,
+            restore(&mut fresh.http.address, &self.http.address),
+            has_other_vault,
+        ];
+        if fresh.users.is_empty() && !listen.allows_anyone && !listen.addresses.iter().all(ListenAddress::is_local) {
+            return Err(ConfigError::new(
+                "the file has no users, and listen.address stays as it is until a restart, so anyone would get in",
+            ));
+        }
+        Ok((fresh, RESTART_KEYS.into_iter().zip(differs).filter_map(|(key, differs)| differs.then_some(key)).collect()))
+    }
+}

@@ -1,0 +1,59 @@
+//! What an operator, or a reload, can do to a pool. Each only marks the ledger, so any thread may call it.
+
+use std::sync::Arc;
+
+use super::{CloseReason, Connector, Phase, Pool, Settings, State};
+use crate::credentials::Broker;
+
+impl<C: Connector> Pool<C> {
+    fn control<T>(&self, change: impl FnOnce(&mut State<C>) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        state.maintainer.wake_by_ref();
+        result
+    }
+
+    /// Denies waiters and evicts borrowers. [`run`](Self::run) returns when the last connection has closed.
+    pub fn stop(&self) {
+        self.control(|state| state.ledger.handle_stop());
+    }
+
+    /// Lends nothing more, and closes each connection as it comes back.
+    pub fn pause(&self) {
+        self.control(|state| state.ledger.handle_pause());
+    }
+
+    pub fn resume(&self) {
+        self.control(|state| state.ledger.handle_resume());
+    }
+
+    /// Replaces each connection as it comes back.
+    pub fn reconnect(&self) {
+        self.control(|state| state.ledger.handle_doom(CloseReason::Reconnect, |_| true));
+    }
+
+    /// Whether a connection that has been told to go is still there.
+    pub fn has_connections_to_close(&self) -> bool {
+        self.state.lock().ledger.slots().values().any(|slot| slot.doom.is_some() || slot.phase == Phase::Closing)
+    }
+
+    pub fn reconfigure(&self, mut settings: Settings) {
+        self.control(|state| {
+            state.default_size = settings.size_from_secret.then_some(settings.limits.max_size);
+            if let Some(size) = state.size_in_secret.filter(|_| settings.size_from_secret) {
+                settings.limits.max_size = size;
+            }
+            state.patience = settings.patience;
+            state.ledger.handle_limits(settings.limits);
+        });
+    }
+
+    /// Replaces each connection, as it comes back, by one from `broker`. Returns the broker before it.
+    pub fn switch_to(&self, broker: Arc<Broker>) -> Arc<Broker> {
+        self.control(|state| {
+            state.ledger.handle_doom(CloseReason::Reconnect, |_| true);
+            state.ledger.handle_fresh_start();
+            std::mem::replace(&mut state.broker, broker)
+        })
+    }
+}

@@ -1,0 +1,49 @@
+//! Changes that come from outside the flow of borrows and returns. The next tick acts on them.
+
+use super::{Breaker, CloseReason, Ledger, Limits, Phase, SlotId};
+
+impl Ledger {
+    pub fn handle_resize(&mut self, max_size: usize) {
+        self.wants_tick |= self.limits.max_size != max_size;
+        self.limits.max_size = max_size;
+    }
+
+    pub fn handle_limits(&mut self, limits: Limits) {
+        self.limits = limits;
+        self.wants_tick = true;
+    }
+
+    pub fn handle_stop(&mut self) {
+        self.stopping = true;
+        self.wants_tick = true;
+    }
+
+    pub fn handle_pause(&mut self) {
+        self.is_paused = true;
+        self.handle_fresh_start();
+        self.handle_doom(CloseReason::Paused, |_| true);
+    }
+
+    pub fn handle_resume(&mut self) {
+        self.is_paused = false;
+        self.wants_tick = true;
+    }
+
+    /// Earlier failures to connect say nothing of the next attempt.
+    pub fn handle_fresh_start(&mut self) {
+        self.breaker = Breaker::default();
+    }
+
+    /// Those that `is_meant` picks are never lent again, even if they have yet to open.
+    pub fn handle_doom(&mut self, reason: CloseReason, is_meant: impl Fn(SlotId) -> bool) {
+        for (_, slot) in self.slots.iter_mut().filter(|(id, slot)| slot.phase != Phase::Closing && is_meant(*id)) {
+            slot.doom.get_or_insert(reason);
+        }
+        self.wants_tick = true;
+    }
+
+    pub fn handle_doom_one(&mut self, reason: CloseReason, is_meant: impl Fn(SlotId) -> bool) {
+        self.doom_one(reason, |id, _| is_meant(id));
+        self.wants_tick = true;
+    }
+}

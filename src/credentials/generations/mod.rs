@@ -316,11 +316,12 @@ impl Generations {
         self.all.values().filter(|known| known.is_unclaimed_candidate() && known.proof_retry.allows(now)).count()
     }
 
-    /// When the longest-lived lease in service ends. `None` if the source gives no leases.
+    /// When the longest-lived lease in service ends. `None` if none is needed.
     pub fn covered_until(&self, now: Instant) -> Option<Instant> {
         let in_service = self.all.values().filter(|known| known.is_in_service());
         let latest = in_service.filter_map(|known| known.lease.as_ref()).map(Lease::ends_at).max();
-        self.leased.then(|| latest.unwrap_or(now))
+        let is_at_rest = self.is_per_connection() && latest.is_none() && self.failure.is_none();
+        (self.leased && !is_at_rest).then(|| latest.unwrap_or(now))
     }
 
     pub fn live_leases(&self) -> usize {

@@ -5,7 +5,9 @@ pub mod http;
 pub mod load;
 pub mod pooler;
 pub mod postgres;
+pub mod shim;
 pub mod stage;
+pub mod transfers;
 pub mod vault;
 pub mod wire;
 

@@ -9,7 +9,17 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Process, folder, http, postgres::Postgres, wait_for, wire::Client};
+use super::{Process, folder, http, postgres::Postgres, replace_file, wait_for, wire::Client};
+
+/// Of `app` and `ops` in [`users`].
+pub const PASSWORD: &str = "fr0nt-door-pw";
+
+/// `app`, who may use these pools, and `ops`, who is an admin.
+pub fn users(pools: &[&str]) -> String {
+    format!(
+        "[users.app]\npassword = '{PASSWORD}'\npools = {pools:?}\n[users.ops]\npassword = '{PASSWORD}'\nadmin = true\n"
+    )
+}
 
 pub struct Pooler {
     pub process: Process,
@@ -37,6 +47,11 @@ impl Pooler {
         Self::start(&format!("[pools.shop]\n{}\n{keys}", postgres.pool_url()))
     }
 
+    /// The same, with [`users`].
+    pub fn with_admin(postgres: &Postgres, keys: &str) -> Self {
+        Self::start(&format!("{}[pools.shop]\n{}\n{keys}", users(&["shop"]), postgres.pool_url()))
+    }
+
     /// Returns once it is ready.
     pub fn start(config: &str) -> Self {
         let pooler = Self::launch(config, |_| {});
@@ -46,11 +61,18 @@ impl Pooler {
 
     /// Returns once it listens.
     pub fn launch(config: &str, adjust: impl FnOnce(&mut Command)) -> Self {
+        Self::launch_as_configured(config, |command| {
+            adjust(command.args(["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]))
+        })
+    }
+
+    /// With the addresses that the config gives.
+    pub fn launch_as_configured(config: &str, adjust: impl FnOnce(&mut Command)) -> Self {
         let folder = folder();
         fs::write(folder.path().join("leasepool.toml"), config).unwrap();
         let mut command = binary();
         command.arg("run").env("LEASEPOOL_CONFIG", folder.path().join("leasepool.toml"));
-        command.args(["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--log-format", "json"]);
+        command.args(["--log-format", "json"]);
         adjust(&mut command);
         let process = Process::spawn(command.stderr(File::create(folder.path().join("log")).unwrap()), Signal::KILL);
         let mut pooler = Self { process, port: 0, http: String::new(), folder };
@@ -113,11 +135,43 @@ impl Pooler {
     }
 
     pub fn try_connect(&self, database: &str, parameters: &[(&str, &str)]) -> Result<Client, super::wire::Reply> {
-        Client::try_connect(self.port, &[&[("user", "app"), ("database", database)], parameters].concat(), "")
+        Client::try_connect(self.port, &[&[("user", "app"), ("database", database)], parameters].concat(), PASSWORD)
     }
 
     pub fn log_in(&self, user: &str, password: &str, database: &str) -> Result<Client, super::wire::Reply> {
         Client::try_connect(self.port, &[("user", user), ("database", database)], password)
+    }
+
+    pub fn console(&self) -> Client {
+        self.log_in("ops", PASSWORD, "pgbouncer").unwrap()
+    }
+
+    pub fn rewrite(&self, config: &str) {
+        replace_file(&self.folder.path().join("leasepool.toml"), config);
+    }
+
+    /// Returns once it has taken or refused the file.
+    pub fn reload(&self, config: &str) {
+        let count = || self.logged("reloaded").len() + self.logged("reload failed").len();
+        let before = count();
+        self.rewrite(config);
+        self.process.signal(Signal::HUP);
+        wait_for("the reload", || count() > before);
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.get("/status").1).unwrap()
+    }
+
+    /// Of its first pool. Returns the evidence.
+    #[track_caller]
+    pub fn wait_for_diagnosis(&self, state: &str) -> String {
+        let mut diagnosis = Value::Null;
+        wait_for(state, || {
+            diagnosis = self.status()["pools"][0]["diagnosis"].take();
+            diagnosis["state"] == state
+        });
+        diagnosis["evidence"].as_str().unwrap().to_owned()
     }
 
     pub fn url(&self, database: &str) -> String {
@@ -126,9 +180,13 @@ impl Pooler {
 
     /// The most memory that it has had resident, in MiB.
     pub fn peak_memory(&self) -> usize {
+        self.kilobytes("VmHWM:") / 1024
+    }
+
+    /// A line of `/proc/PID/status`.
+    pub fn kilobytes(&self, key: &str) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.child.id())).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() / 1024
+        status.lines().find_map(|line| line.strip_prefix(key)).unwrap().trim_end_matches("kB").trim().parse().unwrap()
     }
 
     pub fn stop(&mut self) -> ExitStatus {

@@ -55,6 +55,25 @@ impl Postgres {
         server
     }
 
+    /// A streaming replica, running.
+    pub fn replica(&self) -> Self {
+        let mut replica = Self { process: None, port: free_port(), folder: folder() };
+        run(unprivileged("pg_basebackup")
+            .args(["-R", "--no-sync", "-c", "fast", "-U", "postgres", "-p", &self.port.to_string(), "-h"])
+            .arg(self.folder.path())
+            .arg("-D")
+            .arg(replica.folder.path().join("data")));
+        replica.resume();
+        replica
+    }
+
+    /// As `ALTER SYSTEM` does, and returns once new sessions have it.
+    pub fn set(&self, name: &str, value: &str) {
+        self.sql(&format!("ALTER SYSTEM SET {name} = '{value}'"));
+        self.sql("SELECT pg_reload_conf()");
+        wait_for(name, || self.sql(&format!("SHOW {name}")) == value);
+    }
+
     fn create() -> Self {
         let folder = folder();
         run(unprivileged("initdb")
@@ -103,8 +122,7 @@ impl Postgres {
     }
 
     fn write_hba(&self, rules: &str) {
-        let always =
-            "local all all trust\nhost all postgres 127.0.0.1/32 trust\nhost all vault 127.0.0.1/32 scram-sha-256";
+        let always = "local all all trust\nlocal replication all trust\nhost all postgres 127.0.0.1/32 trust\nhost all vault 127.0.0.1/32 scram-sha-256";
         fs::write(self.folder.path().join("data/pg_hba.conf"), format!("{always}\n{rules}\n")).unwrap();
     }
 
@@ -141,7 +159,7 @@ impl Postgres {
 
     /// The `url` line of a pool that logs in to `shop` as `app`.
     pub fn pool_url(&self) -> String {
-        format!("url = 'postgres://app:{APP_PASSWORD}@127.0.0.1:{}/shop'", self.port)
+        shop_url(&[self.port], "")
     }
 
     /// Connections to a database, other than the superuser's and Vault's own.
@@ -164,6 +182,15 @@ impl Postgres {
     pub fn end_backends(&self) {
         self.sql("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename <> 'postgres'");
     }
+}
+
+/// The `url` line of a pool that logs in to `shop` as `app` at any of these ports.
+pub fn shop_url(ports: &[u16], options: &str) -> String {
+    format!("url = 'postgres://app:{APP_PASSWORD}@{}/shop?{options}'", hosts(ports))
+}
+
+pub fn hosts(ports: &[u16]) -> String {
+    ports.iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>().join(",")
 }
 
 pub fn backend_count(database: &str) -> String {

@@ -9,7 +9,11 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Process, folder, free_port, http, postgres::Postgres, project_file, tool, wait_for};
+use super::{
+    Process, folder, free_port, http,
+    postgres::{Postgres, hosts},
+    project_file, tool, wait_for,
+};
 
 pub const ROOT_TOKEN: &str = "root-t0ken";
 pub const CREDS: &str = "database/creds/orders";
@@ -51,15 +55,22 @@ impl Vault {
         wait_for("Vault to start", || vault.log().contains("Root Token"));
 
         vault.write("sys/mounts/database", json!({ "type": "database" }));
-        let url =
-            format!("postgres://{{{{username}}}}:{{{{password}}}}@127.0.0.1:{}/orders?sslmode=disable", postgres.port);
-        let connection = json!({ "plugin_name": "postgresql-database-plugin", "allowed_roles": "*", "connection_url": url,
-            "username": "vault", "password": "vault-pw" });
-        vault.write("database/config/orders", connection);
+        vault.manage(&[postgres.port]);
         vault.set_role(json!({ "default_ttl": ttl, "max_ttl": max_ttl }));
         vault.write("sys/policies/acl/orders", json!({ "policy": deployed("policy.hcl") }));
         vault.write("sys/auth/approle", json!({ "type": "approle" }));
         vault
+    }
+
+    /// Has it create users on whichever of these servers takes writes.
+    pub fn manage(&self, ports: &[u16]) {
+        let url = format!(
+            "postgres://{{{{username}}}}:{{{{password}}}}@{}/orders?sslmode=disable&target_session_attrs=read-write",
+            hosts(ports)
+        );
+        let connection = json!({ "plugin_name": "postgresql-database-plugin", "allowed_roles": "*", "connection_url": url,
+            "username": "vault", "password": "vault-pw" });
+        self.write("database/config/orders", connection);
     }
 
     fn log(&self) -> String {

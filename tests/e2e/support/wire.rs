@@ -101,6 +101,19 @@ impl Reply {
         assert!(is_it, "expected {severity} {code} with \"{words}\", and got {self:?}");
     }
 
+    /// The names and type OIDs of a RowDescription.
+    pub fn columns(&self) -> Vec<(String, u32)> {
+        let (mut rest, mut columns) = (&self.body[2..], Vec::new());
+        while let Some(end) = rest.iter().position(|byte| *byte == 0) {
+            columns.push((
+                rest[..end].escape_ascii().to_string(),
+                u32::from_be_bytes(rest[end + 7..end + 11].try_into().unwrap()),
+            ));
+            rest = &rest[end + 19..];
+        }
+        columns
+    }
+
     /// Without what differs between two correct servers.
     pub fn essence(&self) -> String {
         let tag = char::from(self.tag);
@@ -245,6 +258,23 @@ impl Client {
             Ok(value) => value,
             Err(error) => panic!("{sql}: {error:?}"),
         }
+    }
+
+    /// Each row by column name. NULL is empty.
+    #[track_caller]
+    pub fn rows(&mut self, sql: &str) -> Vec<BTreeMap<String, String>> {
+        let replies = self.sql(sql);
+        assert_eq!(replies[0].tag, b'T', "{sql}: {replies:?}");
+        let columns = replies[0].columns();
+        let row = |reply: &Reply| {
+            let mut rest = &reply.body[2..];
+            let cells = columns.iter().map(|(name, _)| {
+                let length = i32::from_be_bytes(rest.split_off(..4).unwrap().try_into().unwrap()).max(0);
+                (name.clone(), String::from_utf8_lossy(rest.split_off(..length as usize).unwrap()).into_owned())
+            });
+            cells.collect()
+        };
+        replies.iter().filter(|reply| reply.tag == b'D').map(row).collect()
     }
 
     #[track_caller]

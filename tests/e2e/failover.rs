@@ -1,0 +1,139 @@
+//! Several hosts, with real streaming replicas.
+
+use serde_json::json;
+
+use crate::support::{
+    pooler::Pooler,
+    postgres::{Postgres, hosts, shop_url},
+    shim::Shim,
+    transfers::Transfers,
+    vault::{Vault, dynamic_pool},
+    wait_for,
+};
+
+const PORT: &str = "SELECT inet_server_port()";
+
+fn pool(ports: &[u16], options: &str, keys: &str) -> Pooler {
+    Pooler::start(&format!("[pools.shop]\n{}\n{keys}", shop_url(ports, options)))
+}
+
+#[track_caller]
+fn wait_for_spread(servers: &[&Postgres], counts: &[usize]) {
+    wait_for(&format!("backends to be spread as {counts:?}"), || {
+        servers.iter().map(|server| server.backends("shop")).eq(counts.iter().copied())
+    });
+}
+
+#[test]
+fn each_target_finds_its_kind_of_server_or_says_why_not() {
+    let primary = Postgres::start();
+    let replica = primary.replica();
+    let (first, second) = (primary.port, replica.port);
+    for (target, ports, found) in [
+        ("any", [second, first], second),
+        ("read-write", [second, first], first),
+        ("primary", [second, first], first),
+        ("read-only", [first, second], second),
+        ("standby", [first, second], second),
+        ("prefer-standby", [first, second], second),
+        ("prefer-standby", [first, first], first),
+    ] {
+        let pooler = pool(&ports, &format!("target_session_attrs={target}"), "");
+        assert_eq!(pooler.connect("shop").value(PORT), found.to_string(), "{target}");
+    }
+    let pooler =
+        Pooler::launch(&format!("[pools.shop]\n{}", shop_url(&[second], "target_session_attrs=read-write")), |_| {});
+    pooler.try_connect("shop", &[]).unwrap_err().assert_error("FATAL", "08006", "it is a standby");
+}
+
+#[test]
+fn a_promotion_under_load_loses_no_commit_and_keeps_dynamic_credentials() {
+    let mut primary = Postgres::start();
+    let replica = primary.replica();
+    primary.set("synchronous_standby_names", "*");
+    let ports = [primary.port, replica.port];
+    let vault = Vault::start(&primary, 600, 600);
+    vault.manage(&ports);
+    let both = format!("{}/orders?target_session_attrs=read-write", hosts(&ports));
+    let pool = dynamic_pool(&primary, "", "max_size = 4").replace(&format!("{}/orders", hosts(&ports[..1])), &both);
+    let pooler = Pooler::start(&(vault.table(json!({})) + &crate::support::pooler::users(&["orders"]) + &pool));
+    let mut patient = pooler.connect("orders");
+    let user = patient.value("SELECT session_user");
+    let transfers = Transfers::start(&pooler, 1);
+    transfers.wait_for_commits(50);
+
+    primary.crash();
+    replica.sql("SELECT pg_promote()");
+    transfers.wait_for_commits(50);
+    assert_eq!(patient.value("SELECT session_user || ' ' || inet_server_port()"), format!("{user} {}", replica.port));
+    pooler.console().value("ROTATE");
+    wait_for("the old user to go", || !replica.dynamic_users().contains(&user));
+    transfers.wait_for_commits(50);
+    transfers.finish(&replica);
+}
+
+#[test]
+fn connections_leave_a_primary_that_is_made_read_only() {
+    let primary = Postgres::start();
+    let replica = primary.replica();
+    let pooler = pool(&[primary.port, replica.port], "target_session_attrs=read-write", "min_size = 3\nmax_size = 3");
+    let mut client = pooler.connect("shop");
+    // A client's own choice says nothing of the server.
+    let mut reader = pooler.connect("shop");
+    reader.value("SET default_transaction_read_only = on");
+    reader.value("SELECT pg_sleep(1.5)");
+    client.value("SELECT pg_sleep(1.5)");
+    assert_eq!(pooler.metric("connections_closed_total", &[]), 0.0);
+
+    replica.sql("SELECT pg_promote()");
+    primary.set("default_transaction_read_only", "on");
+    wait_for("the move", || client.value(PORT) == replica.port.to_string());
+    wait_for_spread(&[&primary, &replica], &[0, 3]);
+    assert_eq!(pooler.metric("connections_closed_total", &["misplaced"]), 3.0);
+    client.value("CREATE TABLE written ()");
+    reader.error("CREATE TABLE refused ()").assert_error("ERROR", "25006", "read-only");
+}
+
+#[test]
+fn a_silent_old_primary_does_not_hide_a_promotion() {
+    let primary = Postgres::start();
+    let replica = primary.replica();
+    let (old, new) = (Shim::to(primary.port), Shim::to(replica.port));
+    let pooler = pool(&[old.port, new.port], "target_session_attrs=read-write&connect_timeout=600", "");
+    old.set_stalled(true);
+    wait_for("the standby to be asked twice", || new.accepted() >= 2);
+    replica.sql("SELECT pg_promote()");
+    let mut client = pooler.connect("shop");
+    wait_for("the new primary", || client.try_value(PORT).is_ok_and(|port| port == replica.port.to_string()));
+}
+
+#[test]
+fn a_read_only_pool_spreads_over_replicas_and_follows_their_coming_and_going() {
+    let primary = Postgres::start();
+    let [mut first, second] = [(); 2].map(|()| primary.replica());
+    let ports = [primary.port, first.port, second.port];
+    let pooler = pool(&ports, "target_session_attrs=standby&load_balance_hosts=random", "min_size = 6\nmax_size = 6");
+    let mut client = pooler.connect("shop");
+    wait_for_spread(&[&primary, &first, &second], &[0, 3, 3]);
+    first.crash();
+    wait_for_spread(&[&second], &[6]);
+    assert_eq!(client.value(PORT), second.port.to_string());
+    first.resume();
+    wait_for_spread(&[&primary, &first, &second], &[0, 3, 3]);
+    second.sql("SELECT pg_promote()");
+    wait_for_spread(&[&primary, &first, &second], &[0, 6, 0]);
+    assert_eq!(client.value(PORT), first.port.to_string());
+}
+
+#[test]
+fn prefer_standby_falls_back_to_the_primary_and_returns() {
+    let primary = Postgres::start();
+    let mut replica = primary.replica();
+    let _pooler =
+        pool(&[primary.port, replica.port], "target_session_attrs=prefer-standby", "min_size = 2\nmax_size = 2");
+    wait_for_spread(&[&primary, &replica], &[0, 2]);
+    replica.crash();
+    wait_for_spread(&[&primary], &[2]);
+    replica.resume();
+    wait_for_spread(&[&primary, &replica], &[0, 2]);
+}

@@ -1,0 +1,127 @@
+//! The page in a browser, and the metrics, alerts and dashboard in Prometheus.
+//!
+//! The ignored tests need Chromium, Prometheus and promtool, and `make test-monitoring` runs them.
+
+use std::{
+    fs::{self, File},
+    process::Command,
+};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::{
+    Process, folder, free_port, http,
+    load::Load,
+    pooler::Pooler,
+    postgres::Postgres,
+    project_file, run,
+    vault::{Vault, dynamic_pool},
+    wait_for,
+};
+
+const MARKUP: &str = "<img src=x id=injected>";
+
+#[test]
+fn the_page_may_ask_for_nothing_but_its_status() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "");
+    let page = http::agent().get(format!("http://{}/", pooler.http)).call().unwrap();
+    let policy = page.headers()["content-security-policy"].to_str().unwrap();
+    assert!(policy.starts_with("default-src 'none'") && !policy.contains("http"), "{policy}");
+    let mut client = pooler.connect_with("shop", &[("application_name", MARKUP)]);
+    let pid = client.value("BEGIN; SELECT pg_backend_pid()");
+    let connection = pooler.status()["pools"][0]["connections"][0].take();
+    assert_eq!((connection["pid"].to_string(), &connection["client"]["application_name"]), (pid, &json!(MARKUP)));
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_page_shows_a_leak_and_a_clients_markup_as_text() {
+    let (postgres, profile) = (Postgres::start(), folder());
+    let vault = Vault::start(&postgres, 600, 600);
+    let pooler = Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "", "leak_threshold = '200ms'")));
+    let mut client = pooler.connect_with("orders", &[("application_name", MARKUP)]);
+    let user = client.value(&format!("BEGIN; SELECT session_user AS \"{MARKUP}\""));
+    pooler.wait_for_diagnosis("leak");
+    let mut browser = Command::new("chromium");
+    browser.args(["--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", "--no-proxy-server", "--dump-dom"]);
+    browser.args(["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]);
+    browser.arg("--virtual-time-budget=2000").arg(format!("--user-data-dir={}", profile.path().display()));
+    let document = run(browser.arg(format!("http://{}/", pooler.http)));
+    for shown in ["data-pool=\"orders\"", "data-diagnosis=\"leak\"", "<svg", &user, "&lt;img src=x id=injected&gt;"] {
+        assert!(document.contains(shown), "the page lacks {shown}");
+    }
+    assert!(!document.contains("id=\"injected\""));
+}
+
+#[test]
+#[ignore = "needs promtool"]
+fn the_alert_rules_pass_their_tests() {
+    let output =
+        run(Command::new("promtool").args(["test", "rules"]).arg(project_file("deploy/prometheus/alerts_test.yml")));
+    assert!(output.contains("SUCCESS"), "{output}");
+}
+
+#[test]
+fn each_alert_has_a_runbook_entry() {
+    let [alerts, runbook] =
+        ["deploy/prometheus/alerts.yml", "docs/runbook.md"].map(|path| fs::read_to_string(project_file(path)).unwrap());
+    let names: Vec<_> = alerts.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
+    assert_eq!(names, runbook.lines().filter_map(|line| line.strip_prefix("## ")).collect::<Vec<_>>());
+    assert!(names.len() >= 6);
+}
+
+fn queries_in(value: &Value) -> Vec<&str> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(queries_in).collect(),
+        Value::Object(fields) => fields.values().flat_map(queries_in).chain(value["expr"].as_str()).collect(),
+        _ => Vec::new(),
+    }
+}
+
+#[test]
+#[ignore = "needs Prometheus and promtool"]
+fn the_metrics_are_well_formed_and_every_dashboard_query_returns_data() {
+    let (postgres, files, port) = (Postgres::start(), folder(), free_port());
+    let vault = Vault::start(&postgres, 4, 8);
+    let pooler = Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "", "max_size = 4")));
+    let load = Load::light(&postgres, &pooler);
+    let (metrics, config) = (files.path().join("metrics"), files.path().join("prometheus.yml"));
+    fs::write(&metrics, pooler.get("/metrics").1).unwrap();
+    run(Command::new("promtool").args(["check", "metrics"]).stdin(File::open(&metrics).unwrap()));
+    let (exported, alerts) = (
+        fs::read_to_string(metrics).unwrap(),
+        fs::read_to_string(project_file("deploy/prometheus/alerts.yml")).unwrap(),
+    );
+    for name in
+        alerts.split(|next: char| !next.is_alphanumeric() && next != '_').filter(|word| word.starts_with("leasepool_"))
+    {
+        assert!(exported.contains(&format!("# TYPE {name} ")), "an alert uses {name}, which is not exported");
+    }
+
+    let job = json!({ "job_name": "any", "scrape_interval": "1s", "static_configs": [{ "targets": [pooler.http] }] });
+    fs::write(&config, json!({ "scrape_configs": [job] }).to_string()).unwrap();
+    let mut command = Command::new("prometheus");
+    command.current_dir(files.path()).args([
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        "--log.level=error",
+    ]);
+    let _prometheus = Process::spawn(command.arg(format!("--web.listen-address=127.0.0.1:{port}")), Signal::KILL);
+    let dashboard =
+        serde_json::from_reader(File::open(project_file("deploy/grafana/leasepool.json")).unwrap()).unwrap();
+    let queries = queries_in(&dashboard);
+    assert!(queries.len() > 30);
+    for query in queries {
+        let query =
+            query.replace("$instance", &pooler.http).replace("$pool", "orders").replace("$__rate_interval", "1m");
+        wait_for(&query, || {
+            let reply =
+                http::agent().get(format!("http://127.0.0.1:{port}/api/v1/query")).query("query", &query).call();
+            let reply: Value = reply.and_then(|mut reply| reply.body_mut().read_json()).unwrap_or_default();
+            reply["data"]["result"].as_array().is_some_and(|series| series.iter().any(|one| one["value"][1] != "NaN"))
+        });
+    }
+    load.finish();
+}

@@ -1,0 +1,146 @@
+//! Money transfers while everything around the pooler breaks. `SOAK_SECONDS` and `SOAK_SEED` make another run.
+
+use std::{
+    fs,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::{
+    pooler::{Pooler, users},
+    postgres::Postgres,
+    transfers::Transfers,
+    vault::{CREDS, ROOT_TOKEN, Vault, dynamic_pool},
+    wait_for, wait_within,
+};
+
+const SIZE: usize = 4;
+/// Connections to Vault that are kept alive come and go.
+const SPARE_DESCRIPTORS: usize = 4;
+const MOST_GROWTH_KIB: usize = 2048;
+/// Vault retries a revocation that met a restart only after a long pause.
+const VAULTS_PATIENCE: Duration = Duration::from_secs(180);
+
+#[derive(Debug, Clone, Copy)]
+enum Mishap {
+    BackendKilled,
+    ClientKilled,
+    Restart,
+    VaultHangs,
+    LeasesRevoked,
+    Reload,
+}
+
+struct Scene {
+    postgres: Postgres,
+    vault: Vault,
+    pooler: Pooler,
+    tables: String,
+    vault_wakes_at: Option<Instant>,
+}
+
+fn config(tables: &str, postgres: &Postgres, size: usize, lease: &str) -> String {
+    format!(
+        "{tables}{}",
+        dynamic_pool(postgres, &format!("lease = '{lease}'"), &format!("min_size = {size}\nmax_size = {size}"))
+    )
+}
+
+impl Scene {
+    fn suffer(&mut self, mishap: Mishap, rng: &mut Rng) {
+        match mishap {
+            Mishap::BackendKilled => drop(self.postgres.sql(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename LIKE 'v-%' ORDER BY xact_start LIMIT 1",
+            )),
+            Mishap::ClientKilled => {
+                let mut console = self.pooler.console();
+                let clients = console.rows("SHOW CLIENTS");
+                console.sql(format!("KILL_CLIENT {}", clients[rng.usize(..clients.len())]["id"]));
+            }
+            Mishap::Restart => {
+                self.postgres.crash();
+                sleep(Duration::from_millis(rng.u64(..4000)));
+                self.postgres.resume();
+            }
+            Mishap::VaultHangs => {
+                self.vault.process.signal(Signal::STOP);
+                self.vault_wakes_at.get_or_insert(Instant::now() + Duration::from_millis(rng.u64(..8000)));
+            }
+            Mishap::LeasesRevoked => {
+                self.wake_vault();
+                self.vault.call("POST", &format!("sys/leases/revoke-prefix/{CREDS}"), ROOT_TOKEN, &[], json!({}));
+            }
+            Mishap::Reload if rng.u8(..5) == 0 => self.pooler.reload("[pools"),
+            Mishap::Reload => {
+                let lease = if rng.u8(..3) == 0 { "per-connection" } else { "shared" };
+                self.pooler.reload(&config(&self.tables, &self.postgres, rng.usize(1..8), lease));
+            }
+        }
+    }
+
+    fn wake_vault(&mut self) {
+        self.vault_wakes_at = None;
+        self.vault.process.signal(Signal::CONT);
+    }
+
+    fn is_at_rest(&self) -> bool {
+        let connections = [&["idle"][..], &[]].map(|state| self.pooler.metric("pool_connections", state) as usize);
+        connections == [SIZE; 2]
+            && self.postgres.backends("orders") == SIZE
+            && self.pooler.metric("clients", &[]) == 0.0
+    }
+
+    fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.pooler.process.child.id())).unwrap().count()
+    }
+}
+
+#[test]
+fn every_commit_is_there_once_and_nothing_leaks() {
+    use Mishap::*;
+    let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let (length, seed) = (Duration::from_secs(number("SOAK_SECONDS", 30)), number("SOAK_SEED", 1));
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 10, 20);
+    let tables = vault.table(json!({})) + &users(&["orders"]);
+    let at_rest = config(&tables, &postgres, SIZE, "shared");
+    let mut scene = Scene { pooler: Pooler::start(&at_rest), postgres, vault, tables, vault_wakes_at: None };
+    wait_for("a warm pool", || scene.is_at_rest());
+    let descriptors = scene.descriptors();
+
+    let (transfers, began, mut rng) = (Transfers::start(&scene.pooler, seed), Instant::now(), Rng::with_seed(seed));
+    let (mut memory, mut mishaps) = (Vec::new(), 0);
+    while began.elapsed() < length {
+        let mut round = [BackendKilled, ClientKilled, Restart, VaultHangs, LeasesRevoked, Reload];
+        rng.shuffle(&mut round);
+        for mishap in round {
+            sleep(Duration::from_millis(rng.u64(..2000)));
+            if scene.vault_wakes_at.is_some_and(|at| at <= Instant::now()) {
+                scene.wake_vault();
+            }
+            scene.suffer(mishap, &mut rng);
+            memory.push(scene.pooler.kilobytes("RssAnon:"));
+            mishaps += 1;
+        }
+    }
+    scene.wake_vault();
+    scene.pooler.reload(&at_rest);
+    transfers.wait_for_commits(100);
+    let commits = transfers.finish(&scene.postgres);
+
+    wait_for("every slot to come back", || scene.is_at_rest());
+    wait_for("descriptors to close", || scene.descriptors() <= descriptors + SPARE_DESCRIPTORS);
+    let [early, late] = [&memory[..memory.len() / 2], &memory].map(|samples| *samples.iter().max().unwrap());
+    println!(
+        "{commits} commits, {mishaps} mishaps, descriptors {descriptors} then {}, KiB {early} then {late}",
+        scene.descriptors()
+    );
+    assert!(late <= early + MOST_GROWTH_KIB, "{memory:?}");
+    wait_within(VAULTS_PATIENCE, "old roles to go", || scene.postgres.dynamic_users().len() == 1);
+    assert!(scene.pooler.stop().success());
+    wait_for("the last role to go", || scene.postgres.dynamic_users().is_empty());
+}

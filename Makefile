@@ -2,11 +2,11 @@
 export RUST_TEST_THREADS ?= 4
 PGJDBC_JAR ?= /usr/share/java/postgresql.jar
 
-.PHONY: demo test test-drivers lint fuzz
+.PHONY: demo test test-drivers test-monitoring soak lint fuzz
 
 demo:
 	cargo build --release --locked
-	exec "$$(scripts/tools.sh)/python" scripts/demo.py "$${CARGO_TARGET_DIR:-target}/release/leasepool"
+	exec "$$(scripts/tools.sh)/python" -B scripts/demo.py "$${CARGO_TARGET_DIR:-target}/release/leasepool"
 
 test:
 	scripts/tools.sh
@@ -17,6 +17,13 @@ test-drivers:
 	npm install --silent --no-save --prefix target/node pg@8
 	NODE_PATH="$(CURDIR)/target/node/node_modules" PGJDBC_JAR="$(PGJDBC_JAR)" \
 	    cargo test --locked --test e2e -- --ignored drivers::
+
+# Needs chromium, prometheus and promtool on the PATH.
+test-monitoring:
+	cargo test --locked --test e2e -- --ignored monitoring::
+
+soak:
+	SOAK_SECONDS=$${SOAK_SECONDS:-600} cargo test --locked --test e2e -- --nocapture soak::
 
 lint:
 	cargo fmt --check

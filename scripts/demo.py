@@ -1,4 +1,4 @@
-"""Runs PostgreSQL, Vault, leasepool and a light load on loopback, and shows the rotations going by."""
+"""Runs PostgreSQL, Vault, leasepool and a light load on loopback, and shows rotations and diagnoses."""
 
 import json
 import os
@@ -12,11 +12,12 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import psycopg
+from scenes import POOL, Scenes
 
 TOOLS = Path(sys.executable).parent
 DEPLOY = Path(__file__).parent.parent / "deploy" / "vault"
@@ -63,22 +64,23 @@ def start(cleanup: ExitStack, log: Path, command: list[Any], stop: int, **option
     cleanup.callback(child.send_signal, stop)
 
 
-def start_postgres(cleanup: ExitStack, folder: Path) -> int:
+def start_postgres(cleanup: ExitStack, folder: Path) -> tuple[int, str]:
+    """Returns its port, and how the superuser connects."""
     port, data, log = free_port(), folder / "postgres", folder / "PostgreSQL.log"
     data.mkdir()
     owner: dict[str, Any] = {"cwd": data}
     if os.geteuid() == 0:
         os.chown(data, NOBODY, NOBODY)
         owner |= {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-    initdb = [TOOLS / "initdb", "-N", "--no-locale", "-EUTF8", "-Upostgres", "-Atrust", "--auth-host=scram-sha-256", data]
-    subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, env=ENVIRONMENT, **owner)
+    initdb = [TOOLS / "initdb", "-N", "--no-locale", "-EUTF8", "-Upostgres", "-Atrust", "--auth-host=scram-sha-256"]
+    subprocess.run([*initdb, data], check=True, stdout=subprocess.DEVNULL, env=ENVIRONMENT, **owner)
     server = [TOOLS / "postgres", "-D", data, "-k", data, "-h", "127.0.0.1", "-p", str(port), "-F"]
     start(cleanup, log, server, signal.SIGINT, **owner)
     superuser = f"host={data} port={port} user=postgres"
     wait_for(log, lambda: psycopg.connect(superuser).close())
     setup = [TOOLS / "psql", "-Xq", superuser, "-v", f"vault_password={ROOT_TOKEN}", "-f", DEPLOY / "setup.sql"]
-    subprocess.run(setup, check=True, env=ENVIRONMENT)
-    return port
+    subprocess.run([*setup, "-c", f"CREATE DATABASE {POOL}"], check=True, env=ENVIRONMENT)
+    return port, superuser
 
 
 def start_vault(cleanup: ExitStack, folder: Path, postgres_port: int) -> str:
@@ -95,33 +97,37 @@ def start_vault(cleanup: ExitStack, folder: Path, postgres_port: int) -> str:
     write(
         "database/config/orders",
         plugin_name="postgresql-database-plugin",
-        allowed_roles="orders",
+        allowed_roles=["orders", POOL],
         connection_url="postgres://{{username}}:{{password}}@127.0.0.1:" + f"{postgres_port}/orders",
         username="vault",
         password=ROOT_TOKEN,
     )
     statements = {f"{kind}_statements": [(DEPLOY / f"{kind}.sql").read_text()] for kind in ("creation", "revocation")}
     write("database/roles/orders", db_name="orders", default_ttl=6, max_ttl=9, **statements)
-    write("sys/policies/acl/orders", policy=(DEPLOY / "policy.hcl").read_text())
+    write(f"database/roles/{POOL}", db_name="orders", default_ttl="5m", max_ttl="1h", **statements)
+    for name in ("orders", POOL):
+        write(f"sys/policies/acl/{name}", policy=(DEPLOY / "policy.hcl").read_text().replace("orders", name))
     write("sys/auth/approle", type="approle")
-    write("auth/approle/role/orders", role_id="orders", token_policies="orders", token_ttl="1m")
+    write("auth/approle/role/orders", role_id="orders", token_policies=["orders", POOL], token_ttl="1m")
     secret_id = write("auth/approle/role/orders/secret-id")["data"]["secret_id"]
     auth = f"method = 'approle', role_id = 'orders', secret_id = '{secret_id}'"
     return f"[vault]\naddress = 'http://{place}'\nauth = {{ {auth} }}\n"
 
 
 def start_leasepool(cleanup: ExitStack, folder: Path, vault_table: str, postgres_port: int) -> tuple[str, str]:
-    """Returns where apps connect, and where the metrics are."""
+    """Returns where apps connect, and where the page is."""
     listen, http = (f"127.0.0.1:{free_port(port)}" for port in (6432, 9432))
     config, log = folder / "leasepool.toml", folder / "leasepool.log"
     config.touch(0o600)
-    config.write_text(
-        f"{vault_table}[pools.orders]\nurl = 'postgres://127.0.0.1:{postgres_port}/orders'\nrole = 'orders_owner'\n"
-        "credentials = { source = 'vault', path = 'database/creds/orders' }\nmax_size = 4\n"
-    )
+    pools = [
+        f"[pools.{name}]\nurl = 'postgres://127.0.0.1:{postgres_port}/{name}'\nrole = 'orders_owner'\n"
+        f"credentials = {{ source = 'vault', path = 'database/creds/{name}' }}\n{keys}\n"
+        for name, keys in (("orders", "max_size = 4"), (POOL, "min_size = 20\nleak_threshold = '3s'"))
+    ]
+    config.write_text(vault_table + "".join(pools))
     start(cleanup, log, [sys.argv[1], "run", "--config", config, "--listen", listen, "--http", http], signal.SIGTERM)
     wait_for(log, lambda: fetch(f"http://{http}/readyz"))
-    return f"postgres://app@{listen}/orders", f"http://{http}"
+    return f"postgres://app@{listen}", f"http://{http}"
 
 
 class Load:
@@ -148,24 +154,51 @@ class Load:
 
 
 def metric(text: str, name: str) -> float:
-    return sum(float(value) for value in re.findall(rf"^leasepool_{name}{{.*}} (.*)$", text, re.MULTILINE))
+    return sum(float(value) for value in re.findall(rf'^leasepool_{name}{{pool="orders".*}} (.*)$', text, re.M))
+
+
+def take_requests(scenes: Scenes, stop: threading.Event) -> None:
+    with suppress(OSError), open(0, errors="replace", closefd=False) as keyboard:
+        for line in keyboard:
+            matches = [name for name in Scenes.NAMES if name.startswith(line.strip().lower())]
+            if len(matches) != 1:
+                print(f"Type one of: {', '.join(Scenes.NAMES)}")
+            elif not stop.is_set():
+                scenes.play(matches[0])
 
 
 def main() -> int:
     seconds = os.environ.get("DEMO_SECONDS") or "inf"
     if seconds != "inf" and not seconds.isdigit():
         sys.exit("DEMO_SECONDS must be a whole number of seconds")
+    first_scene = os.environ.get("DEMO_STATE") or "healthy"
+    if first_scene not in Scenes.NAMES:
+        sys.exit(f"DEMO_STATE must be one of: {', '.join(Scenes.NAMES)}")
     stop = threading.Event()
     for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(kind, lambda *_: stop.set())
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="leasepool-demo-", dir="/tmp")))
         folder.chmod(0o755)
-        postgres_port = start_postgres(cleanup, folder)
+        postgres_port, superuser = start_postgres(cleanup, folder)
         url, http = start_leasepool(cleanup, folder, start_vault(cleanup, folder, postgres_port), postgres_port)
-        print(f"\n{CLIENTS} clients share 4 backends. Vault's leases last 6 s, and 9 s at most. Ctrl-C stops it all.\n")
-        print(f"  connect:  {TOOLS / 'psql'} {url}\n  metrics:  {http}/metrics\n", flush=True)
-        load, end = Load(url, stop), time.monotonic() + float(seconds)
+        scenes = Scenes(f"{url}/{POOL}", superuser)
+        cleanup.callback(scenes.play, "")
+        print(
+            f"\nIn pool orders, {CLIENTS} clients share 4 backends. Vault's leases last 6 s, and 9 s at most.",
+            f"To stage a state in pool {POOL}, type it and Enter: {', '.join(Scenes.NAMES)}.",
+            "Ctrl-C stops it all.\n",
+            f"  page:     {http}/",
+            f"  connect:  {TOOLS / 'psql'} {url}/orders",
+            f"  console:  {TOOLS / 'psql'} {url}/leasepool -c 'SHOW DIAGNOSIS'\n",
+            sep="\n",
+            flush=True,
+        )
+        scenes.play(first_scene)
+        # A background job that reads its terminal would be stopped.
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+        threading.Thread(target=take_requests, args=(scenes, stop), daemon=True).start()
+        load, end = Load(f"{url}/orders", stop), time.monotonic() + float(seconds)
         cleanup.callback(load.wait)
         cleanup.callback(stop.set)
         while not stop.wait(1) and time.monotonic() < end:
@@ -174,7 +207,8 @@ def main() -> int:
                 f"writes {len(load.logins):5}  errors {len(load.errors)}",
                 f"rotations {metric(text, 'credential_rotations_total'):.0f}",
                 f"lease left {metric(text, 'credential_ttl_seconds'):.1f} s",
-                "".join(load.logins[-1:]),
+                "".join(load.logins[-1:])[:24],
+                f"{POOL}: {json.loads(fetch(f'{http}/status'))['pools'][1]['diagnosis']['state']}",
                 sep="  ",
                 flush=True,
             )

@@ -25,6 +25,8 @@ use crate::{
 };
 
 const OUTCOMES: &[&str] = &["ok", "denied", "rejected", "rate_limited", "unavailable", "unreachable"];
+/// Requests pile up while Vault hangs, and their connections are not worth keeping.
+const IDLE_CONNECTIONS: usize = 2;
 const MOST_REDIRECTS: usize = 3;
 const LONGEST_REASON: usize = 300;
 
@@ -183,6 +185,7 @@ fn http_client(settings: &Settings) -> io::Result<reqwest::Client> {
     let mut builder = reqwest::Client::builder()
         .tls_backend_preconfigured(tls::client_config(&settings.verify, identity)?)
         .timeout(settings.timeout)
+        .pool_max_idle_per_host(IDLE_CONNECTIONS)
         .redirect(redirects)
         .default_headers(settings.headers.clone())
         .user_agent(concat!("leasepool/", env!("CARGO_PKG_VERSION")));

@@ -72,14 +72,14 @@ def start_postgres(cleanup: ExitStack, folder: Path) -> tuple[int, str]:
     if os.geteuid() == 0:
         os.chown(data, NOBODY, NOBODY)
         owner |= {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-    initdb = [TOOLS / "initdb", "-N", "--no-locale", "-EUTF8", "-Upostgres", "-Atrust", "--auth-host=scram-sha-256"]
-    subprocess.run([*initdb, data], check=True, stdout=subprocess.DEVNULL, env=ENVIRONMENT, **owner)
+    options = ["-N", "--no-locale", "-EUTF8", "-Upostgres", "-Atrust", "--auth-host=scram-sha-256"]
+    subprocess.run([TOOLS / "initdb", *options, data], check=True, stdout=subprocess.DEVNULL, env=ENVIRONMENT, **owner)
     server = [TOOLS / "postgres", "-D", data, "-k", data, "-h", "127.0.0.1", "-p", str(port), "-F"]
     start(cleanup, log, server, signal.SIGINT, **owner)
     superuser = f"host={data} port={port} user=postgres"
     wait_for(log, lambda: psycopg.connect(superuser).close())
-    setup = [TOOLS / "psql", "-Xq", superuser, "-v", f"vault_password={ROOT_TOKEN}", "-f", DEPLOY / "setup.sql"]
-    subprocess.run([*setup, "-c", f"CREATE DATABASE {POOL}"], check=True, env=ENVIRONMENT)
+    setup = ["-Xq", superuser, "-v", f"vault_password={ROOT_TOKEN}", "-f", str(DEPLOY / "setup.sql")]
+    subprocess.run([TOOLS / "psql", *setup, "-c", f"CREATE DATABASE {POOL}"], check=True, env=ENVIRONMENT)
     return port, superuser
 
 

@@ -119,9 +119,9 @@ impl ListenTable {
             return Err(Mistake::at("address", problem));
         }
         let tls_required = match self.tls.as_ref().map(|tls| tls.require) {
-            None | Some(Some(false)) => TlsRequired::OfNobody,
-            Some(None) => TlsRequired::OfRemoteClients,
-            Some(Some(true)) => TlsRequired::OfEveryone,
+            None | Some(Some(false)) => TlsRequired::Never,
+            Some(None) => TlsRequired::UnlessLocal,
+            Some(Some(true)) => TlsRequired::Always,
         };
         let anchor = |path| surroundings.folder.join(path);
         let tls = self.tls.map(|tls| ServerFiles {

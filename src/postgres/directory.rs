@@ -9,18 +9,18 @@ const CONSOLE_NAMES: [&[u8]; 2] = [b"pgbouncer", b"leasepool"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum TlsRequired {
-    OfNobody,
-    OfRemoteClients,
-    /// But Unix sockets, over which libpq never offers it.
-    OfEveryone,
+    Never,
+    UnlessLocal,
+    /// But on Unix sockets, over which libpq never offers it.
+    Always,
 }
 
 impl TlsRequired {
     pub fn applies_to(self, peer: Peer) -> bool {
         match self {
-            Self::OfNobody => false,
-            Self::OfRemoteClients => !peer.is_local(),
-            Self::OfEveryone => matches!(peer, Peer::Tcp(_)),
+            Self::Never => false,
+            Self::UnlessLocal => !peer.is_local(),
+            Self::Always => matches!(peer, Peer::Tcp(_)),
         }
     }
 }
@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn by_default_only_remote_clients_need_tls() {
-        let needs_tls = |address: &str| TlsRequired::OfRemoteClients.applies_to(Peer::Tcp(address.parse().unwrap()));
+        let needs_tls = |address: &str| TlsRequired::UnlessLocal.applies_to(Peer::Tcp(address.parse().unwrap()));
         assert_eq!(["127.0.0.2:1", "[::1]:1", "[::ffff:127.0.0.1]:1"].map(needs_tls), [false; 3]);
         assert_eq!(["192.0.2.1:1", "[2001:db8::1]:1", "[::ffff:192.0.2.1]:1"].map(needs_tls), [true; 3]);
     }

@@ -2,7 +2,7 @@
 export RUST_TEST_THREADS ?= 4
 PGJDBC_JAR ?= /usr/share/java/postgresql.jar
 
-.PHONY: demo test test-drivers test-monitoring soak lint fuzz
+.PHONY: demo test test-drivers test-monitoring soak bench lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -24,6 +24,11 @@ test-monitoring:
 
 soak:
 	SOAK_SECONDS=$${SOAK_SECONDS:-600} cargo test --locked --test e2e -- --nocapture soak::
+
+# Needs pgbouncer. BENCH passes options, such as BENCH="--only '64 clients' --rounds 9".
+bench:
+	cargo build --release --locked --bins --examples
+	PATH="$$PATH:/usr/sbin" "$$(scripts/tools.sh)/python" -B scripts/bench.py "$${CARGO_TARGET_DIR:-target}/release" $(BENCH)
 
 lint:
 	cargo fmt --check

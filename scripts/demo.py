@@ -4,39 +4,23 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import urllib.request
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import psycopg
 from scenes import POOL, Scenes
+from servers import ENVIRONMENT, TOOLS, free_port, scratch_folder, start, start_postgres, wait_for
 
-TOOLS = Path(sys.executable).parent
 DEPLOY = Path(__file__).parent.parent / "deploy" / "vault"
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 ROOT_TOKEN = os.urandom(16).hex()
-# The demo must not follow the user's own settings to another server.
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name in ("PATH", "LANG")}
-NOBODY = 65534
 CLIENTS = 8
-
-
-def free_port(wanted: int = 0) -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", wanted))
-        except OSError:
-            probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def fetch(url: str, body: dict[str, Any] | None = None) -> str:
@@ -45,39 +29,9 @@ def fetch(url: str, body: dict[str, Any] | None = None) -> str:
         return str(reply.read().decode())
 
 
-def wait_for(log: Path, attempt: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 30
-    while time.monotonic() < deadline:
-        try:
-            attempt()
-            return
-        except (OSError, psycopg.OperationalError):
-            time.sleep(0.1)
-    sys.exit(f"{log.stem} did not start:\n{log.read_text()}")
-
-
-def start(cleanup: ExitStack, log: Path, command: list[Any], stop: int, **options: Any) -> None:
-    # In a session of its own, so that Ctrl-C leaves the order of stopping to us.
-    output = cleanup.enter_context(log.open("w"))
-    child = subprocess.Popen(command, stdout=output, stderr=output, env=ENVIRONMENT, start_new_session=True, **options)
-    cleanup.callback(child.wait)
-    cleanup.callback(child.send_signal, stop)
-
-
-def start_postgres(cleanup: ExitStack, folder: Path) -> tuple[int, str]:
+def start_database(cleanup: ExitStack, folder: Path) -> tuple[int, str]:
     """Returns its port, and how the superuser connects."""
-    port, data, log = free_port(), folder / "postgres", folder / "PostgreSQL.log"
-    data.mkdir()
-    owner: dict[str, Any] = {"cwd": data}
-    if os.geteuid() == 0:
-        os.chown(data, NOBODY, NOBODY)
-        owner |= {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-    options = ["-N", "--no-locale", "-EUTF8", "-Upostgres", "-Atrust", "--auth-host=scram-sha-256"]
-    subprocess.run([TOOLS / "initdb", *options, data], check=True, stdout=subprocess.DEVNULL, env=ENVIRONMENT, **owner)
-    server = [TOOLS / "postgres", "-D", data, "-k", data, "-h", "127.0.0.1", "-p", str(port), "-F"]
-    start(cleanup, log, server, signal.SIGINT, **owner)
-    superuser = f"host={data} port={port} user=postgres"
-    wait_for(log, lambda: psycopg.connect(superuser).close())
+    port, superuser = start_postgres(cleanup, folder, "scram-sha-256")
     setup = ["-Xq", superuser, "-v", f"vault_password={ROOT_TOKEN}", "-f", str(DEPLOY / "setup.sql")]
     subprocess.run([TOOLS / "psql", *setup, "-c", f"CREATE DATABASE {POOL}"], check=True, env=ENVIRONMENT)
     return port, superuser
@@ -178,9 +132,8 @@ def main() -> int:
     for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(kind, lambda *_: stop.set())
     with ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="leasepool-demo-", dir="/tmp")))
-        folder.chmod(0o755)
-        postgres_port, superuser = start_postgres(cleanup, folder)
+        folder = scratch_folder(cleanup)
+        postgres_port, superuser = start_database(cleanup, folder)
         url, http = start_leasepool(cleanup, folder, start_vault(cleanup, folder, postgres_port), postgres_port)
         scenes = Scenes(f"{url}/{POOL}", superuser)
         cleanup.callback(scenes.play, "")

@@ -1,0 +1,199 @@
+"""Measures leasepool beside PgBouncer and a bare relay, and prints the tables of docs/performance.md."""
+
+import argparse
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+import psycopg
+from contenders import MOST_CLIENTS, PASSWORD, Contenders, Proxy, Setup
+from servers import ENVIRONMENT, TOOLS, scratch_folder, start, start_postgres
+
+SMALL = "\\set n random(1, 100000)\nselect :n;\n"
+LARGE = "select repeat('x', 1000) from generate_series(1, 1000);\n"
+# PgBouncer follows application_name too, so both do the same work for the client.
+OWN_SETTINGS = "\\if :fresh\nset application_name = 'client :client_id';\n\\set fresh 0\n\\endif\n" + SMALL
+BULK = "COPY (SELECT repeat('x', 999) FROM generate_series(1, 1000) a, generate_series(1, {megabytes}) b) TO STDOUT"
+
+
+@dataclass(frozen=True)
+class Load:
+    clients: int
+    script: str = SMALL
+    protocol: str = "simple"
+    reconnects: bool = False
+    tls: bool = False
+    database: str = "db0"
+
+
+@dataclass(frozen=True)
+class Result:
+    per_second: float
+    p99_ms: float
+    cpu_us: float
+
+
+Entry = tuple[Proxy, Load]
+RIVALRIES = {
+    "1 client": (Setup(), Load(1)),
+    "8 clients": (Setup(), Load(8)),
+    "64 clients": (Setup(), Load(64)),
+    "64 clients, extended": (Setup(), Load(64, protocol="extended")),
+    "64 clients, prepared": (Setup(), Load(64, protocol="prepared")),
+    "1,000 rows of 1 kB": (Setup(), Load(8, LARGE)),
+    "A connection for each transaction": (Setup(), Load(8, reconnects=True)),
+    "The same, with SCRAM": (Setup(scram=True), Load(8, reconnects=True)),
+    "64 clients, TLS": (Setup(tls=True), Load(64, tls=True)),
+    "64 clients, differing settings": (Setup(), Load(64, OWN_SETTINGS)),
+}
+# The load, and what is compared with what: each a set-up and a number of idle clients.
+SCALINGS = {
+    "2 workers against 1": (Load(64), (Setup(workers=2), 0), (Setup(), 0)),
+    "10,000 clients against 1,000": (Load(64), (Setup(), 10000 - 64), (Setup(), 1000 - 64)),
+    "100 pools against 10": (Load(64), (Setup(pools=100), 0), (Setup(pools=10), 0)),
+    "Strict isolation against the default": (Load(64), (Setup(isolation="strict"), 0), (Setup(), 0)),
+}
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+class Bench:
+    def __init__(self, folder: Path, contenders: Contenders, options: argparse.Namespace) -> None:
+        self.folder, self.contenders, self.options = folder, contenders, options
+
+    def run(self, proxy: Proxy, load: Load, seconds: int) -> Result:
+        (self.folder / "script.sql").write_text(load.script)
+        command = [str(TOOLS / "pgbench"), "-n", "-fscript.sql", "-Dfresh=1", "-l", "--log-prefix=latency"]
+        command += [f"-c{load.clients}", f"-T{seconds}", f"-M{load.protocol}", *(["-C"] if load.reconnects else [])]
+        command += [self.url(proxy, load)]
+        before = proxy.cpu_seconds()
+        done = subprocess.run(command, cwd=self.folder, env=ENVIRONMENT, capture_output=True, text=True)
+        cpu = proxy.cpu_seconds() - before
+        if done.returncode:
+            sys.exit(f"pgbench failed:\n{done.stderr}")
+        (log,) = self.folder.glob("latency.*")
+        latencies = sorted(int(line.split()[2]) for line in log.read_text().splitlines())
+        log.unlink()
+        count = len(latencies)
+        return Result(count / seconds, latencies[count * 99 // 100] / 1000, cpu / count * 1e6)
+
+    def url(self, proxy: Proxy, load: Load) -> str:
+        sslmode = "require" if load.tls else "disable"
+        return f"postgres://postgres:{PASSWORD}@127.0.0.1:{proxy.port}/{load.database}?sslmode={sslmode}"
+
+    def race(self, entries: list[Entry]) -> tuple[list[Result], float]:
+        """Each entry's medians, and the median of the first one's CPU over the second's in the same round."""
+        for proxy, load in entries:
+            self.run(proxy, load, 1)
+        rounds = []
+        for number in range(self.options.rounds):
+            order = entries[::-1] if number % 2 else entries
+            results = {entry: self.run(*entry, self.options.seconds) for entry in order}
+            rounds.append([results[entry] for entry in entries])
+        medians = [Result(*map(median, zip(*(vars(one).values() for one in runs)))) for runs in zip(*rounds)]
+        return medians, median(results[0].cpu_us / results[1].cpu_us for results in rounds)
+
+    def chosen(self, *names: str) -> Iterator[str]:
+        return (name for name in names if re.search(self.options.only, name))
+
+    def against_pgbouncer(self) -> None:
+        heading("Workload", "CPU ratio", "CPU, µs", "Transactions a second", "p99, ms")
+        for name in self.chosen(*RIVALRIES):
+            setup, load = RIVALRIES[name]
+            with ExitStack() as cleanup:
+                unprepared = replace(load, protocol=load.protocol.replace("prepared", "extended"))
+                entries = [(self.contenders.leasepool(cleanup, setup), load)]
+                entries += [(self.contenders.pgbouncer(cleanup, setup), unprepared)]
+                if setup == Setup() and not load.reconnects and load.script != OWN_SETTINGS:
+                    entries += [(self.contenders.bare_relay(cleanup), replace(load, database="postgres"))]
+                results, ratio = self.race(entries)
+            cells = [(f"{one.cpu_us:,.1f}", f"{one.per_second:,.0f}", f"{one.p99_ms:.2f}") for one in results]
+            row(name, f"{ratio:.2f}", *(" / ".join(column) for column in zip(*cells)))
+
+    def against_itself(self) -> None:
+        heading("64 busy clients", "CPU ratio", "CPU, µs", "Transactions a second")
+        for name in self.chosen(*SCALINGS):
+            load, *sides = SCALINGS[name]
+            with ExitStack() as cleanup:
+                entries = [(self.contenders.leasepool(cleanup, setup), load) for setup, _ in sides]
+                for (proxy, _), (_, idle) in zip(entries, sides):
+                    proxy.hold_idle_clients(cleanup, idle)
+                results, ratio = self.race(entries)
+            cells = [(f"{one.cpu_us:,.1f}", f"{one.per_second:,.0f}") for one in results]
+            row(name, f"{ratio:.2f}", *(" / ".join(column) for column in zip(*cells)))
+
+    def footprint(self, proxy: Proxy) -> dict[str, str]:
+        url, figures = self.url(proxy, Load(1)), {}
+        self.run(proxy, Load(8), 1)
+        time.sleep(2)
+        before = proxy.wakeups()
+        time.sleep(10)
+        figures["Wake-ups a second, at rest"] = f"{(proxy.wakeups() - before) / 10:.1f}"
+        figures["MiB resident, at rest"] = f"{proxy.resident_kib() / 1024:.1f}"
+        subprocess.run([TOOLS / "psql", "-Xo/dev/null", url, "-c", BULK.format(megabytes=1000)], check=True)
+        figures["After a 1 GB COPY"] = f"{proxy.resident_kib() / 1024:.1f}"
+        with psycopg.connect(url, autocommit=True) as connection:
+            connection.execute("SELECT %s::text", ["x" * 100_000_000])
+            figures["After a 100 MB row, there and back"] = f"{proxy.resident_kib() / 1024:.1f}"
+        with ExitStack() as cleanup:
+            before = proxy.resident_kib()
+            proxy.hold_idle_clients(cleanup, 5000)
+            figures["KiB for each of 5,000 idle clients"] = f"{(proxy.resident_kib() - before) / 5000:.2f}"
+        with ExitStack() as cleanup:
+            bulk = [TOOLS / "psql", "-Xo/dev/null", url, "-c", BULK.format(megabytes=1_000_000)]
+            start(cleanup, self.folder / "bulk.log", bulk, signal.SIGINT)
+            beside = median(self.run(proxy, Load(4), self.options.seconds).p99_ms for _ in range(self.options.rounds))
+            figures["p99 in ms of 4 clients beside a bulk COPY"] = f"{beside:.2f}"
+        return figures
+
+    def footprints(self) -> None:
+        for _ in self.chosen("Footprint"):
+            with ExitStack() as cleanup:
+                ours = self.footprint(self.contenders.leasepool(cleanup, Setup()))
+                theirs = self.footprint(self.contenders.pgbouncer(cleanup, Setup()))
+            heading("Footprint", "leasepool", "PgBouncer")
+            for name in ours:
+                row(name, ours[name], theirs[name])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binaries", type=Path, help="the folder of the release build")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=int, default=2, help="of each run")
+    parser.add_argument("--only", default="", help="a regular expression for the rows to measure")
+    options = parser.parse_args()
+    if not shutil.which("pgbouncer"):
+        sys.exit("pgbouncer is not on the PATH: install Debian's package, which puts it in /usr/sbin")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if most < MOST_CLIENTS + 1000:
+        sys.exit(f"the hard limit on open files is {most}, and the benchmark needs {MOST_CLIENTS + 1000}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with ExitStack() as cleanup:
+        folder = scratch_folder(cleanup)
+        postgres_port, _ = start_postgres(cleanup, folder, "trust", "max_connections=300")
+        bench = Bench(folder, Contenders(folder, options.binaries.resolve(), postgres_port), options)
+        bench.against_pgbouncer()
+        bench.against_itself()
+        bench.footprints()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""The proxies that the benchmark compares, and what the kernel knows of each."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from servers import ENVIRONMENT, TOOLS, UNPRIVILEGED, free_port, start, wait_for
+
+POOL_SIZE = 8
+MOST_CLIENTS = 11000
+PASSWORD = "benchmark"
+# A startup packet for user postgres and database db0.
+STARTUP = b"\0\0\0\x24\0\3\0\0user\0postgres\0database\0db0\0\0"
+READY = b"Z\0\0\0\5I"
+
+
+@dataclass(frozen=True)
+class Proxy:
+    pid: int
+    port: int
+
+    def cpu_seconds(self) -> float:
+        """User and system time of all its threads. The clock's id is what clock_getcpuclockid gives."""
+        return time.clock_gettime(~self.pid << 3 | 2)
+
+    def resident_kib(self) -> int:
+        return int(re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0])
+
+    def wakeups(self) -> int:
+        threads = "".join(path.read_text() for path in Path(f"/proc/{self.pid}/task").glob("*/status"))
+        return sum(map(int, re.findall(r"^voluntary_ctxt_switches:\s*(\d+)", threads, re.M)))
+
+    def hold_idle_clients(self, cleanup: ExitStack, count: int) -> None:
+        """Each has logged in and run one query."""
+        for _ in range(count):
+            client = cleanup.enter_context(socket.create_connection(("127.0.0.1", self.port), timeout=10))
+            for request in (STARTUP, b"Q\0\0\0\x0dselect 1\0"):
+                client.sendall(request)
+                reply = b""
+                while not reply.endswith(READY):
+                    if not (more := client.recv(4096)):
+                        raise ConnectionError(f"an idle client was turned away: {reply!r}")
+                    reply += more
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Pools are named db0, db1 and so on, and all lead to one database."""
+
+    tls: bool = False
+    scram: bool = False
+    pools: int = 1
+    pool_size: int = POOL_SIZE
+    workers: int = 1
+    isolation: str = "user"
+
+
+class Contenders:
+    def __init__(self, folder: Path, binaries: Path, postgres_port: int) -> None:
+        self.folder, self.binaries, self.postgres_port = folder, binaries, postgres_port
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", "server.key"]
+        request = ["req", "-x509", "-subj", "/CN=localhost", *key, "-out", "server.crt"]
+        subprocess.run([TOOLS / "openssl", *request], cwd=folder, check=True, capture_output=True)
+        (folder / "server.key").chmod(0o644)
+        (folder / "users.txt").write_text(f'"postgres" "{PASSWORD}"\n')
+
+    def launch(self, cleanup: ExitStack, port: int, command: list[object], **options: object) -> Proxy:
+        log = self.folder / f"{Path(str(command[0])).name}-{port}.log"
+        pid = start(cleanup, log, command, signal.SIGTERM, cwd=self.folder, **options)
+        wait_for(log, lambda: socket.create_connection(("127.0.0.1", port)).close())
+        return Proxy(pid, port)
+
+    def leasepool(self, cleanup: ExitStack, setup: Setup) -> Proxy:
+        port, names = free_port(), [f"db{number}" for number in range(setup.pools)]
+        lines = ["[http]", "address = '127.0.0.1:0'"]
+        lines += ["[listen]", f"address = '127.0.0.1:{port}'", f"max_clients = {MOST_CLIENTS}"]
+        if setup.tls:
+            lines += ["tls = { cert = 'server.crt', key = 'server.key' }"]
+        if setup.scram:
+            lines += ["[users.postgres]", f"password = '{PASSWORD}'", f"pools = {names}"]
+        for name in names:
+            lines += [f"[pools.{name}]", f"max_size = {setup.pool_size}", f"isolation = '{setup.isolation}'"]
+            lines += [f"url = 'postgres://postgres@127.0.0.1:{self.postgres_port}/postgres'"]
+        config = self.folder / f"{port}.toml"
+        config.write_text("\n".join(lines))
+        command = [self.binaries / "leasepool", "run", "--config", config, "--workers", str(setup.workers)]
+        return self.launch(cleanup, port, command)
+
+    def pgbouncer(self, cleanup: ExitStack, setup: Setup) -> Proxy:
+        port, target = free_port(), f"host=127.0.0.1 port={self.postgres_port} dbname=postgres"
+        lines = ["[databases]", *(f"db{number} = {target}" for number in range(setup.pools))]
+        lines += ["[pgbouncer]", "listen_addr = 127.0.0.1", f"listen_port = {port}", "unix_socket_dir ="]
+        lines += ["pool_mode = transaction", f"default_pool_size = {setup.pool_size}"]
+        lines += [f"max_client_conn = {MOST_CLIENTS}", "log_connections = 0", "log_disconnections = 0"]
+        lines += ["auth_file = users.txt", f"auth_type = {'scram-sha-256' if setup.scram else 'trust'}"]
+        if setup.tls:
+            lines += ["client_tls_sslmode = allow", "client_tls_cert_file = server.crt"]
+            lines += ["client_tls_key_file = server.key"]
+        config = self.folder / f"{port}.ini"
+        config.write_text("\n".join(lines))
+        libraries = {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+        return self.launch(cleanup, port, ["pgbouncer", config], env=ENVIRONMENT | libraries, **UNPRIVILEGED)
+
+    def bare_relay(self, cleanup: ExitStack) -> Proxy:
+        port = free_port()
+        addresses = [f"127.0.0.1:{number}" for number in (port, self.postgres_port)]
+        return self.launch(cleanup, port, [self.binaries / "examples" / "bare_relay", *addresses])

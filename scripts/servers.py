@@ -1,0 +1,76 @@
+"""Starts throwaway servers on loopback, and stops them again."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import psycopg
+
+TOOLS = Path(sys.executable).parent
+# Nothing here may follow the user's own settings to another server.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name in ("PATH", "LANG")}
+NOBODY = 65534
+# PostgreSQL and PgBouncer refuse to run as root.
+UNPRIVILEGED: dict[str, Any] = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
+
+
+def scratch_folder(cleanup: ExitStack) -> Path:
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="leasepool-", dir="/tmp")))
+    folder.chmod(0o755)
+    return folder
+
+
+def free_port(wanted: int = 0) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", wanted))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def wait_for(log: Path, attempt: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        try:
+            attempt()
+            return
+        except (OSError, psycopg.OperationalError):
+            time.sleep(0.1)
+    sys.exit(f"{log.stem} did not start:\n{log.read_text()}")
+
+
+def start(cleanup: ExitStack, log: Path, command: list[Any], stop: int, **options: Any) -> int:
+    """Returns its pid."""
+    # In a session of its own, so that Ctrl-C leaves the order of stopping to us.
+    output = cleanup.enter_context(log.open("w"))
+    options = {"env": ENVIRONMENT} | options
+    child = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **options)
+    cleanup.callback(child.wait)
+    cleanup.callback(child.send_signal, stop)
+    return child.pid
+
+
+def start_postgres(cleanup: ExitStack, folder: Path, host_auth: str, *settings: str) -> tuple[int, str]:
+    """Returns its port, and how the superuser connects."""
+    port, data, log = free_port(), folder / "postgres", folder / "PostgreSQL.log"
+    data.mkdir()
+    if UNPRIVILEGED:
+        os.chown(data, NOBODY, NOBODY)
+    owner = {"cwd": data} | UNPRIVILEGED
+    options = ["-N", "--no-locale", "-EUTF8", "-Upostgres", "-Atrust", f"--auth-host={host_auth}"]
+    subprocess.run([TOOLS / "initdb", *options, data], check=True, stdout=subprocess.DEVNULL, env=ENVIRONMENT, **owner)
+    server = [TOOLS / "postgres", "-D", data, "-k", data, "-h", "127.0.0.1", "-p", str(port), "-F"]
+    start(cleanup, log, server + [f"-c{setting}" for setting in settings], signal.SIGINT, **owner)
+    superuser = f"host={data} port={port} user=postgres"
+    wait_for(log, lambda: psycopg.connect(superuser).close())
+    return port, superuser

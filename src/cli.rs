@@ -18,6 +18,7 @@ use crate::{
 };
 
 const BAD_USAGE: u8 = 2;
+const MOST_WORKERS: usize = 256;
 
 /// A PostgreSQL connection pooler whose backend credentials come from Vault.
 #[derive(Parser)]
@@ -51,9 +52,9 @@ struct Run {
     /// Where metrics and health are served: HOST:PORT.
     #[arg(long, value_name = "ADDRESS")]
     http: Option<String>,
-    /// Threads that relay queries.
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
-    workers: u16,
+    /// Threads that relay queries: a number, or `auto` for one for each CPU of the cgroup's quota.
+    #[arg(long, default_value = "1", env = "LEASEPOOL_WORKERS", value_name = "N", value_parser = parse_workers)]
+    workers: NonZeroUsize,
     /// How log lines are written.
     #[arg(long, value_enum, default_value = "text", env = "LEASEPOOL_LOG_FORMAT")]
     log_format: logs::Format,
@@ -70,6 +71,14 @@ struct Check {
     /// Also try Vault and each backend, and then revoke what that made.
     #[arg(long)]
     connect: bool,
+}
+
+fn parse_workers(text: &str) -> Result<NonZeroUsize, String> {
+    if text.eq_ignore_ascii_case("auto") {
+        return std::thread::available_parallelism().map_err(|error| format!("cannot count the CPUs: {error}"));
+    }
+    let count = text.parse().ok().filter(|count: &NonZeroUsize| count.get() <= MOST_WORKERS);
+    count.ok_or(format!("expected `auto`, or a number from 1 to {MOST_WORKERS}"))
 }
 
 pub fn main() -> ExitCode {
@@ -96,8 +105,8 @@ impl Run {
             (None, path) => Config::load(&path.unwrap_or_default(), &overrides)?,
         };
         logs::install(self.log_format, self.log_level);
-        let workers = NonZeroUsize::new(self.workers.into()).unwrap_or(NonZeroUsize::MIN);
-        let outcome = Pooler::bind(config, workers).and_then(Pooler::run_until_signal);
+
+        let outcome = Pooler::bind(config, self.workers).and_then(Pooler::run_until_signal);
         Ok(outcome.inspect_err(|cause| error!("{cause}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
     }
 }

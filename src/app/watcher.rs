@@ -9,14 +9,17 @@ use crate::{clock, pool::SAMPLE_INTERVAL, postgres::Door};
 
 /// Deadlines that fall closer together than this share one look at the clients.
 const SHORTEST_NAP: Duration = Duration::from_millis(50);
+/// So that an idle process looks once a second.
+const SKIPPED_AT_REST: u32 = 3;
 
 pub async fn watch_pools(door: Arc<Door>) {
-    let mut sample_at = Instant::now() + SAMPLE_INTERVAL;
+    let (mut sample_at, mut skipped) = (Instant::now() + SAMPLE_INTERVAL, 0);
     loop {
         let (now, routes) = (Instant::now(), door.directory().routes.clone());
         if sample_at <= now {
-            routes.iter().for_each(|route| route.pool.sample());
-            sample_at = (sample_at + SAMPLE_INTERVAL).max(now + SAMPLE_INTERVAL / 2);
+            let restless = routes.iter().filter(|route| !route.pool.sample(skipped)).count();
+            skipped = if restless == 0 { SKIPPED_AT_REST } else { 0 };
+            sample_at = (sample_at + SAMPLE_INTERVAL).max(now + SAMPLE_INTERVAL / 2) + SAMPLE_INTERVAL * skipped;
         }
         let soonest = routes.into_iter().filter_map(|route| route.pool.ring_overdue(now)).min();
         clock::sleep_until(clock::earlier(Some(sample_at), soonest.map(|left| now + left.max(SHORTEST_NAP)))).await;

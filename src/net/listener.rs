@@ -70,6 +70,8 @@ pub fn listen_tcp(address: SocketAddr, is_shared: bool) -> io::Result<TcpListene
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     socket.set_reuseaddr(true)?;
     socket.set_reuseport(is_shared)?;
+    // Accepted sockets inherit these, which spares each of them five system calls.
+    Liveness::OF_CLIENTS.apply_to(SockRef::from(&socket))?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
 }
@@ -123,7 +125,7 @@ impl Listener {
 
     pub async fn accept(&self) -> io::Result<(Stream, Peer)> {
         match self {
-            Self::Tcp(listener) => listener.accept().await.and_then(|(socket, address)| tcp_client(socket, address)),
+            Self::Tcp(listener) => listener.accept().await.map(|(socket, address)| tcp_client(socket, address)),
             Self::Unix(listener, ..) => unix_client(listener.accept().await?.0),
         }
     }
@@ -137,7 +139,7 @@ impl Listener {
         let adopt = |(socket, address): (socket2::Socket, socket2::SockAddr)| {
             socket.set_nonblocking(true)?;
             match address.as_socket() {
-                Some(address) => tcp_client(TcpStream::from_std(socket.into())?, address),
+                Some(address) => Ok(tcp_client(TcpStream::from_std(socket.into())?, address)),
                 None => unix_client(UnixStream::from_std(socket.into())?),
             }
         };
@@ -145,8 +147,8 @@ impl Listener {
     }
 }
 
-fn tcp_client(socket: TcpStream, address: SocketAddr) -> io::Result<(Stream, Peer)> {
-    Ok((Stream::tuned(socket, &Liveness::OF_CLIENTS)?, Peer::Tcp(address)))
+fn tcp_client(socket: TcpStream, address: SocketAddr) -> (Stream, Peer) {
+    (Stream::Tcp(socket), Peer::Tcp(address))
 }
 
 fn unix_client(socket: UnixStream) -> io::Result<(Stream, Peer)> {
@@ -170,5 +172,22 @@ impl fmt::Display for Peer {
             Self::Tcp(address) => address.fmt(f),
             Self::Unix { .. } => f.write_str("unix"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_client_inherits_the_options_of_its_listener() {
+        let listener = listen_tcp((Ipv4Addr::LOCALHOST, 0).into(), false).unwrap();
+        let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (accepted, _) = listener.accept().await.unwrap();
+        let (socket, wanted) = (SockRef::from(&accepted), Liveness::OF_CLIENTS);
+        assert!(socket.tcp_nodelay().unwrap() && socket.keepalive().unwrap());
+        assert_eq!(socket.tcp_keepalive_time().unwrap(), wanted.idle);
+        assert_eq!(socket.tcp_keepalive_interval().unwrap(), wanted.interval);
+        assert_eq!(socket.tcp_keepalive_retries().unwrap(), wanted.count);
     }
 }

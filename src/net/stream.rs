@@ -36,7 +36,9 @@ impl Liveness {
         user_timeout: Duration::ZERO,
     };
 
-    fn apply_to(&self, socket: SockRef) -> io::Result<()> {
+    /// Also turns off Nagle's algorithm.
+    pub(super) fn apply_to(&self, socket: SockRef) -> io::Result<()> {
+        socket.set_tcp_nodelay(true)?;
         let mut keepalive = TcpKeepalive::new();
         if !self.idle.is_zero() {
             keepalive = keepalive.with_time(self.idle);
@@ -82,7 +84,10 @@ impl Endpoint {
 
     pub(crate) async fn connect(&self, liveness: &Liveness) -> io::Result<Stream> {
         match self {
-            Self::Tcp(address) => Stream::tuned(TcpStream::connect(address).await?, liveness),
+            Self::Tcp(address) => {
+                let socket = TcpStream::connect(address).await?;
+                liveness.apply_to(SockRef::from(&socket)).map(|()| Stream::Tcp(socket))
+            }
             Self::Unix(path) => UnixStream::connect(path).await.map(Stream::Unix),
         }
     }
@@ -98,12 +103,6 @@ impl fmt::Display for Endpoint {
 }
 
 impl Stream {
-    pub(super) fn tuned(socket: TcpStream, liveness: &Liveness) -> io::Result<Self> {
-        socket.set_nodelay(true)?;
-        liveness.apply_to(SockRef::from(&socket))?;
-        Ok(Self::Tcp(socket))
-    }
-
     pub fn local_address(&self) -> Option<SocketAddr> {
         match self {
             Self::Tcp(socket) => socket.local_addr().ok(),

@@ -44,6 +44,11 @@ impl Doorbell {
     /// Takes the rings among `wanted`, and has `waker` woken by the next.
     pub fn answer(&self, wanted: Ring, waker: &Waker) -> Ring {
         self.waker.register(waker);
+        self.take(wanted)
+    }
+
+    #[inline]
+    pub fn take(&self, wanted: Ring) -> Ring {
         if self.rings.load(Ordering::Acquire) & wanted.bits() == 0 {
             return Ring::empty();
         }

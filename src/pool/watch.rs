@@ -12,6 +12,7 @@ use super::{
     diagnosis::{Culprit, Diagnostician, IDLE_HOLD, Outage, SAMPLE_INTERVAL, Sample},
     ledger::Phase,
 };
+use crate::clock;
 
 const SAMPLES_A_SECOND: u32 = 1000 / SAMPLE_INTERVAL.subsec_millis();
 const SECONDS_KEPT: usize = 300;
@@ -98,8 +99,8 @@ impl Watch {
 }
 
 impl<C: Connector> Pool<C> {
-    /// Call it every [`SAMPLE_INTERVAL`].
-    pub fn sample(&self) {
+    /// Call it every [`SAMPLE_INTERVAL`]. While it says that the pool is at rest, a few calls may be `skipped`.
+    pub fn sample(&self, skipped: u32) -> bool {
         let mut watch = self.watch.lock();
         let mut state = self.state.lock();
         let now = Instant::now();
@@ -113,6 +114,11 @@ impl<C: Connector> Pool<C> {
             ..state.survey_holders(watch.diagnostician.slow(), now)
         };
         drop(state);
+        let is_still = sample.is_still() && waiting == 0;
+        for ago in (1..=skipped).rev() {
+            watch.record(before, 0, sample.max_size, clock::before(now, SAMPLE_INTERVAL * ago));
+            watch.diagnostician.handle_sample(Sample { max_size: sample.max_size, ..Sample::default() });
+        }
         watch.record(totals, waiting, sample.max_size, now);
         if watch.diagnostician.handle_sample(sample) {
             watch.diagnosed_at = now;
@@ -124,6 +130,7 @@ impl<C: Connector> Pool<C> {
                 _ => warn!(pool, state, evidence, advice, "diagnosis changed"),
             }
         }
+        is_still && watch.diagnostician.diagnosis().condition == Condition::Healthy
     }
 }
 

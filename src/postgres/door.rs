@@ -21,9 +21,8 @@ use super::{
     link::Link,
     login::{self, Admitted, Purpose, REJECTION_REASONS, Rejection, reject},
     registry::{Membership, Registry},
-    relay::{End, Relay},
+    relay::{Arrival, End, Relay},
     replication,
-    tracker::Client,
     wire::sqlstate,
 };
 use crate::{
@@ -61,9 +60,8 @@ struct LoggedIn {
     route: Arc<Route>,
     membership: Membership,
     enrolment: Enrolment<Connector>,
-    stall_timeout: Duration,
-    link: Link,
-    client: Client,
+    /// Boxed, or else the client's task would keep room for it beside the relay.
+    arrival: Box<Arrival>,
 }
 
 impl Door {
@@ -126,7 +124,7 @@ impl Door {
     }
 
     /// `None` if the client was turned away, is served elsewhere, or has already done all that it came for.
-    async fn log_in(self: Arc<Self>, stream: Stream, peer: Peer) -> Option<Box<LoggedIn>> {
+    async fn log_in(self: Arc<Self>, stream: Stream, peer: Peer) -> Option<LoggedIn> {
         let (mut link, mut admitted) = self.let_in(stream, peer).await?;
         let Some(route) = admitted.route.take() else {
             self.consoles.send(console::Session::greet(self.clone(), admitted, link)).ok();
@@ -140,7 +138,8 @@ impl Door {
         let (membership, stall_timeout) = (admitted.membership, self.directory().rules.stall_timeout);
         match greeted {
             Ok(Some(client)) => {
-                return Some(Box::new(LoggedIn { route, membership, enrolment, stall_timeout, link, client }));
+                let arrival = Box::new(Arrival { link, client, stall_timeout });
+                return Some(LoggedIn { route, membership, enrolment, arrival });
             }
             Ok(None) => {}
             Err(complaint) => self.turn_away(Rejection { complaint, reason: "backend" }, peer, &mut link.outbox),
@@ -240,10 +239,11 @@ impl Door {
 }
 
 /// The login is boxed, so that its large future is gone once it is over.
-async fn serve(login: impl Future<Output = Option<Box<LoggedIn>>>) {
-    let Some(logged_in) = login.await else { return };
-    let LoggedIn { route, membership, enrolment: _enrolment, stall_timeout, link, client } = *logged_in;
-    let end = Relay::new(&route, &membership.borrower, link, client, stall_timeout).run().await;
+async fn serve(login: impl Future<Output = Option<LoggedIn>>) {
+    let Some(LoggedIn { route, membership, enrolment: _enrolment, arrival }) = login.await else { return };
+    let mut relay = Relay::new(&route, &membership.borrower, *{ arrival });
+    let end = relay.run().await;
+    drop(relay);
     let (pool, peer) = (route.pool.name(), membership.borrower.identity.peer);
     match end {
         End::Goodbye => {}

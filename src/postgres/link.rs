@@ -1,7 +1,6 @@
 //! A socket, with whatever could not be written or used at once. Both are empty almost always.
 
 use std::{
-    cell::RefCell,
     future::poll_fn,
     io,
     pin::Pin,
@@ -11,33 +10,17 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
-use super::wire::{HEADER, Violation, header};
+use super::{
+    scratch::with_scratch,
+    wire::{HEADER, Violation, header},
+};
 use crate::net::Stream;
 
 /// How long a departing client gets to read its last bytes.
 pub const LINGER: Duration = Duration::from_secs(2);
-const SCRATCH_SIZE: usize = 128 * 1024;
-/// An emptied buffer keeps this much room, so that a client that often queues does not often allocate.
+
+/// An emptied buffer keeps this much room, so that small leftovers do not allocate.
 const ROOM_KEPT: usize = 256;
-
-/// One for each worker. Nothing stays in it from one poll to the next.
-pub struct Scratch {
-    pub read: Box<[u8]>,
-    pub edited: Vec<u8>,
-}
-
-pub fn with_scratch<T>(work: impl FnOnce(&mut Scratch) -> T) -> T {
-    thread_local! {
-        static SCRATCH: RefCell<Scratch> = RefCell::new(Scratch { read: vec![0; SCRATCH_SIZE].into(), edited: Vec::new() });
-    }
-    SCRATCH.with_borrow_mut(|scratch| {
-        let result = work(scratch);
-        if scratch.edited.capacity() > 4 * SCRATCH_SIZE {
-            scratch.edited = Vec::new();
-        }
-        result
-    })
-}
 
 #[derive(Debug)]
 pub struct Link {

@@ -12,6 +12,7 @@ mod registry;
 mod relay;
 mod replication;
 mod route;
+mod scratch;
 mod sql;
 mod state;
 mod tracker;

@@ -7,9 +7,10 @@ use std::{
 };
 
 use super::{
-    link::{Link, with_scratch},
+    link::Link,
     login::Admitted,
     route::{REPLICATION, Route},
+    scratch::with_scratch,
     tracker::Mode,
     wire::{Complaint, sqlstate},
 };

@@ -5,7 +5,7 @@ use std::{fs, net::TcpListener};
 use crate::support::{
     pooler::{Pooler, binary, check},
     postgres::{APP_PASSWORD, Postgres},
-    project_file, run,
+    project_file, run, wait_for,
 };
 
 #[test]
@@ -32,6 +32,7 @@ fn bad_usage_and_config_exit_with_2_and_other_failures_with_1() {
         (&["run", "--config", "/nonexistent.toml"], 2, "cannot read /nonexistent.toml"),
         (&["run", "postgres://app:hunter2@host:port/shop"], 2, "`port`"),
         (&["run", url, "--listen", "0.0.0.0:6432"], 2, "without a password"),
+        (&["run", url, "--workers", "0"], 2, "`auto`, or a number from 1"),
         (&["run", url, "--listen", &taken], 1, "cannot listen on"),
     ] {
         let (found, said) = failure(arguments);
@@ -51,5 +52,21 @@ fn the_example_configs_are_valid() {
     assert!(!examples.is_empty());
     for example in examples {
         assert!(run(binary().args(["check", "--config"]).arg(example)).contains("is valid"));
+    }
+}
+
+#[test]
+fn workers_are_as_many_as_asked_for_or_as_there_are_cpus() {
+    let url = "postgres://app@127.0.0.1:1/shop";
+    for (given, workers) in [("1", 1), ("3", 3), ("auto", std::thread::available_parallelism().unwrap().get())] {
+        let pooler = Pooler::launch("", |command| _ = command.args([url, "--workers", given]));
+        let tasks = format!("/proc/{}/task", pooler.process.child.id());
+        // Several workers come on top of the thread that waits for them.
+        let wanted = if workers == 1 { 1 } else { workers + 1 };
+        wait_for(&format!("{wanted} relay threads"), || {
+            let names =
+                fs::read_dir(&tasks).unwrap().flat_map(|task| fs::read_to_string(task.unwrap().path().join("comm")));
+            names.filter(|name| name == "relay\n").count() == wanted
+        });
     }
 }

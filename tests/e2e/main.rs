@@ -8,6 +8,7 @@ mod diagnosis;
 mod differential;
 mod drivers;
 mod failover;
+mod footprint;
 mod held_state;
 mod hostile;
 mod leaks;

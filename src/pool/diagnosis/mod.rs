@@ -92,6 +92,11 @@ pub enum Culprit {
 }
 
 impl Sample {
+    /// Nothing has happened, and nothing is under way.
+    pub fn is_still(&self) -> bool {
+        self.queries == 0 && self.in_use == 0 && !self.is_crowded() && self.outage.is_none()
+    }
+
     fn is_crowded(&self) -> bool {
         !self.is_paused && (self.queued > 0 || self.newly_queued > 0 || self.refused > 0)
     }

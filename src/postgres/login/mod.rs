@@ -27,6 +27,7 @@ use crate::{
 
 /// PostgreSQL's own limit for SASL messages.
 const LARGEST_AUTH_MESSAGE: usize = 1024;
+const USUAL_GREETING: usize = 768;
 
 /// A client that is let in, and has not been greeted yet.
 pub struct Admitted {
@@ -214,6 +215,7 @@ impl Admitted {
     }
 
     pub fn announce(&self, parameters: &Parameters, link: &mut Link) {
+        link.outbox.reserve(USUAL_GREETING);
         parameters.announce(&Parameters::default(), &mut link.outbox);
         write::message(&mut link.outbox, b'K', &[&self.membership.pid.to_be_bytes(), &self.secret]);
         write::ready(&mut link.outbox, b'I');

@@ -38,6 +38,13 @@ pub struct Relay<'r> {
     stall: stall::Watch,
 }
 
+/// What a relay starts from.
+pub struct Arrival {
+    pub link: Link,
+    pub client: Client,
+    pub stall_timeout: Duration,
+}
+
 enum Hold<'r> {
     Nothing,
     Queued(Ticket<'r, Connector>),
@@ -81,13 +88,9 @@ impl From<End> for Event {
 }
 
 impl<'r> Relay<'r> {
-    pub fn new(
-        route: &'r Route,
-        borrower: &'r Arc<Borrower>,
-        link: Link,
-        client: Client,
-        stall_timeout: Duration,
-    ) -> Self {
+    pub fn new(route: &'r Route, borrower: &'r Arc<Borrower>, arrival: Arrival) -> Self {
+        let Arrival { mut link, client, stall_timeout } = arrival;
+        link.inbox.shrink_to_fit();
         Self {
             route,
             rules: route.rules(),
@@ -106,7 +109,10 @@ impl<'r> Relay<'r> {
 
     pub async fn run(&mut self) -> End {
         loop {
-            let event = poll_fn(|cx| self.poll(cx)).await;
+            let Some(event) = poll_fn(|cx| self.poll(cx)).await else {
+                tokio::task::yield_now().await;
+                continue;
+            };
             if let Err(end) = Box::pin(self.handle(event)).await {
                 Box::pin(self.end(&end)).await;
                 return end;

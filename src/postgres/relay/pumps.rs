@@ -7,7 +7,8 @@ use crate::{
     pool::{CloseReason, Outcome, Ring, Standing},
     postgres::{
         backend::Connector,
-        link::{Scratch, consume, with_scratch},
+        link::consume,
+        scratch::{Scratch, with_scratch},
         tracker::{Fault, Mode, Stop, Tracker},
         wire::{Complaint, Pipe, sqlstate},
     },
@@ -17,6 +18,8 @@ use crate::{
 const READ_AHEAD: usize = 64 * 1024;
 /// A client that does not read gets no more replies of our own making than this.
 const MOST_UNSENT: usize = 1 << 20;
+/// More than a query needs at a stretch, and under a megabyte of a bulk transfer.
+const MOST_TURNS: usize = 6;
 
 impl From<Fault> for Event {
     fn from(fault: Fault) -> Self {
@@ -29,24 +32,27 @@ impl From<Fault> for Event {
 }
 
 impl<'r> Relay<'r> {
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Event> {
+    /// Gives `None` when others should have a turn first.
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Event>> {
+        self.rings |= self.borrower.doorbell.answer(Ring::all(), cx.waker());
         with_scratch(|scratch| {
-            loop {
+            for _ in 0..MOST_TURNS {
                 match self.turn(cx, scratch) {
                     Ok(true) => {}
                     Ok(false) => {
                         self.note_activity();
-                        return self.poll_stall(cx);
+                        return self.poll_stall(cx).map(Some);
                     }
-                    Err(event) => return Poll::Ready(event),
+                    Err(event) => return Poll::Ready(Some(event)),
                 }
             }
+            Poll::Ready(None)
         })
     }
 
     /// Returns whether anything moved.
     fn turn(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Result<bool, Event> {
-        self.rings |= self.borrower.doorbell.answer(Ring::all(), cx.waker());
+        self.rings |= self.borrower.doorbell.take(Ring::all());
         if !self.rings.is_empty() {
             self.answer_rings()?;
         }
@@ -201,8 +207,12 @@ impl<'r> Relay<'r> {
             if has_own || !self.link.inbox.is_empty() {
                 let mut inbox = std::mem::take(&mut self.link.inbox);
                 let (consumed, outcome) = self.take_requests(cx, &inbox, &mut scratch.edited);
-                consume(&mut inbox, consumed);
-                self.link.inbox = inbox;
+                if consumed == inbox.len() {
+                    scratch.spares.recycle(inbox);
+                } else {
+                    consume(&mut inbox, consumed);
+                    self.link.inbox = inbox;
+                }
                 return outcome.map(|()| true);
             }
         }
@@ -214,11 +224,11 @@ impl<'r> Relay<'r> {
             Poll::Pending => return Ok(false),
             Poll::Ready(Ok(read)) if is_hungry && self.link.inbox.is_empty() => {
                 let (consumed, outcome) = self.take_requests(cx, read, &mut scratch.edited);
-                self.link.inbox.extend_from_slice(&read[consumed..]);
+                scratch.spares.append(&mut self.link.inbox, &read[consumed..]);
                 outcome?;
             }
             Poll::Ready(Ok(read)) => {
-                self.link.inbox.extend_from_slice(read);
+                scratch.spares.append(&mut self.link.inbox, read);
                 self.may_resume = true;
             }
             Poll::Ready(Err(_)) if self.client.says_goodbye(&self.link.inbox) => self.has_hung_up = true,

@@ -79,6 +79,10 @@ fn starts_word(byte: u8) -> bool {
     byte.is_ascii_alphabetic() || byte == b'_' || byte >= 0x80
 }
 
+fn continues_word(byte: u8) -> bool {
+    starts_word(byte) || byte.is_ascii_digit() || byte == b'$'
+}
+
 impl Scanner {
     pub fn new(dialect: Dialect) -> Self {
         Self::at_depth(dialect, 0)
@@ -110,7 +114,11 @@ impl Scanner {
                 continue;
             }
             self.step(byte, byte);
-            if self.length > LONGEST_TEXT && self.inner.is_none() {
+            if self.state == State::Word {
+                bytes = self.keep_rest_of_word(bytes);
+            } else if self.state == State::Between && self.recogniser.is_coasting() {
+                bytes = self.skip_filler(bytes);
+            } else if self.length > LONGEST_TEXT && self.inner.is_none() {
                 let next = match self.state {
                     State::Text => memchr::memchr3(b'\'', b'\\', 0, bytes),
                     State::DollarText => memchr::memchr2(b'$', 0, bytes),
@@ -121,6 +129,24 @@ impl Scanner {
         }
     }
 
+    fn keep_rest_of_word<'b>(&mut self, bytes: &'b [u8]) -> &'b [u8] {
+        let (word, rest) = bytes.split_at(bytes.iter().take_while(|byte| continues_word(**byte)).count());
+        let room = self.text.iter_mut().skip(self.length);
+        room.zip(word).for_each(|(place, byte)| *place = byte.to_ascii_lowercase());
+        self.length = (self.length + word.len()).min(LONGEST_TEXT + 1);
+        rest
+    }
+
+    /// Numbers, operators and spaces, where the recogniser would make nothing of them.
+    fn skip_filler<'b>(&mut self, bytes: &'b [u8]) -> &'b [u8] {
+        // White space may lie between a string and its continuation.
+        if self.has_escapes.is_some() {
+            return bytes;
+        }
+        let is_filler = |byte: &&u8| matches!(byte, b' ' | b'\n' | b'0'..=b'9' | b'('..=b',' | b':' | b'<'..=b'>');
+        &bytes[bytes.iter().take_while(is_filler).count()..]
+    }
+
     pub fn finish(mut self) -> Effects {
         self.step(0, 0);
         self.recogniser.finish()
@@ -129,7 +155,7 @@ impl Scanner {
     /// `class` is the byte, unless that is the second half of a character.
     fn step(&mut self, byte: u8, class: u8) {
         match (self.state, class) {
-            (State::Word, _) if starts_word(class) || class.is_ascii_digit() || class == b'$' => {
+            (State::Word, _) if continues_word(class) => {
                 self.keep(if class < 0x80 { byte.to_ascii_lowercase() } else { byte });
             }
             (State::Word, b'\'') if self.text[..self.length.min(2)] == *b"e" => self.open_text(State::Text, true),

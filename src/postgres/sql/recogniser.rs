@@ -88,8 +88,15 @@ impl Recogniser {
         self.effects
     }
 
+    /// Whether any symbol but a dot would change nothing.
+    pub fn is_coasting(&self) -> bool {
+        self.clause == Clause::Other && self.previous == Previous::Other && self.calls.is_empty()
+    }
+
     pub fn take(&mut self, token: Token) {
-        self.calls.take(token, self.is_transcoded, &mut self.effects);
+        if !self.calls.is_empty() {
+            self.calls.take(token, self.is_transcoded, &mut self.effects);
+        }
         if let (1, Token::Word(word)) = (self.depth, token) {
             // EXECUTE, or another language's `spi_exec`.
             self.dynamic.1 |= word.windows(4).any(|part| part == b"exec");

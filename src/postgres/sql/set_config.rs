@@ -40,7 +40,10 @@ impl Calls {
         }
     }
 
-    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn take(&mut self, token: Token, is_transcoded: bool, effects: &mut Effects) {
         self.0.retain_mut(|call| call.take(token, is_transcoded, effects));
     }

@@ -10,8 +10,12 @@ pub use parameters::Parameters;
 pub use settings::{SET_CONFIG, SET_LOCALLY, Settings};
 pub use statements::{Named, Statement, Statements, row_shape};
 
-/// Stands for some text when deciding what clients may share, so it must be safe against forgery.
+/// Stands for some text when deciding what clients may share, so it must be safe against forgery. Nothing is zero.
 fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u128 {
+    let mut parts = parts.into_iter().peekable();
+    if parts.peek().is_none() {
+        return 0;
+    }
     let mut digest = aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256);
     for part in parts {
         digest.update(&part.len().to_le_bytes());

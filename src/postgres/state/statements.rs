@@ -120,7 +120,11 @@ impl Statements {
     }
 
     /// Adds to `effects` those of the statements that it runs with SQL's EXECUTE, each in its place.
+    #[inline]
     pub fn expand(&self, mut effects: Effects) -> Effects {
+        if effects.statements.is_empty() {
+            return effects;
+        }
         let mut unread = std::mem::take(&mut effects.statements);
         unread.reverse();
         // A statement may execute itself.

@@ -1,5 +1,7 @@
 //! Parse, Bind, Describe and Close: the client's statement names, mapped onto the backend's.
 
+use std::sync::Arc;
+
 use super::{Expected, Tracker, Unnamed, expected::Renamed, requests::Step};
 use crate::postgres::{
     sql::{self, Effects, Flags},
@@ -41,17 +43,22 @@ impl Tracker<'_> {
         if self.stage_aliases(&effects, false, pipe) == Step::Wait {
             return Ok(Step::Wait);
         }
-        let parsed_under = Some(self.client.told.clone());
+        let told = &self.client.told;
         if name.is_empty() {
             let mut statement = self.server.spare_statement.take().unwrap_or_default();
             text.clone_into(&mut statement.sql);
             types.clone_into(&mut statement.types);
             statement.has_resolved_types = false;
-            (statement.rows, statement.parsed_under, statement.effects) = (None, parsed_under, effects.clone());
+            (statement.rows, statement.effects) = (None, effects.clone());
+            // Clients share these parameters, so workers would fight over the reference count.
+            if !statement.parsed_under.as_ref().is_some_and(|known| Arc::ptr_eq(known, told)) {
+                statement.parsed_under = Some(told.clone());
+            }
             pipe.pass(message.seen());
             self.expect_unnamed(Expected::ParseUnnamed(Some(statement)), effects);
         } else {
             pipe.skip(message.seen());
+            let parsed_under = Some(told.clone());
             let statement =
                 Statement { sql: text.to_vec(), types: types.to_vec(), effects, parsed_under, ..Statement::default() };
             self.parse_named(name, statement, pipe.inject());

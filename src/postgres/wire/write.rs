@@ -9,11 +9,13 @@ pub const NO_DATA: &[u8] = b"n\0\0\0\x04";
 /// The parameter list of a Parse that declares no types.
 pub const NO_TYPES: &[u8] = &[0, 0];
 
+#[inline]
 pub fn message(out: &mut Vec<u8>, tag: u8, parts: &[&[u8]]) {
     start_of(out, tag, parts, 0);
 }
 
 /// The start of a message, which `more` bytes will follow.
+#[inline(always)]
 pub fn start_of(out: &mut Vec<u8>, tag: u8, parts: &[&[u8]], more: usize) {
     let length = 4 + parts.iter().map(|part| part.len()).sum::<usize>() + more;
     out.push(tag);

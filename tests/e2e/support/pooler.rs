@@ -30,7 +30,7 @@ pub struct Pooler {
 
 pub fn binary() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_leasepool"));
-    command.env_clear();
+    command.env_clear().envs(std::env::vars().filter(|(name, _)| name == "LEASEPOOL_WORKERS"));
     command
 }
 

@@ -1,0 +1,48 @@
+//! The buffers of one worker, which its clients take turns with so that an idle one owns none.
+
+use std::cell::RefCell;
+
+const READ_SIZE: usize = 128 * 1024;
+const MOST_SPARES: usize = 256;
+const LARGEST_SPARE: usize = 8 * 1024;
+
+/// Nothing stays in it from one poll to the next.
+pub struct Scratch {
+    pub read: Box<[u8]>,
+    pub edited: Vec<u8>,
+    pub spares: Spares,
+}
+
+/// Empty buffers, for requests that have to wait.
+#[derive(Default)]
+pub struct Spares(Vec<Vec<u8>>);
+
+impl Spares {
+    pub fn append(&mut self, buffer: &mut Vec<u8>, bytes: &[u8]) {
+        if buffer.capacity() == 0 && !bytes.is_empty() {
+            *buffer = self.0.pop().unwrap_or_default();
+        }
+        buffer.extend_from_slice(bytes);
+    }
+
+    pub fn recycle(&mut self, mut buffer: Vec<u8>) {
+        if (1..=LARGEST_SPARE).contains(&buffer.capacity()) && self.0.len() < MOST_SPARES {
+            buffer.clear();
+            self.0.push(buffer);
+        }
+    }
+}
+
+pub fn with_scratch<T>(work: impl FnOnce(&mut Scratch) -> T) -> T {
+    thread_local! {
+        static SCRATCH: RefCell<Scratch> =
+            RefCell::new(Scratch { read: vec![0; READ_SIZE].into(), edited: Vec::new(), spares: Spares::default() });
+    }
+    SCRATCH.with_borrow_mut(|scratch| {
+        let result = work(scratch);
+        if scratch.edited.capacity() > 4 * READ_SIZE {
+            scratch.edited = Vec::new();
+        }
+        result
+    })
+}

@@ -1,13 +1,14 @@
 //! Metrics, health and the status page over HTTP.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, net::IpAddr, sync::Arc, time::Duration};
 
 use axum::{
     Extension, Router,
     extract::State,
     http::{
-        StatusCode,
-        header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
+        HeaderMap, StatusCode,
+        header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, X_CONTENT_TYPE_OPTIONS},
+        uri::Authority,
     },
     response::{IntoResponse, Response},
     routing::get,
@@ -54,23 +55,36 @@ pub async fn serve_http<P: Operated>(listener: TcpListener, pooler: Arc<P>) {
     }
 }
 
-async fn page<P: Operated>(State(pooler): State<Arc<P>>, Extension(peer): Extension<Peer>) -> Response {
-    guarded(&*pooler, peer, "text/html; charset=utf-8", || PAGE)
+async fn page<P: Operated>(
+    State(pooler): State<Arc<P>>,
+    Extension(peer): Extension<Peer>,
+    request: HeaderMap,
+) -> Response {
+    guarded(&*pooler, peer, &request, "text/html; charset=utf-8", || PAGE)
 }
 
-async fn status<P: Operated>(State(pooler): State<Arc<P>>, Extension(peer): Extension<Peer>) -> Response {
-    guarded(&*pooler, peer, "application/json", || status::of(&*pooler).to_string())
+async fn status<P: Operated>(
+    State(pooler): State<Arc<P>>,
+    Extension(peer): Extension<Peer>,
+    request: HeaderMap,
+) -> Response {
+    guarded(&*pooler, peer, &request, "application/json", || status::of(&*pooler).to_string())
 }
 
 /// For what names clients, users and servers.
 fn guarded<Body: IntoResponse>(
     pooler: &impl Operated,
     peer: Peer,
+    request: &HeaderMap,
     kind: &str,
     body: impl FnOnce() -> Body,
 ) -> Response {
-    if !pooler.shows_status_to(peer) {
-        return (StatusCode::FORBIDDEN, "served only to loopback, and to `networks` in [http]\n").into_response();
+    if !(peer.is_local() && asks_for_this_machine(request) || pooler.shows_status_to(peer)) {
+        return (
+            StatusCode::FORBIDDEN,
+            "served only to loopback, as localhost or by address, and to `networks` in [http]\n",
+        )
+            .into_response();
     }
     let headers = [
         (CONTENT_TYPE, kind),
@@ -79,6 +93,14 @@ fn guarded<Body: IntoResponse>(
         (CACHE_CONTROL, "no-store"),
     ];
     (headers, body()).into_response()
+}
+
+/// A web page can point a name of its own at loopback, and then read what the browser gets.
+fn asks_for_this_machine(request: &HeaderMap) -> bool {
+    let Some(host) = request.get(HOST) else { return true };
+    let Ok(authority) = Authority::try_from(host.as_bytes()) else { return false };
+    authority.host().eq_ignore_ascii_case("localhost")
+        || authority.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
 }
 
 async fn metrics<P: Operated>(State(pooler): State<Arc<P>>) -> Response {

@@ -37,6 +37,7 @@ pub trait Operated: Send + Sync + 'static {
 
     fn settings(&self) -> Vec<Setting>;
 
+    /// Besides loopback.
     fn shows_status_to(&self, peer: Peer) -> bool;
 
     /// Why the last reload failed, if it did.

@@ -91,6 +91,7 @@ impl Pooler {
     /// Serves until the first message or SHUTDOWN, and then stops in good order. A second message stops it at once.
     pub fn run(self, mut stops: mpsc::Receiver<()>) -> io::Result<()> {
         self.endpoints()?.iter().for_each(|endpoint| info!(address = %endpoint, "listening"));
+        info!(workers = self.relay.metrics().num_workers(), "relaying");
         info!(address = %self.http_address()?, "serving metrics");
         let Self { parts, listeners, http, relay, control, handshakes: _handshakes } = self;
 

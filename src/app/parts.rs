@@ -109,7 +109,7 @@ impl Operated for Parts {
     }
 
     fn shows_status_to(&self, peer: Peer) -> bool {
-        peer.is_local() || peer.is_within(&self.config().http.networks)
+        peer.is_within(&self.config().http.networks)
     }
 
     fn reload_error(&self) -> Option<String> {

@@ -28,10 +28,15 @@ impl Follower {
         user: Arc<User>,
         source: PasswordSource,
         overlap: Duration,
+        before: Option<&Self>,
         vault: Option<Arc<Vault>>,
         control: &Handle,
     ) -> Self {
         let known = read_at_once(&source).ok().inspect(|password| user.set_password(password, overlap));
+        if known.is_none() && before.is_some_and(|before| before.source != source) {
+            // The password of a source that the config has dropped must not wait for the new one to answer.
+            user.retire_password(overlap);
+        }
         let task = control.spawn(follow_password(user, source.clone(), known, overlap, vault));
         Self { source, overlap, _task: AbortOnDropHandle::new(task) }
     }

@@ -75,11 +75,18 @@ impl Parts {
         for user in &config.users {
             let name = &user.rules.name;
             let Some((known, source)) = users.get(name.as_bytes()).zip(user.password.as_ref()) else { continue };
-            let kept = before.remove(name).filter(|follower| follower.is_for(source, user.overlap));
-            let start = || {
-                Follower::start(known.clone(), source.clone(), user.overlap, self.vault.get().cloned(), &self.control)
+            let follower = match before.remove(name) {
+                Some(kept) if kept.is_for(source, user.overlap) => kept,
+                old => Follower::start(
+                    known.clone(),
+                    source.clone(),
+                    user.overlap,
+                    old.as_ref(),
+                    self.vault.get().cloned(),
+                    &self.control,
+                ),
             };
-            followers.insert(name.clone(), kept.unwrap_or_else(start));
+            followers.insert(name.clone(), follower);
         }
     }
 

@@ -42,6 +42,8 @@ struct State {
     askers: HashMap<RequestId, oneshot::Sender<Result<Grant, CredentialError>>>,
     rotations: Tally,
     logged_failure: Option<CredentialError>,
+    /// Nobody is left to answer.
+    has_ended: bool,
 }
 
 /// The right to keep one connection open. Dropping it lets the lease be revoked.
@@ -69,6 +71,7 @@ impl Broker {
             askers: HashMap::new(),
             rotations: Tally::of(ROTATION_REASONS),
             logged_failure: None,
+            has_ended: false,
         };
         Arc::new(Self { pool: pool.to_owned(), url, source, state: Mutex::new(state), attention: Notify::new(), news })
     }
@@ -77,8 +80,10 @@ impl Broker {
     pub async fn issue(&self) -> Result<Grant, CredentialError> {
         let (asker, answer) = oneshot::channel();
         self.update(|state, now| {
-            let request = state.generations.handle_request(now);
-            state.askers.insert(request, asker);
+            if !state.has_ended {
+                let request = state.generations.handle_request(now);
+                state.askers.insert(request, asker);
+            }
         });
         answer.await.unwrap_or_else(|_| Err(CredentialError::Unavailable("leasepool is stopping".into())))
     }
@@ -171,7 +176,8 @@ impl Broker {
                 }
             }
         }
-        let wake = (!state.generations.is_finished()).then(|| state.generations.next_wake(now));
+        state.has_ended = state.generations.is_finished();
+        let wake = (!state.has_ended).then(|| state.generations.next_wake(now));
         // A grant that nobody takes is dropped, and that needs the lock.
         drop(state);
         for (asker, answer) in answers {
@@ -272,5 +278,20 @@ impl Grant {
 impl Drop for Grant {
     fn drop(&mut self) {
         self.broker.update(|state, now| state.generations.handle_release(self.generation, now));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_broker_that_has_ended_refuses_at_once() {
+        let config = crate::Config::for_url("postgres://app@127.0.0.1/shop", &Default::default()).unwrap();
+        let pool = &config.pools[0];
+        let broker = Broker::new("shop", pool.url.clone(), Source::Fixed, pool.credential_rules.clone());
+        broker.stop();
+        broker.clone().run().await;
+        assert!(matches!(tokio::time::timeout(Duration::ZERO, broker.issue()).await, Ok(Err(_))));
     }
 }

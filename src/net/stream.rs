@@ -82,6 +82,15 @@ impl Endpoint {
         Ok(tokio::net::lookup_host((host, port)).await?.map(Self::Tcp).collect())
     }
 
+    pub(crate) async fn is_listening(host: String, port: u16) -> bool {
+        for endpoint in Self::resolve(&host, port).await.unwrap_or_default() {
+            if endpoint.connect(&Liveness::OF_CLIENTS).await.is_ok() {
+                return true;
+            }
+        }
+        false
+    }
+
     pub(crate) async fn connect(&self, liveness: &Liveness) -> io::Result<Stream> {
         match self {
             Self::Tcp(address) => {

@@ -24,6 +24,14 @@ pub trait Connector: Send + Sync + 'static {
     /// Given the server of each connection, returns that of each which would be better opened anew elsewhere.
     fn rebalance(&self, conninfo: &Conninfo, placed: &[Endpoint]) -> impl Future<Output = Vec<Endpoint>> + Send;
 
+    /// Whether the `silent` servers are gone, and another has taken over. `is_alone` says that no other is in use.
+    fn is_superseded(
+        &self,
+        conninfo: &Conninfo,
+        silent: &[Endpoint],
+        is_alone: bool,
+    ) -> impl Future<Output = bool> + Send;
+
     fn describe(connection: &Self::Connection) -> Description;
 
     /// Whether an idle connection shows an error or EOF. Makes no system call unless it has news.
@@ -49,6 +57,8 @@ pub struct Description {
     pub audit_every: Option<Duration>,
     /// Whether [`Connector::rebalance`] may have something to say.
     pub may_rebalance: bool,
+    /// Likewise for [`Connector::is_superseded`].
+    pub may_be_superseded: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -8,7 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio_util::task::AbortOnDropHandle;
+use tokio::{task::JoinSet, time::timeout};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::{debug, info, warn};
 
 use super::{
@@ -18,10 +19,12 @@ use super::{
 };
 use crate::{
     clock,
-    credentials::{Broker, CredentialError, Grant},
+    credentials::{Broker, Conninfo, CredentialError, Grant},
+    net::Endpoint,
 };
 
-const REBALANCE_INTERVAL: Duration = Duration::from_secs(2);
+/// For a server to take a TCP connection, when we only want to know whom to blame.
+const KNOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 enum Failure {
     Source(CredentialError),
@@ -31,12 +34,16 @@ enum Failure {
 impl<C: Connector> Pool<C> {
     pub async fn run(self: Arc<Self>) {
         let mut news = self.broker().news();
-        let mut rebalancer = None;
+        let (mut rebalancer, mut lookout) = (None, None);
         let maintainer = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
         self.state.lock().maintainer = maintainer;
         while let Some(next_tick) = self.tick() {
             if self.state.lock().entries.values().any(|entry| entry.description.may_rebalance) {
                 rebalancer.get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(self.clone().rebalance())));
+            }
+            if self.state.lock().entries.values().any(|entry| entry.description.may_be_superseded) {
+                lookout
+                    .get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(self.clone().look_out_for_successor())));
             }
             // Any wake-up leads to a tick, since the ledger and idle sockets wake this task directly.
             let (mut timer, mut news) = (pin!(clock::sleep_until(next_tick)), pin!(news.changed()));
@@ -65,34 +72,24 @@ impl<C: Connector> Pool<C> {
                 state.ledger.handle_term(slot, entry.term(), now);
             }
             let next_tick = state.ledger.handle_tick(state.broker.proofs_wanted(), now);
+            // Only while the ledger keeps trying would a success clear it.
+            state.failure.take_if(|_| !state.ledger.is_failing());
             (!state.ledger.is_finished()).then_some(next_tick)
         })
     }
 
-    async fn rebalance(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(REBALANCE_INTERVAL).await;
-            let (conninfo, placed) = {
-                let state = self.state.lock();
-                let staying = state.entries.iter().filter(|(slot, _)| state.ledger.slots()[*slot].is_staying());
-                let staying: Vec<_> = staying.map(|(_, entry)| entry).collect();
-                let Some(newest) = staying.iter().max_by_key(|entry| entry.id) else { continue };
-                let placed: Vec<_> = staying.iter().map(|entry| entry.description.server.clone()).collect();
-                (newest.grant.conninfo().clone(), placed)
-            };
-            for server in self.connector.rebalance(&conninfo, &placed).await {
-                self.update(|state, _| {
-                    let is_there =
-                        |slot| state.entries.get(slot).is_some_and(|entry| entry.description.server == server);
-                    state.ledger.handle_doom_one(CloseReason::Rebalanced, is_there);
-                });
-            }
-        }
-    }
-
     pub(super) async fn open(self: Arc<Self>, slot: SlotId) {
         let broker = self.broker();
-        let outcome = self.connect(&broker).await;
+        let outcome = match self.connect(&broker).await {
+            // Vault cannot make a user on a server that is down.
+            Err(Failure::Source(error @ CredentialError::Unavailable(_)))
+                if broker.is_vault() && is_down(broker.url()).await =>
+            {
+                let text = format!("PostgreSQL takes no connections, and {error}");
+                Err(Failure::Server(ConnectError { obstacle: Obstacle::Other, text }))
+            }
+            outcome => outcome,
+        };
         self.update(|state, now| match outcome {
             Ok(Some((grant, connection))) => {
                 // A full server has room for a replacement, and is no less full for that.
@@ -103,7 +100,14 @@ impl<C: Connector> Pool<C> {
                 let description = Arc::new(C::describe(&connection));
                 debug!(pool = &*self.name, user = description.login, server = %description.server, "opened a backend");
                 let connection = Some(Box::new(connection));
-                let entry = Entry { connection, grant, id: state.opened, description, borrower: None };
+                let entry = Entry {
+                    connection,
+                    grant,
+                    id: state.opened,
+                    description,
+                    borrower: None,
+                    given_up: Default::default(),
+                };
                 state.ledger.handle_opened(slot, entry.term(), now);
                 state.entries.insert(slot, entry);
             }
@@ -160,7 +164,8 @@ impl<C: Connector> Pool<C> {
     }
 
     pub(super) async fn tend_slot(self: Arc<Self>, slot: SlotId, mut connection: Box<C::Connection>, chore: Chore) {
-        let outcome = self.tend(slot, &mut connection, chore).await;
+        let outcome = self.given_up_on(slot).run_until_cancelled_owned(self.tend(slot, &mut connection, chore)).await;
+        let outcome = outcome.unwrap_or_else(|| Err("its server is gone".to_owned()));
         self.update(|state, now| {
             if let Some(entry) = state.entries.get_mut(slot) {
                 entry.connection = Some(connection);
@@ -200,15 +205,31 @@ impl<C: Connector> Pool<C> {
         Ok(())
     }
 
+    fn given_up_on(&self, slot: SlotId) -> CancellationToken {
+        self.state.lock().entries.get(slot).map(|entry| entry.given_up.clone()).unwrap_or_default()
+    }
+
     pub(super) async fn close(self: Arc<Self>, slot: SlotId, connection: Option<Box<C::Connection>>) {
         if let Some(mut connection) = connection {
-            self.connector.close(&mut connection).await;
+            self.given_up_on(slot).run_until_cancelled_owned(self.connector.close(&mut connection)).await;
         }
         self.update(|state, now| {
             state.entries.remove(slot);
             state.ledger.handle_closed(slot, now);
         });
     }
+}
+
+/// False also where only the secret knows the host.
+async fn is_down(url: &Conninfo) -> bool {
+    let knocks = url.servers().into_iter().map(|(host, port)| Endpoint::is_listening(host.to_owned(), port));
+    url.get("host").is_some()
+        && !knocks
+            .map(|knock| timeout(KNOCK_TIMEOUT, knock))
+            .collect::<JoinSet<_>>()
+            .join_all()
+            .await
+            .contains(&Ok(true))
 }
 
 impl<C: Connector> State<C> {

@@ -32,7 +32,7 @@ pub type Outcome<'p, C> = Result<Loan<'p, C>, Box<Refusal>>;
 pub enum Standing {
     Good,
     /// Give the connection back between transactions.
-    Recalled,
+    Recalled(CloseReason),
     /// Give it up now.
     Evicted(CloseReason),
 }
@@ -100,7 +100,7 @@ impl<'p, C: Connector> Loan<'p, C> {
         let slot = &state.ledger.slots()[self.slot];
         match slot.must_go(Instant::now()) {
             Some(reason) if slot.is_evicted => Standing::Evicted(reason),
-            Some(_) => Standing::Recalled,
+            Some(reason) => Standing::Recalled(reason),
             None => Standing::Good,
         }
     }

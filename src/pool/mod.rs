@@ -10,6 +10,7 @@ mod ledger;
 mod loan;
 mod metrics;
 mod patience;
+mod placement;
 mod refusal;
 mod roster;
 mod snapshot;
@@ -31,6 +32,7 @@ pub use refusal::Refusal;
 pub use roster::Enrolment;
 use slotmap::{SecondaryMap, SlotMap};
 pub use snapshot::{Connection, Snapshot};
+use tokio_util::sync::CancellationToken;
 use tracing::debug;
 pub use watch::Totals;
 
@@ -81,6 +83,8 @@ struct Entry<C: Connector> {
     id: u64,
     description: Arc<Description>,
     borrower: Option<Arc<Borrower>>,
+    /// Cancelled when its server is gone, so that nothing waits for an answer.
+    given_up: CancellationToken,
 }
 
 impl<C: Connector> Entry<C> {

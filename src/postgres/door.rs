@@ -33,6 +33,8 @@ use crate::{
 
 /// Accepting fails at once for as long as descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// After this many newcomers, clients that are already in get a turn.
+const ACCEPTS_A_TURN: usize = 8;
 /// Past `max_pending_logins`, this many are still heard out: libpq shows no error that comes before its
 /// startup packet, and a cancel request deserves to be served.
 const MOST_SURPLUS: usize = 32;
@@ -101,13 +103,14 @@ impl Door {
 
     async fn accept_for_ever(self: &Arc<Self>, listener: &Listener) {
         let mut is_failing = false;
-        loop {
+        for count in (1..=ACCEPTS_A_TURN).cycle() {
             match listener.accept().await {
                 Ok((stream, peer)) => {
                     is_failing = false;
                     self.take_in(stream, peer);
-                    // Clients that are already in get a turn between any two newcomers.
-                    tokio::task::yield_now().await;
+                    if count == ACCEPTS_A_TURN {
+                        tokio::task::yield_now().await;
+                    }
                 }
                 Err(error) => {
                     if !std::mem::replace(&mut is_failing, true) {

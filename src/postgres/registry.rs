@@ -15,6 +15,8 @@ use crate::pool::{Borrower, Identity, Ring};
 const LOWEST_PID: i32 = (1 << 22) + 1;
 /// They come on top of `max_clients`, so that an operator can look into a pooler that is full.
 pub const MOST_AT_CONSOLE: usize = 16;
+/// And these on top of those, so that onlookers cannot shut out an admin.
+const KEPT_FOR_ADMINS: usize = 4;
 
 #[derive(Default)]
 pub struct Registry {
@@ -44,6 +46,7 @@ pub struct Applicant<'a> {
     pub secret: &'a [u8],
     /// Zero where no users are configured.
     pub user: u64,
+    pub is_admin: bool,
 }
 
 /// The limit that a client has run into.
@@ -74,11 +77,13 @@ impl Registry {
         most: usize,
         most_of_user: Option<usize>,
     ) -> Result<Membership, Crowd> {
-        let Applicant { identity, application_name, secret, user } = applicant;
+        let Applicant { identity, application_name, secret, user, is_admin } = applicant;
         let mut state = self.state.lock();
         let (is_of_pool, of_user) = (identity.pool.is_some(), state.by_user.get(&user).copied().unwrap_or(0));
         match is_of_pool {
-            false if state.at_console >= MOST_AT_CONSOLE => return Err(Crowd::Console),
+            false if state.at_console >= MOST_AT_CONSOLE + if is_admin { KEPT_FOR_ADMINS } else { 0 } => {
+                return Err(Crowd::Console);
+            }
             false => state.at_console += 1,
             true if most_of_user.is_some_and(|most| of_user >= most) => return Err(Crowd::User),
             true if state.clients() >= most => return Err(Crowd::Everyone),

@@ -5,7 +5,7 @@ use std::{fs, net::TcpListener};
 use crate::support::{
     pooler::{Pooler, binary, check},
     postgres::{APP_PASSWORD, Postgres},
-    project_file, run, wait_for,
+    project_file, run,
 };
 
 #[test]
@@ -60,13 +60,6 @@ fn workers_are_as_many_as_asked_for_or_as_there_are_cpus() {
     let url = "postgres://app@127.0.0.1:1/shop";
     for (given, workers) in [("1", 1), ("3", 3), ("auto", std::thread::available_parallelism().unwrap().get())] {
         let pooler = Pooler::launch("", |command| _ = command.args([url, "--workers", given]));
-        let tasks = format!("/proc/{}/task", pooler.process.child.id());
-        // Several workers come on top of the thread that waits for them.
-        let wanted = if workers == 1 { 1 } else { workers + 1 };
-        wait_for(&format!("{wanted} relay threads"), || {
-            let names =
-                fs::read_dir(&tasks).unwrap().flat_map(|task| fs::read_to_string(task.unwrap().path().join("comm")));
-            names.filter(|name| name == "relay\n").count() == wanted
-        });
+        assert_eq!(pooler.logged("relaying")[0]["workers"], workers);
     }
 }

@@ -229,3 +229,13 @@ fn rotate_moves_to_a_new_lease_and_revokes_the_old() {
         pooler.stop();
     }
 }
+
+#[test]
+fn onlookers_cannot_take_an_admins_place() {
+    let postgres = Postgres::start();
+    let viewer = "[users.viewer]\npassword = 'looks'\nadmin = 'read-only'\n";
+    let pooler = Pooler::with_admin(&postgres, viewer);
+    let _crowd: Vec<_> = (0..16).map(|_| pooler.log_in("viewer", "looks", "leasepool").unwrap()).collect();
+    pooler.log_in("viewer", "looks", "leasepool").unwrap_err().assert_error("FATAL", "53300", "console");
+    assert_eq!(pooler.console().rows("SHOW CLIENTS").len(), 17);
+}

@@ -121,6 +121,15 @@ fn unreachable_blames_postgresql_when_that_is_down() {
 }
 
 #[test]
+fn unreachable_blames_postgresql_when_vault_fails_because_of_it() {
+    let mut postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 60, 60);
+    let config = vault.table(json!({})) + &dynamic_pool(&postgres, "", "");
+    postgres.crash();
+    assert!(Pooler::launch(&config, |_| {}).wait_for_diagnosis("unreachable").contains("the cause is PostgreSQL"));
+}
+
+#[test]
 fn unreachable_blames_vault_when_that_is_sealed() {
     let postgres = Postgres::start();
     let vault = Vault::start(&postgres, 60, 60);

@@ -9,6 +9,7 @@ use crate::support::{
     transfers::Transfers,
     vault::{Vault, dynamic_pool},
     wait_for,
+    wire::query,
 };
 
 const PORT: &str = "SELECT inet_server_port()";
@@ -85,11 +86,15 @@ fn connections_leave_a_primary_that_is_made_read_only() {
     client.value("SELECT pg_sleep(1.5)");
     assert_eq!(pooler.metric("connections_closed_total", &[]), 0.0);
 
+    let mut listener = pooler.connect("shop");
+    listener.value("LISTEN news");
+
     replica.sql("SELECT pg_promote()");
     primary.set("default_transaction_read_only", "on");
     wait_for("the move", || client.value(PORT) == replica.port.to_string());
     wait_for_spread(&[&primary, &replica], &[0, 3]);
     assert_eq!(pooler.metric("connections_closed_total", &["misplaced"]), 3.0);
+    listener.until(b'E').pop().unwrap().assert_error("FATAL", "08006", "cannot move");
     client.value("CREATE TABLE written ()");
     reader.error("CREATE TABLE refused ()").assert_error("ERROR", "25006", "read-only");
 }
@@ -105,6 +110,55 @@ fn a_silent_old_primary_does_not_hide_a_promotion() {
     replica.sql("SELECT pg_promote()");
     let mut client = pooler.connect("shop");
     wait_for("the new primary", || client.try_value(PORT).is_ok_and(|port| port == replica.port.to_string()));
+}
+
+#[test]
+fn a_pool_that_is_full_of_queries_to_a_silent_primary_moves_to_its_successor() {
+    let primary = Postgres::start();
+    let replica = primary.replica();
+    let old = Shim::to(primary.port);
+    let options = "target_session_attrs=read-write&connect_timeout=600&tcp_user_timeout=600000";
+    let pooler = pool(&[old.port, replica.port], options, "max_size = 2");
+    let mut stuck = [(); 2].map(|()| pooler.connect("shop"));
+    stuck.iter_mut().for_each(|client| drop(client.sql("BEGIN")));
+    old.set_stalled(true);
+    stuck.iter_mut().for_each(|client| client.send(&[&query("SELECT 1")]));
+    replica.sql("SELECT pg_promote()");
+    for client in &mut stuck {
+        client.receive().assert_error("FATAL", "08006", "target_session_attrs");
+    }
+    assert_eq!(pooler.connect("shop").value(PORT), replica.port.to_string());
+}
+
+#[test]
+fn long_queries_are_left_alone_where_a_second_address_is_primary_too() {
+    let primary = Postgres::start();
+    let alias = Shim::to(primary.port);
+    let pooler = pool(&[primary.port, alias.port], "target_session_attrs=read-write", "max_size = 1");
+    let mut client = pooler.connect("shop");
+    client.value("BEGIN");
+    let before = alias.accepted();
+    wait_for("the other address to be asked", || alias.accepted() > before);
+    client.value("SELECT pg_sleep(2)");
+    client.value("COMMIT");
+}
+
+#[test]
+fn a_host_that_was_silent_before_does_not_hold_up_a_plain_list_again() {
+    let postgres = Postgres::start();
+    let first = Shim::to(postgres.port);
+    first.set_stalled(true);
+    let pooler = pool(
+        &[first.port, postgres.port],
+        "connect_timeout=4",
+        "max_lifetime = '1s'\nmax_size = 1\nacquire_timeout = '3500ms'",
+    );
+    let mut client = pooler.connect("shop");
+    wait_for("the first host to be tried again", || {
+        client.value(PORT);
+        first.accepted() > 1
+    });
+    client.value(PORT);
 }
 
 #[test]

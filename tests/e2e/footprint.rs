@@ -24,9 +24,9 @@ fn an_idle_client_takes_under_two_kibibytes() {
         clients
     };
     let _first = connect(500);
-    let before = pooler.kilobytes("RssAnon");
+    let before = pooler.kilobytes("RssAnon:");
     let _more = connect(CLIENTS);
-    let grown = pooler.kilobytes("RssAnon") - before;
+    let grown = pooler.kilobytes("RssAnon:") - before;
     assert!(grown < 2 * CLIENTS, "{grown} KiB for {CLIENTS} clients");
 }
 

@@ -125,3 +125,13 @@ fn the_metrics_are_well_formed_and_every_dashboard_query_returns_data() {
     }
     load.finish();
 }
+
+#[test]
+fn the_status_is_not_served_under_a_name_that_was_pointed_at_loopback() {
+    let pooler = Pooler::launch("[pools.shop]\nurl = 'postgres://app@127.0.0.1:1/shop'", |_| {});
+    let status_as = |host| {
+        let request = crate::support::http::agent().get(format!("http://{}/status", pooler.http));
+        request.header("Host", host).call().unwrap().status().as_u16()
+    };
+    assert_eq!(["localhost:9432", "[::1]:9432", "rebound.example:9432"].map(status_as), [200, 200, 403]);
+}

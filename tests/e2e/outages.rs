@@ -1,7 +1,7 @@
 //! PostgreSQL restarts, is full, falls silent, or has its connections reset.
 
 use crate::support::{
-    pooler::Pooler,
+    pooler::{Pooler, users},
     postgres::{Postgres, shop_url},
     shim::Shim,
     wait_for,
@@ -124,4 +124,19 @@ fn backends_have_a_keepalive_timer_running() {
             }
         });
     }
+}
+
+#[test]
+fn a_pool_with_no_minimum_is_ready_again_after_a_repair_under_pause() {
+    let mut postgres = Postgres::start();
+    let pooler =
+        Pooler::launch(&format!("{}[pools.shop]\n{}\nmin_size = 0", users(&["shop"]), postgres.pool_url()), |_| {});
+    let mut client = pooler.connect("shop");
+    postgres.crash();
+    client.error("SELECT 1");
+    assert_eq!(pooler.get("/readyz").0, 503);
+    pooler.console().value("PAUSE");
+    postgres.resume();
+    pooler.console().value("RESUME");
+    pooler.wait_until_ready();
 }

@@ -139,3 +139,15 @@ fn a_reload_can_point_at_another_certificate() {
     let url = format!("{}?sslmode=verify-ca&sslrootcert={}", pooler.url("shop"), authorities[1].file.display());
     assert_eq!(run(tool("psql").args(["-XAt", &url, "-c", "SELECT 1"])), "1\n");
 }
+
+#[test]
+fn a_password_does_not_outlast_its_source_while_the_new_one_is_down() {
+    let postgres = Postgres::start();
+    let config = |password| format!("[users.web]\n{password}\npools = ['shop']\n{}", pool(&postgres, "shop", ""));
+    let pooler = Pooler::start(&config("password = 'leaked'"));
+    pooler.log_in("web", "leaked", "shop").unwrap();
+    let vault = "[vault]\naddress = 'http://127.0.0.1:1'\nauth = { method = 'token', token = 'any' }\n";
+    pooler.reload(&(config("password_vault = { path = 'secret/data/web' }\npassword_overlap = '0s'") + vault));
+    assert_eq!(pooler.metric("config_last_reload_successful", &[]), 1.0);
+    pooler.log_in("web", "leaked", "shop").unwrap_err().assert_error("FATAL", "28P01", "web");
+}

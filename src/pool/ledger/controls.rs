@@ -42,8 +42,15 @@ impl Ledger {
         self.wants_tick = true;
     }
 
+    /// Whatever runs on it is ended.
+    pub fn handle_server_gone(&mut self, id: SlotId) {
+        let slot = &mut self.slots[id];
+        (slot.doom, slot.is_gone, self.wants_tick) = (Some(CloseReason::Misplaced), true, true);
+    }
+
+    /// Never one that is pinned, which would stay.
     pub fn handle_doom_one(&mut self, reason: CloseReason, is_meant: impl Fn(SlotId) -> bool) {
-        self.doom_one(reason, |id, _| is_meant(id));
+        self.doom_one(reason, |id, slot| slot.pin.is_none() && is_meant(id));
         self.wants_tick = true;
     }
 }

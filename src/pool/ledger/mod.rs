@@ -404,6 +404,10 @@ impl Ledger {
         self.breaker.ceiling().is_some()
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.breaker.is_failing() || self.is_server_full()
+    }
+
     pub fn limits(&self) -> &Limits {
         &self.limits
     }

@@ -101,6 +101,8 @@ pub struct Slot {
     pub pin: Option<&'static str>,
     pub is_recalled: bool,
     pub is_evicted: bool,
+    /// Its server is.
+    pub is_gone: bool,
 }
 
 impl Slot {
@@ -117,6 +119,7 @@ impl Slot {
             pin: None,
             is_recalled: false,
             is_evicted: false,
+            is_gone: false,
         }
     }
 

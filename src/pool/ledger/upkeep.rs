@@ -81,7 +81,7 @@ impl Ledger {
             slot.doom = Some(CloseReason::Shutdown);
         }
         let has_idled_out = self.limits.idle_timeout.is_some_and(|timeout| slot.used_at + timeout <= now);
-        let is_over = self.stopping || slot.term.ends_at.is_some_and(|at| at <= now);
+        let is_over = self.stopping || slot.is_gone || slot.term.ends_at.is_some_and(|at| at <= now);
         match (slot.phase, slot.must_go(now)) {
             (Phase::Idle, _) => match slot.due_for_retirement(now) {
                 Some(reason) => self.close(id, reason),

@@ -199,6 +199,11 @@ impl pool::Connector for Connector {
         search.rebalance(placed).await
     }
 
+    async fn is_superseded(&self, conninfo: &Conninfo, silent: &[Endpoint], is_alone: bool) -> bool {
+        let Ok(search) = self.search(conninfo, &[]).await else { return false };
+        search.is_superseded(silent, is_alone).await
+    }
+
     fn describe(backend: &Backend) -> Description {
         Description {
             login: String::from_utf8_lossy(backend.defaults.get(b"session_authorization").unwrap_or_default()).into(),
@@ -208,6 +213,7 @@ impl pool::Connector for Connector {
             tls: backend.link.stream.describe_tls(),
             audit_every: (backend.target != Target::Any).then_some(TARGET_AUDIT),
             may_rebalance: backend.may_rebalance,
+            may_be_superseded: matches!(backend.target, Target::ReadWrite | Target::Primary) && !backend.may_rebalance,
         }
     }
 

@@ -27,6 +27,8 @@ use crate::{
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a server that the pool can do without.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a server that has fallen silent gets to show that it is there, once another is primary.
+const SILENCE: Duration = Duration::from_secs(1);
 /// How long a silent address or name holds up the others.
 const STAGGER: Duration = Duration::from_millis(500);
 
@@ -88,12 +90,25 @@ impl Search<'_> {
         lookups.collect()
     }
 
-    /// A plain list is an order of preference, so it is tried in turn, as libpq does. Otherwise any fit server
-    /// will do: a silent one is overtaken, and while it lingers the rest are asked again, as one may be promoted.
+    /// Also says whether it was dead when last tried.
+    fn take_best(
+        &self,
+        queue: &mut Vec<Candidate>,
+        rng: Option<&mut fastrand::Rng>,
+    ) -> Option<(Candidate, Presence, bool)> {
+        let mut sites = self.sites.lock();
+        let (candidate, presence) = sites.take_best(queue, rng, Instant::now())?;
+        let was_dead = sites.was_dead(&candidate.endpoint);
+        Some((candidate, presence, was_dead))
+    }
+
+    /// A plain list is an order of preference, so it is tried in turn, as libpq does, but for addresses that were
+    /// dead before. Otherwise any fit server will do:
+    /// a silent one is overtaken, and while it lingers the rest are asked again, as one may be promoted.
     /// If the search `is_optional`, it is brief, and leaves out addresses that have just failed.
     async fn race(&self, target: Target, is_optional: bool) -> Result<(Session, Presence), ConnectError> {
         let mut rng = is_balanced(&self.caller.conninfo).then(fastrand::Rng::new);
-        let may_overtake = rng.is_some() || Target::of(&self.caller.conninfo) != Target::Any;
+        let mut may_overtake = rng.is_some() || Target::of(&self.caller.conninfo) != Target::Any;
         let limit = if is_optional { self.limit().min(PROBE_TIMEOUT) } else { self.limit() };
         let (began, mut lookups, mut attempts) = (Instant::now(), self.look_up(limit), JoinSet::new());
         let (mut queue, mut under_way, mut worth_retrying) = (Vec::new(), Vec::new(), Vec::new());
@@ -101,9 +116,9 @@ impl Search<'_> {
         let mut is_next_due = false;
         loop {
             if (std::mem::take(&mut is_next_due) || attempts.is_empty() && lookups.is_empty())
-                && let Some((candidate, presence)) =
-                    self.sites.lock().take_best(&mut queue, rng.as_mut(), Instant::now())
+                && let Some((candidate, presence, was_dead)) = self.take_best(&mut queue, rng.as_mut())
             {
+                may_overtake |= was_dead;
                 under_way.push(candidate.endpoint.clone());
                 let caller = self.caller.clone();
                 attempts.spawn(async move { (attempt(&caller, &candidate, target, limit).await, candidate, presence) });
@@ -161,13 +176,55 @@ impl Search<'_> {
                 None | Some(Verdict::Dead)
             ) {
                 let caller = self.caller.clone();
-                probes.spawn(async move { (probe(&caller, &candidate, target).await, candidate.endpoint) });
+                probes.spawn(
+                    async move { (probe(&caller, &candidate, target, PROBE_TIMEOUT).await, candidate.endpoint) },
+                );
             }
         }
         probes.join_all().await.iter().for_each(|(outcome, endpoint)| self.record_outcome(endpoint, outcome));
         let mut welcoming: Vec<_> = known.into_iter().map(|candidate| candidate.endpoint).collect();
         welcoming.retain(|endpoint| !is_unwanted(endpoint) && !self.sites.lock().is_shunned(endpoint, Instant::now()));
         sites::moves(placed, &welcoming, is_unwanted, is_balanced)
+    }
+
+    /// Silence alone proves nothing, as every connection may be in a long query. Nor does another primary,
+    /// which may be the same server at a second address. So the silent ones must also fail to take a login.
+    pub async fn is_superseded(&self, silent: &[Endpoint], is_alone: bool) -> bool {
+        let has_just_answered =
+            |endpoint: &Endpoint| self.sites.lock().fresh_verdict(endpoint, Instant::now()) == Some(Verdict::Fit);
+        if !is_alone && silent.iter().any(has_just_answered) {
+            return false;
+        }
+        let known: Vec<_> = self.look_up(PROBE_TIMEOUT).join_all().await.into_iter().flatten().flatten().collect();
+        let others = known.iter().filter(|at| !silent.contains(&at.endpoint) && !has_just_answered(&at.endpoint));
+        if known.is_empty() || is_alone && !self.probe_for(others.cloned().collect(), Result::is_ok).await {
+            return false;
+        }
+        // Their name may by now lead elsewhere.
+        let named = |endpoint: &Endpoint| known.iter().find(|at| at.endpoint == *endpoint).unwrap_or(&known[0]).clone();
+        let silent = silent.iter().map(|endpoint| Candidate { endpoint: endpoint.clone(), ..named(endpoint) });
+        // One that turns us away is still there.
+        !self
+            .probe_for(silent.collect(), |outcome| {
+                !outcome.as_ref().is_err_and(|error| error.obstacle == Obstacle::Other)
+            })
+            .await
+    }
+
+    /// Whether any gives the `wanted` outcome.
+    async fn probe_for(&self, candidates: Vec<Candidate>, wanted: impl Fn(&Result<(), ConnectError>) -> bool) -> bool {
+        let (target, mut probes) = (Target::of(&self.caller.conninfo), JoinSet::new());
+        for at in candidates {
+            let caller = self.caller.clone();
+            probes.spawn(async move { (probe(&caller, &at, target, SILENCE).await, at.endpoint) });
+        }
+        while let Some(Ok((outcome, endpoint))) = probes.join_next().await {
+            self.record_outcome(&endpoint, &outcome);
+            if wanted(&outcome) {
+                return true;
+            }
+        }
+        false
     }
 }
 
@@ -179,7 +236,7 @@ async fn attempt(caller: &Caller, at: &Candidate, target: Target, limit: Duratio
     Err(ConnectError { obstacle: Obstacle::WrongKind, text: objection.to_owned() })
 }
 
-async fn probe(caller: &Caller, at: &Candidate, target: Target) -> Result<(), ConnectError> {
-    attempt(caller, at, target, PROBE_TIMEOUT).await?.leave().await;
+async fn probe(caller: &Caller, at: &Candidate, target: Target, limit: Duration) -> Result<(), ConnectError> {
+    attempt(caller, at, target, limit).await?.leave().await;
     Ok(())
 }

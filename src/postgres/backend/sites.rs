@@ -10,6 +10,7 @@ use crate::net::Endpoint;
 
 /// An address that failed is tried last for this long.
 const SHUNNED_FOR: Duration = Duration::from_secs(10);
+const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
 /// At most one connection in this many moves at a time, so that the pool keeps serving.
 const MOVING_SHARE: usize = 4;
 
@@ -54,7 +55,7 @@ pub struct Sites(HashMap<Endpoint, Site>);
 
 impl Sites {
     pub fn record(&mut self, endpoint: &Endpoint, verdict: Verdict, now: Instant) {
-        self.0.retain(|_, site| site.load() > 0 || site.fresh_verdict(now).is_some());
+        self.0.retain(|_, site| site.load() > 0 || site.last.is_some_and(|(_, at)| now < at + REMEMBERED_FOR));
         self.0.entry(endpoint.clone()).or_default().last = Some((verdict, now));
     }
 
@@ -63,7 +64,11 @@ impl Sites {
     }
 
     pub fn is_unfit(&self, endpoint: &Endpoint) -> bool {
-        self.0.get(endpoint).is_some_and(|site| matches!(site.last, Some((Verdict::Unfit, _))))
+        self.0.get(endpoint).is_some_and(|site| site.load() > 0 && matches!(site.last, Some((Verdict::Unfit, _))))
+    }
+
+    pub fn was_dead(&self, endpoint: &Endpoint) -> bool {
+        self.0.get(endpoint).is_some_and(|site| matches!(site.last, Some((Verdict::Dead, _))))
     }
 
     pub fn is_shunned(&self, endpoint: &Endpoint, now: Instant) -> bool {

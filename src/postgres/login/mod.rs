@@ -13,7 +13,7 @@ use startup::Startup;
 pub use users::{Password, User, UserRules, Users};
 
 use super::{
-    Directory, Door, Route,
+    Access, Directory, Door, Route,
     link::Link,
     registry::{Applicant, Crowd, MOST_AT_CONSOLE, Membership},
     state::Parameters,
@@ -133,6 +133,7 @@ pub async fn admit(
         application_name: &startup.application_name(),
         secret: &secret,
         user: user.map_or(0, |user| user.id),
+        is_admin: directory.access_of(peer, user) == Some(Access::Full),
     };
     let user_id = applicant.user;
     let membership = door

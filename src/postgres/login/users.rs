@@ -164,6 +164,15 @@ impl User {
         }
     }
 
+    /// It stays good for `overlap`, and has no successor yet.
+    pub fn retire_password(&self, overlap: Duration) {
+        if let Some(passwords) = &mut *self.passwords.lock()
+            && let Some(old) = passwords.current.take()
+        {
+            passwords.previous = Some((old, Instant::now() + overlap));
+        }
+    }
+
     /// Its source says that there is none.
     pub fn withdraw_password(&self) {
         *self.passwords.lock() = Some(Passwords::default());

@@ -17,11 +17,12 @@ use crate::{
 };
 
 fn eviction(reason: CloseReason) -> Complaint {
-    let why = match reason {
-        CloseReason::Credentials(ending) => ending.explanation(),
-        _ => "leasepool is shutting down",
+    let (code, why) = match reason {
+        CloseReason::Credentials(ending) => (sqlstate::ADMIN_SHUTDOWN, ending.explanation()),
+        CloseReason::Misplaced => (sqlstate::CONNECTION_FAILURE, "its server no longer fits target_session_attrs"),
+        _ => (sqlstate::ADMIN_SHUTDOWN, "leasepool is shutting down"),
     };
-    Complaint::new(sqlstate::ADMIN_SHUTDOWN, format!("terminating connection because {why}"))
+    Complaint::new(code, format!("terminating connection because {why}"))
 }
 
 impl Relay<'_> {

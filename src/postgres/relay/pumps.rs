@@ -78,7 +78,7 @@ impl<'r> Relay<'r> {
             if let Hold::Backend(loan) = &mut self.hold {
                 match loan.standing() {
                     Standing::Good => {}
-                    Standing::Recalled => loan.server.handle_recall(),
+                    Standing::Recalled(_) => loan.server.handle_recall(),
                     Standing::Evicted(reason) => return Err(Event::Move(Some(reason))),
                 }
             } else if let Hold::Queued(_) = self.hold {
@@ -178,6 +178,7 @@ impl<'r> Relay<'r> {
         if tracker.needs_review() {
             return Err(Event::Review);
         }
+        let is_recalled = tracker.server.is_recalled();
         match (tracker.can_move(), rules.mode) {
             (true, Mode::Transaction) => {
                 tracker.finish();
@@ -185,7 +186,11 @@ impl<'r> Relay<'r> {
                 self.rings -= Ring::AUDIT;
                 Ok(())
             }
-            (true, Mode::Session) if rules.move_sessions && tracker.server.is_recalled() => Err(Event::Move(None)),
+            (true, Mode::Session) if rules.move_sessions && is_recalled => Err(Event::Move(None)),
+            // Its locks and LISTENs mean nothing on a server that the others have left.
+            _ if is_recalled && loan.standing() == Standing::Recalled(CloseReason::Misplaced) => {
+                Err(Event::Move(Some(CloseReason::Misplaced)))
+            }
             _ if self.rings.contains(Ring::AUDIT) => Err(Event::Audit),
             _ => Ok(()),
         }

@@ -2,7 +2,7 @@
 export RUST_TEST_THREADS ?= 4
 PGJDBC_JAR ?= /usr/share/java/postgresql.jar
 
-.PHONY: demo test test-drivers test-monitoring soak bench lint fuzz
+.PHONY: demo test test-drivers test-monitoring soak bench bench-fleet lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -29,6 +29,10 @@ soak:
 bench:
 	cargo build --release --locked --bins --examples
 	PATH="$$PATH:/usr/sbin" "$$(scripts/tools.sh)/python" -B scripts/bench.py "$${CARGO_TARGET_DIR:-target}/release" $(BENCH)
+
+bench-fleet:
+	cargo build --release --locked
+	"$$(scripts/tools.sh)/python" -B scripts/fleet.py "$${CARGO_TARGET_DIR:-target}/release"
 
 lint:
 	cargo fmt --check

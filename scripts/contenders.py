@@ -59,6 +59,7 @@ class Setup:
     pool_size: int = POOL_SIZE
     workers: int = 1
     isolation: str = "user"
+    budget: int = 0
 
 
 class Contenders:
@@ -87,6 +88,8 @@ class Contenders:
         for name in names:
             lines += [f"[pools.{name}]", f"max_size = {setup.pool_size}", f"isolation = '{setup.isolation}'"]
             lines += [f"url = 'postgres://postgres@127.0.0.1:{self.postgres_port}/postgres'"]
+            if setup.budget:
+                lines += ["acquire_timeout = '60s'", f"budget = {{ name = 'all', connections = {setup.budget} }}"]
         config = self.folder / f"{port}.toml"
         config.write_text("\n".join(lines))
         command = [self.binaries / "leasepool", "run", "--config", config, "--workers", str(setup.workers)]

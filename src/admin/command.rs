@@ -25,6 +25,7 @@ pub enum Subject {
     Leaks,
     Credentials,
     Diagnosis,
+    Budgets,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,6 +54,7 @@ pub const GRAMMAR: &[(&str, &str, Verb, &str)] = &[
     ("SHOW SERVERS", "", Verb::Show(Subject::Servers), "each backend, and the client that holds it"),
     ("SHOW LEAKS", "", Verb::Show(Subject::Leaks), "clients idle in a transaction past leak_threshold"),
     ("SHOW CREDENTIALS", "", Verb::Show(Subject::Credentials), "generations of credentials, without secrets"),
+    ("SHOW BUDGETS", "", Verb::Show(Subject::Budgets), "each pool's share of its budget, and its demand"),
     ("SHOW STATS", "", Verb::Show(Subject::Stats), "totals since the start, and averages over a minute"),
     ("SHOW STATS_TOTALS", "", Verb::Show(Subject::StatsTotals), "the totals alone"),
     ("SHOW STATS_AVERAGES", "", Verb::Show(Subject::StatsAverages), "the averages alone"),

@@ -5,7 +5,7 @@ use std::{fmt::Display, io, sync::Arc, time::Duration};
 use humantime::format_duration;
 use tokio::time::timeout;
 
-use super::{pools, refresh::read_password};
+use super::{pools, refresh::read_password, room::Room};
 use crate::{
     config::{Config, Credentials, PasswordSource, Pool},
     credentials::{Conninfo, vault::Vault},
@@ -13,24 +13,24 @@ use crate::{
     postgres::{Connector, Profile},
 };
 
-const CLEANUP: Duration = Duration::from_secs(10);
+pub const CLEANUP: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-struct Report {
+pub struct Report {
     lines: Vec<String>,
     has_failed: bool,
 }
 
 impl Report {
-    fn ok(&mut self, step: &str, found: impl Display) {
+    pub fn ok(&mut self, step: &str, found: impl Display) {
         self.lines.push(format!("ok    {step}: {found}"));
     }
 
-    fn warn(&mut self, step: &str, found: impl Display, fix: impl Display) {
+    pub fn warn(&mut self, step: &str, found: impl Display, fix: impl Display) {
         self.lines.push(format!("warn  {step}: {found}\n      fix: {fix}"));
     }
 
-    fn fail(&mut self, step: &str, found: impl Display, fix: impl Display) {
+    pub fn fail(&mut self, step: &str, found: impl Display, fix: impl Display) {
         self.lines.push(format!("FAIL  {step}: {found}\n      fix: {fix}"));
         self.has_failed = true;
     }
@@ -47,11 +47,13 @@ pub fn check_connections(config: &Config, out: &mut impl io::Write) -> io::Resul
             Some(vault) => check_login(vault, &mut report).await,
             None => None,
         };
+        let mut room = Room::default();
         for pool in &config.pools {
             if token_ttl.is_some() || !matches!(pool.credentials, Credentials::Vault { .. }) {
-                check_pool(pool, vault.as_ref(), token_ttl.flatten(), &mut report).await;
+                check_pool(pool, vault.as_ref(), token_ttl.flatten(), &mut room, &mut report).await;
             }
         }
+        room.report(&mut report);
         for user in &config.users {
             if let Some(source @ PasswordSource::Vault { .. }) = user.password.as_ref().filter(|_| token_ttl.is_some())
             {
@@ -88,7 +90,13 @@ async fn check_login(vault: &Arc<Vault>, report: &mut Report) -> Option<Option<D
     outcome.ok()
 }
 
-async fn check_pool(pool: &Pool, vault: Option<&Arc<Vault>>, token_ttl: Option<Duration>, report: &mut Report) {
+async fn check_pool(
+    pool: &Pool,
+    vault: Option<&Arc<Vault>>,
+    token_ttl: Option<Duration>,
+    room: &mut Room,
+    report: &mut Report,
+) {
     let step = |what: &str| format!("pool {}: {what}", pool.name);
     let in_vault = if let Credentials::Vault { path } = &pool.credentials { vault.zip(Some(path)) } else { None };
     if let Some((vault, path)) = in_vault {
@@ -120,7 +128,9 @@ async fn check_pool(pool: &Pool, vault: Option<&Arc<Vault>>, token_ttl: Option<D
             report.warn(&step("role"), found, "set `role` to a stable role, and create users IN ROLE that role");
         }
     }
-    check_backend(pool, &conninfo, &step, report).await;
+    if check_backend(pool, &conninfo, &step, report).await {
+        room.measure(pool, &conninfo, report).await;
+    }
     let Some(lease) = lease else { return };
     if lease.give_back().await {
         report.ok(&step("revocation"), "the lease was revoked");
@@ -146,7 +156,8 @@ async fn check_capability(vault: &Arc<Vault>, path: &str, needed: &str, step: &s
     }
 }
 
-async fn check_backend(pool: &Pool, conninfo: &Conninfo, step: &impl Fn(&str) -> String, report: &mut Report) {
+/// Returns whether it could log in.
+async fn check_backend(pool: &Pool, conninfo: &Conninfo, step: &impl Fn(&str) -> String, report: &mut Report) -> bool {
     let connector = Connector::new(Profile { role: None, ..pool.profile.clone() });
     match connector.connect(conninfo).await {
         Ok(mut backend) => {
@@ -155,30 +166,33 @@ async fn check_backend(pool: &Pool, conninfo: &Conninfo, step: &impl Fn(&str) ->
             timeout(CLEANUP, connector.close(&mut backend)).await.ok();
         }
         Err(error) if error.obstacle == Obstacle::Refusal => {
-            return report.fail(
+            report.fail(
                 &step("backend login"),
                 error,
                 "check pg_hba.conf, the password, `settings`, and that the user has LOGIN and CONNECT",
             );
+            return false;
         }
         Err(error) => {
-            return report.fail(
+            report.fail(
                 &step("backend login"),
                 error,
                 "check the host, port, database and sslmode in `url`, and `settings`",
             );
+            return false;
         }
     }
-    let Some(role) = &pool.profile.role else { return };
+    let Some(role) = &pool.profile.role else { return true };
     let connector = Connector::new(pool.profile.clone());
     let mut backend = match connector.connect(conninfo).await {
         Ok(backend) => backend,
         Err(error) => {
-            return report.fail(
+            report.fail(
                 &step("role"),
                 error,
                 format!("create the role, and make the user a member: CREATE ROLE ... IN ROLE \"{role}\""),
             );
+            return false;
         }
     };
     report.ok(&step("role"), format!("backends act as {role}"));
@@ -196,4 +210,5 @@ async fn check_backend(pool: &Pool, conninfo: &Conninfo, step: &impl Fn(&str) ->
         Err(error) => report.warn(&step("role"), error, "let the role read pg_db_role_setting"),
     }
     timeout(CLEANUP, connector.close(&mut backend)).await.ok();
+    true
 }

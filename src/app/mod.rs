@@ -6,6 +6,7 @@ mod parts;
 mod pools;
 mod refresh;
 mod reload;
+mod room;
 mod stop;
 mod systemd;
 mod watcher;

@@ -31,6 +31,7 @@ impl Pools {
         self.brokers.spawn_on(broker.clone().run(), &self.control);
         let pool = Pool::new(&config.name, Connector::new(config.profile.clone()), broker, config.settings.clone());
         let route = Arc::new(Route::new(&config.profile.database, pool.clone(), config.rules));
+        self.running.spawn_on(pool.clone().keep_budget(), &self.control);
         let life = async move {
             pool.clone().run().await;
             pool.broker().stop();

@@ -47,6 +47,7 @@ impl Config {
         vec![
             ("listen.address", list(listen.addresses.iter().map(address))),
             ("listen.reuse_port", listen.reuse_port.to_string()),
+            ("listen.peers", list(rules.peers.iter().cloned())),
             ("listen.tls", listen.tls.is_some().to_string()),
             ("listen.max_clients", rules.max_clients.to_string()),
             // PgBouncer's name for it, which exporters look for.
@@ -66,6 +67,7 @@ impl Config {
 impl Pool {
     fn pairs(&self) -> Pairs {
         let (limits, patience, rules) = (&self.settings.limits, &self.settings.patience, &self.rules);
+        let budget = self.settings.budget.as_ref();
         let credentials = match &self.credentials {
             Credentials::InUrl => String::new(),
             Credentials::File(path) => format!("file {}", path.display()),
@@ -91,6 +93,9 @@ impl Pool {
             ("query_timeout", span(patience.query_timeout)),
             ("client_idle_timeout", span(patience.client_idle_timeout)),
             ("isolation", if rules.isolation == Isolation::Strict { "strict" } else { "user" }.to_owned()),
+            ("budget.name", budget.map(|budget| budget.name.clone()).unwrap_or_default()),
+            ("budget.connections", budget.map(|budget| budget.connections.to_string()).unwrap_or_default()),
+            ("budget.database", budget.and_then(|budget| budget.database.clone()).unwrap_or_default()),
             ("move_sessions", rules.move_sessions.to_string()),
             ("statements_per_backend", rules.statements_per_backend.to_string()),
             ("statement_bytes_per_client", rules.statement_bytes_per_client.to_string()),

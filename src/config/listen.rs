@@ -49,6 +49,7 @@ pub struct ListenTable {
     tls: Option<TlsTable>,
     insecure_allow_anyone: bool,
     reuse_port: bool,
+    peers: Strings,
 }
 
 #[derive(Deserialize)]
@@ -73,6 +74,7 @@ impl Default for ListenTable {
             tls: None,
             insecure_allow_anyone: false,
             reuse_port: false,
+            peers: Strings(Vec::new()),
         }
     }
 }
@@ -94,6 +96,15 @@ impl Default for HttpTable {
 fn socket_address(text: &str) -> Result<SocketAddr, Mistake> {
     let found = text.trim().to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
     found.ok_or_else(|| Mistake::at("address", "expected an address with a port, such as \"127.0.0.1:6432\""))
+}
+
+/// It is resolved only when it is needed, since a service may have no addresses yet.
+fn name_with_port(text: &str) -> Result<String, Mistake> {
+    let is_whole =
+        text.trim().rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+    is_whole
+        .then(|| text.trim().to_owned())
+        .ok_or_else(|| Mistake::at("peers", "expected a name with a port, such as \"leasepool-peers:6432\""))
 }
 
 impl ListenTable {
@@ -139,6 +150,7 @@ impl ListenTable {
                 login_timeout: self.login_timeout.not_zero("login_timeout")?,
                 stall_timeout: self.stall_timeout.not_zero("stall_timeout")?,
                 tls_required,
+                peers: self.peers.0.iter().map(|peer| name_with_port(peer)).collect::<Result<_, _>>()?,
             },
             drain_delay: self.drain_delay.0,
             drain_timeout: self.drain_timeout.0,

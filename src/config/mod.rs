@@ -1,5 +1,6 @@
 //! The config file, checked and turned into what the other modules take.
 
+mod budget;
 mod describe;
 mod error;
 mod listen;

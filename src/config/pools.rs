@@ -8,6 +8,7 @@ use toml::Value;
 
 use super::{
     Mistake, Surroundings,
+    budget::BudgetTable,
     values::{Span, identifier, in_range, vault_path},
 };
 use crate::{
@@ -67,6 +68,7 @@ pub struct PoolTable {
     move_sessions: Option<bool>,
     statements_per_backend: Option<usize>,
     statement_bytes_per_client: Option<usize>,
+    budget: Option<BudgetTable>,
 }
 
 #[derive(Deserialize)]
@@ -118,7 +120,14 @@ impl PoolTable {
         if self.role.is_some() {
             credential_rules.revocation_grace = REVOCATION_GRACE;
         }
-        let mut settings = Vec::new();
+        let budget = self
+            .budget
+            .as_ref()
+            .map(|table| table.resolve(&url))
+            .transpose()
+            .map_err(|mistake| mistake.within("budget"))?;
+        let of_members = budget.iter().flat_map(|_| postgres::MEMBER_SETTINGS);
+        let mut settings = of_members.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
         flatten("", &self.settings, &mut settings).map_err(|mistake| mistake.within("settings"))?;
         Ok(Pool {
             name: name.to_owned(),
@@ -131,6 +140,7 @@ impl PoolTable {
                 limits: self.limits(&url)?,
                 size_from_secret: self.max_size.is_none(),
                 patience: self.patience(),
+                budget,
             },
             rules: postgres::Rules {
                 mode: self.mode.unwrap_or(Mode::Transaction),

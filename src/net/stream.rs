@@ -28,7 +28,7 @@ pub struct Liveness {
 }
 
 impl Liveness {
-    pub(super) const OF_CLIENTS: Self = Self {
+    pub(crate) const OF_CLIENTS: Self = Self {
         keepalives: true,
         idle: Duration::from_secs(30),
         interval: Duration::from_secs(10),

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, task::Waker, time::Duration};
 
-use super::Chore;
+use super::{Budget, Chore, Claim};
 use crate::{credentials::Conninfo, net::Endpoint};
 
 pub trait Connector: Send + Sync + 'static {
@@ -31,6 +31,25 @@ pub trait Connector: Send + Sync + 'static {
         silent: &[Endpoint],
         is_alone: bool,
     ) -> impl Future<Output = bool> + Send;
+
+    /// Opens the connection that speaks for the pool in a budget.
+    fn connect_control(
+        &self,
+        conninfo: &Conninfo,
+        budget: &Budget,
+    ) -> impl Future<Output = Result<Self::Connection, ConnectError>> + Send;
+
+    /// Replaces the claim that `control` holds, and then reads all others at one moment. A claim ends with its connection.
+    fn publish(
+        &self,
+        control: &mut Self::Connection,
+        budget: &Budget,
+        before: Option<Claim>,
+        claim: Claim,
+    ) -> impl Future<Output = Result<Vec<Claim>, String>> + Send;
+
+    /// Returns when the server closes a connection on which nothing is going on.
+    fn until_broken(connection: &mut Self::Connection) -> impl Future<Output = ()> + Send;
 
     fn describe(connection: &Self::Connection) -> Description;
 

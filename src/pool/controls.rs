@@ -29,12 +29,17 @@ impl<C: Connector> Pool<C> {
 
     /// Replaces each connection as it comes back.
     pub fn reconnect(&self) {
-        self.control(|state| state.ledger.handle_doom(CloseReason::Reconnect, |_| true));
+        self.control(|state| {
+            state.outdate_control();
+            state.ledger.handle_doom(CloseReason::Reconnect, |_| true);
+        });
     }
 
     /// Whether a connection that has been told to go is still there.
     pub fn has_connections_to_close(&self) -> bool {
-        self.state.lock().ledger.slots().values().any(|slot| slot.doom.is_some() || slot.phase == Phase::Closing)
+        let state = self.state.lock();
+        state.ledger.slots().values().any(|slot| slot.doom.is_some() || slot.phase == Phase::Closing)
+            || state.ledger.is_paused() && state.membership.as_ref().is_some_and(|own| own.has_control)
     }
 
     pub fn reconfigure(&self, mut settings: Settings) {
@@ -44,6 +49,7 @@ impl<C: Connector> Pool<C> {
                 settings.limits.max_size = size;
             }
             state.patience = settings.patience;
+            state.set_budget(settings.budget);
             state.ledger.handle_limits(settings.limits);
         });
     }
@@ -53,6 +59,7 @@ impl<C: Connector> Pool<C> {
         self.control(|state| {
             state.ledger.handle_doom(CloseReason::Reconnect, |_| true);
             state.ledger.handle_fresh_start();
+            state.outdate_control();
             std::mem::replace(&mut state.broker, broker)
         })
     }

@@ -26,9 +26,36 @@ use crate::{
 /// For a server to take a TCP connection, when we only want to know whom to blame.
 const KNOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
-enum Failure {
+pub(super) enum Failure {
     Source(CredentialError),
     Server(ConnectError),
+}
+
+impl Failure {
+    /// Tells the broker how a login went.
+    pub fn judge<T>(outcome: Result<T, ConnectError>, grant: &Grant) -> Result<T, Self> {
+        match &outcome {
+            Ok(_) => grant.report_accepted(),
+            Err(error) if error.obstacle == Obstacle::Refusal => grant.report_refused(),
+            Err(_) => {}
+        }
+        outcome.map_err(Self::Server)
+    }
+
+    pub async fn blame(self, broker: &Broker) -> (Outage, Obstacle) {
+        let (culprit, obstacle, error) = match self {
+            // Vault cannot make a user on a server that is down.
+            Self::Source(error @ CredentialError::Unavailable(_))
+                if broker.is_vault() && is_down(broker.url()).await =>
+            {
+                (Culprit::Server, Obstacle::Other, format!("PostgreSQL takes no connections, and {error}"))
+            }
+            Self::Source(error) if broker.is_vault() => (Culprit::Vault, Obstacle::Other, error.to_string()),
+            Self::Source(error) => (Culprit::File, Obstacle::Other, error.to_string()),
+            Self::Server(ConnectError { obstacle, text }) => (Culprit::Server, obstacle, text),
+        };
+        (Outage { culprit, error }, obstacle)
+    }
 }
 
 impl<C: Connector> Pool<C> {
@@ -55,6 +82,7 @@ impl<C: Connector> Pool<C> {
             })
             .await;
         }
+        self.finished.cancel();
     }
 
     /// Returns when to tick next, or `None` once the pool has stopped.
@@ -81,22 +109,12 @@ impl<C: Connector> Pool<C> {
     pub(super) async fn open(self: Arc<Self>, slot: SlotId) {
         let broker = self.broker();
         let outcome = match self.connect(&broker).await {
-            // Vault cannot make a user on a server that is down.
-            Err(Failure::Source(error @ CredentialError::Unavailable(_)))
-                if broker.is_vault() && is_down(broker.url()).await =>
-            {
-                let text = format!("PostgreSQL takes no connections, and {error}");
-                Err(Failure::Server(ConnectError { obstacle: Obstacle::Other, text }))
-            }
-            outcome => outcome,
+            Ok(opened) => Ok(opened),
+            Err(failure) => Err(failure.blame(&broker).await),
         };
         self.update(|state, now| match outcome {
             Ok(Some((grant, connection))) => {
-                // A full server has room for a replacement, and is no less full for that.
-                if state.failure.take_if(|_| !state.ledger.is_server_full()).is_some() {
-                    info!(pool = &*self.name, "backends can be opened again");
-                }
-                state.opened += 1;
+                state.note_opened(&self.name);
                 let description = Arc::new(C::describe(&connection));
                 debug!(pool = &*self.name, user = description.login, server = %description.server, "opened a backend");
                 let connection = Some(Box::new(connection));
@@ -112,17 +130,8 @@ impl<C: Connector> Pool<C> {
                 state.entries.insert(slot, entry);
             }
             Ok(None) => state.ledger.handle_closed(slot, now),
-            Err(failure) => {
-                let (culprit, obstacle, error) = match failure {
-                    Failure::Source(error) if broker.is_vault() => (Culprit::Vault, Obstacle::Other, error.to_string()),
-                    Failure::Source(error) => (Culprit::File, Obstacle::Other, error.to_string()),
-                    Failure::Server(ConnectError { obstacle, text }) => (Culprit::Server, obstacle, text),
-                };
-                if state.failure.as_ref().is_none_or(|known| known.error != error) {
-                    warn!(pool = &*self.name, error, "cannot open a backend");
-                }
-                state.failure = Some(Outage { culprit, error });
-                state.counts.connect_failures += 1;
+            Err((outage, obstacle)) => {
+                state.note_outage(&self.name, outage);
                 state.ledger.handle_open_failed(slot, obstacle == Obstacle::Full, now);
             }
         });
@@ -136,19 +145,14 @@ impl<C: Connector> Pool<C> {
             if !self.fits_size_of(&grant) {
                 return Ok(None);
             }
-            match self.connector.connect(grant.conninfo()).await {
-                Ok(connection) => {
-                    grant.report_accepted();
-                    return Ok(Some((grant, connection)));
+            match Failure::judge(self.connector.connect(grant.conninfo()).await, &grant) {
+                // The password may have changed since it was read, and asking again reads it anew.
+                Err(Failure::Server(error))
+                    if error.obstacle == Obstacle::Refusal && broker.may_change() && may_retry =>
+                {
+                    may_retry = false
                 }
-                Err(error) if error.obstacle == Obstacle::Refusal => {
-                    grant.report_refused();
-                    // The password may have changed since it was read, and asking again reads it anew.
-                    if !std::mem::take(&mut may_retry) || !broker.may_change() {
-                        return Err(Failure::Server(error));
-                    }
-                }
-                Err(error) => return Err(Failure::Server(error)),
+                outcome => return outcome.map(|connection| Some((grant, connection))),
             }
         }
     }
@@ -233,6 +237,22 @@ async fn is_down(url: &Conninfo) -> bool {
 }
 
 impl<C: Connector> State<C> {
+    pub(super) fn note_opened(&mut self, pool: &str) {
+        // A full server has room for a replacement, and is no less full for that.
+        if self.failure.take_if(|_| !self.ledger.is_server_full()).is_some() {
+            info!(pool, "backends can be opened again");
+        }
+        self.opened += 1;
+    }
+
+    pub(super) fn note_outage(&mut self, pool: &str, outage: Outage) {
+        if self.failure.as_ref().is_none_or(|known| known.error != outage.error) {
+            warn!(pool, error = outage.error, "cannot open a backend");
+        }
+        self.failure = Some(outage);
+        self.counts.connect_failures += 1;
+    }
+
     /// The leased connections to `slot`'s server. A replica may not have heard of another's login yet.
     fn audited_with(&self, slot: SlotId) -> impl Iterator<Item = &Entry<C>> {
         let server = self.entries.get(slot).map(|entry| &entry.description.server);

@@ -74,6 +74,7 @@ impl<C: Connector> Pool<C> {
             scrape.gauge("pool_clients", "Clients that are logged in.", &[pool, ("state", state)], count.into());
         }
         snapshot.report_state(scrape, pool);
+        snapshot.budget.iter().for_each(|budget| budget.report(scrape, pool));
         snapshot.counts.report(scrape, &[pool]);
         self.broker().report(scrape);
     }

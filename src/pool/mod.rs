@@ -1,6 +1,7 @@
 //! A bounded set of connections and the queue for them. Knows no wire protocol.
 
 mod borrower;
+mod budget;
 mod connector;
 mod controls;
 mod diagnosis;
@@ -19,6 +20,7 @@ mod watch;
 use std::{collections::HashMap, sync::Arc, task::Waker, time::Instant};
 
 pub use borrower::{Activity, Borrower, Doing, Identity, Progress, Usage};
+pub use budget::{Budget, Claim, Membership};
 pub use connector::{ConnectError, Connector, Description, Obstacle};
 use diagnosis::Outage;
 pub use diagnosis::{Condition, Diagnosis, SAMPLE_INTERVAL};
@@ -44,6 +46,7 @@ pub struct Settings {
     /// `limits.max_size` holds only while the secret gives no `pool_size`.
     pub size_from_secret: bool,
     pub patience: Patience,
+    pub budget: Option<Budget>,
 }
 
 /// Carries out what its [`Ledger`] decides. It works only while [`run`](Self::run) does.
@@ -56,6 +59,8 @@ pub struct Pool<C: Connector> {
     /// These two have locks of their own, which no query takes. Either may be held while `state` is taken.
     roster: Mutex<HashMap<u64, Arc<Borrower>>>,
     watch: Mutex<watch::Watch>,
+    /// Cancelled when [`run`](Self::run) returns.
+    finished: CancellationToken,
 }
 
 struct State<C: Connector> {
@@ -74,6 +79,11 @@ struct State<C: Connector> {
     /// Wakes [`Pool::run`].
     maintainer: Waker,
     counts: metrics::Counts,
+    budget: Option<Budget>,
+    membership: Option<Membership>,
+    /// Each is cancelled and replaced: when the pool moves to another budget, and when its connections must be opened anew.
+    budget_changed: CancellationToken,
+    control_outdated: CancellationToken,
 }
 
 struct Entry<C: Connector> {
@@ -104,7 +114,7 @@ struct Waiter<C: Connector> {
 
 impl<C: Connector> Pool<C> {
     pub fn new(name: &str, connector: C, broker: Arc<Broker>, settings: Settings) -> Arc<Self> {
-        let state = State {
+        let mut state = State {
             default_size: settings.size_from_secret.then_some(settings.limits.max_size),
             size_in_secret: None,
             ledger: Ledger::new(settings.limits, fastrand::Rng::new()),
@@ -116,9 +126,21 @@ impl<C: Connector> Pool<C> {
             opened: 0,
             maintainer: Waker::noop().clone(),
             counts: metrics::Counts::default(),
+            budget: None,
+            membership: None,
+            budget_changed: CancellationToken::new(),
+            control_outdated: CancellationToken::new(),
         };
+        state.set_budget(settings.budget);
         let (state, watch) = (Mutex::new(state), Mutex::new(watch::Watch::new(Instant::now())));
-        Arc::new(Self { name: name.into(), connector, state, roster: Mutex::default(), watch })
+        Arc::new(Self {
+            name: name.into(),
+            connector,
+            state,
+            roster: Mutex::default(),
+            watch,
+            finished: CancellationToken::new(),
+        })
     }
 
     pub fn shared_name(&self) -> Arc<str> {
@@ -155,7 +177,7 @@ impl<C: Connector> Pool<C> {
     /// Whether a borrower could expect a connection, in its turn.
     pub fn can_serve(&self) -> bool {
         let state = self.state.lock();
-        state.ledger.open() > 0 || state.opened > 0 && state.failure.is_none()
+        state.ledger.open() > 0 || state.opened > 0 && state.failure.is_none() && state.ledger.size() > 0
     }
 
     fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State<C>, Instant) -> T) -> T {
@@ -260,6 +282,10 @@ impl<C: Connector> State<C> {
             entry.connection = Some(connection);
             entry.borrower.take().iter().for_each(|borrower| borrower.collect(&mut self.counts.usage));
         }
+    }
+
+    fn outdate_control(&mut self) {
+        std::mem::take(&mut self.control_outdated).cancel();
     }
 
     /// What one connection has learned of its server holds for all that were opened to it.

@@ -51,6 +51,9 @@ impl<C: Connector> Pool<C> {
                 gone.iter().for_each(
                     |server| warn!(pool = self.name(), %server, "leaving a silent server for the new primary"),
                 );
+                if !gone.is_empty() {
+                    state.outdate_control();
+                }
                 for (slot, entry) in state.entries.iter().filter(|(_, at)| gone.contains(&at.description.server)) {
                     entry.given_up.cancel();
                     state.ledger.handle_server_gone(slot);

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::{Connector, Denial, Pool, State};
+use super::{Connector, Denial, Membership, Pool, State};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Refusal {
@@ -14,6 +14,7 @@ pub struct Refusal {
     is_paused: bool,
     /// Why the last connect failed, if one more connection would fit.
     cause: Option<String>,
+    budget: Option<Membership>,
 }
 
 impl<C: Connector> Pool<C> {
@@ -21,7 +22,16 @@ impl<C: Connector> Pool<C> {
         let (ledger, max_size) = (&state.ledger, state.ledger.limits().max_size);
         let cause = state.failure.as_ref().filter(|_| ledger.open() < max_size).map(|outage| outage.error.clone());
         let (waiting, is_paused) = (ledger.waiting(), ledger.is_paused());
-        Refusal { denial, pool: self.name.clone(), max_size, waiting, waited, is_paused, cause }
+        Refusal {
+            denial,
+            pool: self.name.clone(),
+            max_size,
+            waiting,
+            waited,
+            is_paused,
+            cause,
+            budget: state.binding_budget().cloned(),
+        }
     }
 }
 
@@ -47,6 +57,7 @@ impl fmt::Display for Refusal {
         if self.is_paused {
             return f.write_str("; the pool is paused");
         }
+        self.budget.iter().try_for_each(|budget| write!(f, "; {budget}"))?;
         self.cause.as_ref().map_or(Ok(()), |cause| write!(f, "; the pool cannot grow: {cause}"))
     }
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Borrower, Connector, Description, Diagnosis, Limits, Phase, Pool,
+    Borrower, Connector, Description, Diagnosis, Limits, Membership, Phase, Pool,
     metrics::Counts,
     watch::{Second, Totals},
 };
@@ -14,6 +14,7 @@ use super::{
 pub struct Snapshot {
     pub taken_at: Instant,
     pub limits: Limits,
+    pub budget: Option<Membership>,
     pub is_paused: bool,
     pub waiting: usize,
     pub longest_wait: Duration,
@@ -76,6 +77,7 @@ impl<C: Connector> Pool<C> {
         Snapshot {
             taken_at: now,
             limits: ledger.limits().clone(),
+            budget: state.membership.clone(),
             is_paused: ledger.is_paused(),
             waiting: ledger.waiting(),
             longest_wait: ledger.waiting_since().map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),

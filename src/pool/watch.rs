@@ -113,13 +113,14 @@ impl<C: Connector> Pool<C> {
             query_time: Duration::from_micros(totals.usage.query_micros - before.usage.query_micros),
             ..state.survey_holders(watch.diagnostician.slow(), now)
         };
+        let max_size = state.ledger.limits().max_size;
         drop(state);
         let is_still = sample.is_still() && waiting == 0;
         for ago in (1..=skipped).rev() {
-            watch.record(before, 0, sample.max_size, clock::before(now, SAMPLE_INTERVAL * ago));
+            watch.record(before, 0, max_size, clock::before(now, SAMPLE_INTERVAL * ago));
             watch.diagnostician.handle_sample(Sample { max_size: sample.max_size, ..Sample::default() });
         }
-        watch.record(totals, waiting, sample.max_size, now);
+        watch.record(totals, waiting, max_size, now);
         if watch.diagnostician.handle_sample(sample) {
             watch.diagnosed_at = now;
             let diagnosis = watch.diagnostician.diagnosis();
@@ -158,7 +159,8 @@ impl<C: Connector> State<C> {
 
     fn survey_holders(&self, slow: Duration, now: Instant) -> Sample {
         let mut sample = Sample {
-            max_size: self.ledger.limits().max_size,
+            max_size: self.ledger.size().max(1),
+            budget: self.binding_budget().map(ToString::to_string),
             in_use: self.ledger.count(Phase::Lent),
             is_paused: self.ledger.is_paused(),
             queued: self.ledger.queued(),
@@ -188,7 +190,7 @@ impl<C: Connector> State<C> {
 
     fn outage(&self, now: Instant) -> Option<Outage> {
         let (ledger, open) = (&self.ledger, self.ledger.open());
-        let is_needed = open == 0 || ledger.waiting() > 0 && open < ledger.limits().max_size;
+        let is_needed = open == 0 || ledger.waiting() > 0 && open < ledger.size();
         if !is_needed || ledger.is_paused() {
             return None;
         }

@@ -32,6 +32,8 @@ pub struct DoorRules {
     pub login_timeout: Duration,
     pub stall_timeout: Duration,
     pub tls_required: TlsRequired,
+    /// Names with ports, which list the replicas that a cancel request may be meant for.
+    pub peers: Vec<String>,
 }
 
 /// What a client may do at the console.

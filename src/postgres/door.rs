@@ -19,7 +19,8 @@ use super::{
     backend::Connector,
     console,
     link::Link,
-    login::{self, Admitted, Purpose, REJECTION_REASONS, Rejection, reject},
+    login::{self, Admitted, Purpose, REJECTION_REASONS, Rejection, reject, startup::Cancel},
+    peers::Peers,
     registry::{Membership, Registry},
     relay::{Arrival, End, Relay},
     replication,
@@ -47,6 +48,7 @@ pub struct Door {
     pub tls: Option<Acceptor>,
     pub(super) registry: Arc<Registry>,
     consoles: mpsc::UnboundedSender<console::Session>,
+    peers: Peers,
     pending: Semaphore,
     surplus: Semaphore,
     rejections: Mutex<Rejections>,
@@ -76,6 +78,7 @@ impl Door {
             directory: Mutex::new(Arc::new(directory)),
             tls,
             registry: Arc::default(),
+            peers: Peers::default(),
             consoles,
             surplus: Semaphore::new(MOST_SURPLUS),
             rejections: Mutex::new(rejections),
@@ -153,7 +156,8 @@ impl Door {
 
     /// All that a stranger can make us do happens here, within `max_pending_logins` and `login_timeout`.
     async fn let_in(&self, mut stream: Stream, peer: Peer) -> Option<(Link, Admitted)> {
-        let rules = self.directory().rules.clone();
+        let directory = self.directory();
+        let rules = &directory.rules;
         let too_many = || {
             let text = format!("too many clients are logging in: max_pending_logins = {}", rules.max_pending_logins);
             reject("limit", sqlstate::TOO_MANY_CONNECTIONS, text)
@@ -186,8 +190,10 @@ impl Door {
                 let admitting = timeout_at(deadline, login::admit(self, &mut link, peer, startup, secured));
                 admitting.await.unwrap_or_else(|_| Err(login::too_slow()))
             }
-            Ok(Purpose::Cancel { pid, secret }) => {
-                self.registry.cancel(pid, &secret);
+            Ok(Purpose::Cancel(Cancel { pid, secret, is_forwarded })) => {
+                if !self.registry.cancel(pid, &secret) && !is_forwarded {
+                    Box::pin(self.peers.forward(&rules.peers, link.stream.local_address(), pid, &secret)).await;
+                }
                 link.hang_up().await;
                 return None;
             }

@@ -8,6 +8,7 @@ mod door;
 pub mod fuzzing;
 mod link;
 mod login;
+mod peers;
 mod registry;
 mod relay;
 mod replication;
@@ -18,7 +19,7 @@ mod state;
 mod tracker;
 mod wire;
 
-pub use backend::{Connector, Profile, tls_config};
+pub use backend::{Connector, MEMBER_SETTINGS, Profile, tls_config};
 pub use directory::{Access, Directory, DoorRules, TlsRequired};
 pub use door::Door;
 pub use login::{Password, User, UserRules, Users};

@@ -9,10 +9,9 @@ use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
+use super::peers::draw_pid;
 use crate::pool::{Borrower, Identity, Ring};
 
-/// Linux gives no process an id this high, so none of ours can be mistaken for a backend's.
-const LOWEST_PID: i32 = (1 << 22) + 1;
 /// They come on top of `max_clients`, so that an operator can look into a pooler that is full.
 pub const MOST_AT_CONSOLE: usize = 16;
 /// And these on top of those, so that onlookers cannot shut out an admin.
@@ -95,7 +94,7 @@ impl Registry {
             borrower.doorbell.ring(Ring::DRAIN);
         }
         loop {
-            let pid = fastrand::i32(LOWEST_PID..);
+            let pid = draw_pid(borrower.identity.local);
             if let Entry::Vacant(place) = state.members.entry(pid) {
                 place.insert(Member { secret: secret.into(), user, borrower: borrower.clone() });
                 return Ok(Membership { registry: self.clone(), pid, borrower });
@@ -103,11 +102,11 @@ impl Registry {
         }
     }
 
-    /// The client's own task does the rest, since only it knows what is running, and where.
-    pub fn cancel(&self, pid: i32, secret: &[u8]) {
-        if let Some(member) = self.state.lock().members.get(&pid).filter(|member| member.secret.ct_eq(secret).into()) {
-            member.borrower.doorbell.ring(Ring::CANCEL);
-        }
+    /// Returns whether the client is one of ours. Its own task does the rest, since only it knows what is running, and where.
+    pub fn cancel(&self, pid: i32, secret: &[u8]) -> bool {
+        let state = self.state.lock();
+        let member = state.members.get(&pid).filter(|member| member.secret.ct_eq(secret).into());
+        member.inspect(|member| member.borrower.doorbell.ring(Ring::CANCEL)).is_some()
     }
 
     pub fn is_draining(&self) -> bool {

@@ -5,7 +5,7 @@ use std::{
     thread,
 };
 
-use crate::support::{pooler::Pooler, postgres::Postgres, wire::*};
+use crate::support::{free_port, pooler::Pooler, postgres::Postgres, wire::*};
 
 const SLEEP: &str = "SELECT pg_sleep(600)";
 
@@ -81,4 +81,31 @@ fn a_storm_of_cancels_never_hits_the_other_client_of_a_backend() {
         assert!(!errors.is_empty());
         errors.iter().for_each(|error| error.assert_error("ERROR", "57014", "user request"));
     });
+}
+
+#[test]
+fn a_cancel_that_reaches_another_replica_is_passed_on_once() {
+    let (postgres, ports) = (Postgres::start(), [(); 3].map(|()| free_port()));
+    let replica = |own: u16, peers: &[u16]| {
+        let peers: Vec<_> = peers.iter().map(|port| format!("localhost:{port}")).collect();
+        let listen =
+            format!("[listen]\naddress = '127.0.0.1:{own}'\npeers = {peers:?}\n[http]\naddress = '127.0.0.1:0'");
+        Pooler::launch_as_configured(&format!("{listen}\n[pools.shop]\n{}", postgres.pool_url()), |_| {})
+    };
+    let [owner, other] = [0, 1].map(|place| replica(ports[place], &ports));
+    let mut client = owner.connect("shop");
+    let cancel_at = |port, code: u32, key: &[u8]| {
+        let mut carrier = Client::open(port).unwrap();
+        carrier.send(&[&packet(&[&code.to_be_bytes(), key])]);
+        assert_eq!(carrier.receive().tag, 0);
+    };
+    let (plain, forwarded) = (80_877_102, 1234 << 16 | 0x4C50);
+    client.send(&[&query("SELECT pg_sleep(0.5)")]);
+    cancel_at(other.port, forwarded, &client.key);
+    assert!(first_column(client.until(b'Z')).is_ok(), "it took a second hop");
+
+    client.send(&[&query(SLEEP)]);
+    postgres.wait_until_running(SLEEP);
+    cancel_at(other.port, plain, &client.key);
+    first_column(client.until(b'Z')).unwrap_err().assert_error("ERROR", "57014", "user request");
 }

@@ -1,6 +1,7 @@
 //! leasepool's binary against real PostgreSQL, Vault and drivers.
 
 mod backend_login;
+mod budget;
 mod cancel;
 mod command_line;
 mod console;

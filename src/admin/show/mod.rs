@@ -28,6 +28,7 @@ pub fn table(subject: Subject, pooler: &impl Operated) -> Table {
         Subject::Databases => pools::databases(&view),
         Subject::Credentials => pools::credentials(&view),
         Subject::Diagnosis => pools::diagnosis(&view),
+        Subject::Budgets => pools::budgets(&view),
         Subject::Clients => connections::clients(&view, door),
         Subject::Servers => connections::servers(&view),
         Subject::Leaks => connections::leaks(&view),

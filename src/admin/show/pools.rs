@@ -167,3 +167,17 @@ pub fn diagnosis(view: &View) -> Table {
         .text("advice", |pool| pool.snapshot.diagnosis.advice)
         .done()
 }
+
+pub fn budgets(view: &View) -> Table {
+    let rows: Vec<_> = view.pools.iter().filter_map(|pool| Some((pool, pool.snapshot.budget.as_ref()?))).collect();
+    Columns::of(&rows)
+        .text("database", |(pool, _)| pool.name())
+        .text("budget", |(_, budget)| &budget.name)
+        .text("state", |(_, budget)| budget.state())
+        .int("connections", |(_, budget)| budget.outlook.connections)
+        .int("largest_given", |(_, budget)| budget.outlook.largest_given)
+        .int("members", |(_, budget)| budget.outlook.members)
+        .int("share", |(_, budget)| budget.outlook.share)
+        .int("demand", |(_, budget)| budget.outlook.demand)
+        .done()
+}

@@ -55,7 +55,9 @@ pub struct Diagnosis {
 /// The pool at one moment, and what has happened since the sample before.
 #[derive(Debug, Clone, Default)]
 pub struct Sample {
+    /// Or its share of a budget, and then `budget` says so.
     pub max_size: usize,
+    pub budget: Option<String>,
     pub in_use: usize,
     pub is_paused: bool,
     /// Waiting because every connection is lent, as opposed to waiting for one to open.

@@ -12,6 +12,10 @@ impl Diagnostician {
                 let clients = self.spell.map_or(0, |spell| spell.clients);
                 (format!("Clients queued briefly, {} in all, and none was refused.", times(clients)), "Nothing to do.")
             }
+            Condition::Undersized if now.budget.is_some() => (
+                format!("{} The {}.", self.shortage(now), now.budget.as_deref().unwrap_or_default()),
+                "Raise the budget if the server has room, or run fewer instances. A larger max_size will not help.",
+            ),
             Condition::Undersized => (
                 self.shortage(now),
                 "Raise max_size if the server has room for more connections, or hold connections for less time.",

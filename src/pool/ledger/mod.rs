@@ -1,5 +1,6 @@
 //! Who has which connection, who waits, and what to open or close. Pure: no I/O and no clock.
 
+mod allowance;
 mod breaker;
 mod controls;
 mod slot;
@@ -12,6 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use allowance::Allowance;
 use breaker::{Breaker, PROBE_PATIENCE};
 pub use slot::{CloseReason, Phase, Slot};
 use slotmap::{SlotMap, new_key_type};
@@ -90,6 +92,9 @@ pub enum Action {
 #[derive(Debug)]
 pub struct Ledger {
     limits: Limits,
+    allowance: Option<Allowance>,
+    /// The most borrowers at once, served or waiting, since it was last asked.
+    peak_demand: usize,
     slots: SlotMap<SlotId, Slot>,
     /// How many slots are in each [`Phase`].
     census: [usize; 5],
@@ -115,6 +120,8 @@ impl Ledger {
     pub fn new(limits: Limits, rng: fastrand::Rng) -> Self {
         Self {
             limits,
+            allowance: None,
+            peak_demand: 0,
             slots: SlotMap::with_key(),
             census: [0; 5],
             idle: Vec::new(),
@@ -141,6 +148,7 @@ impl Ledger {
             return self.actions.push_back(Action::Deny { waiter, denial, waited: Duration::ZERO });
         }
         self.waiters.push_back((waiter, now));
+        self.peak_demand = self.peak_demand.max(self.demand());
         self.serve(now);
         self.times_queued += u64::from(self.queued() > 0);
     }
@@ -151,7 +159,9 @@ impl Ledger {
         } else if self.breaker.is_tripped() && !self.breaker.hasten_probe(now) {
             Some(Denial::Unreachable)
         } else {
-            (self.waiters.len() >= self.limits.max_waiters + self.unlent()).then_some(Denial::QueueFull)
+            (self.waiters.len()
+                >= self.limits.max_waiters + self.limits.max_size.saturating_sub(self.count(Phase::Lent)))
+            .then_some(Denial::QueueFull)
         }
     }
 
@@ -304,16 +314,16 @@ impl Ledger {
 
     fn may_connect(&self, now: Instant) -> bool {
         let at_once = if self.breaker.is_failing() { 1 } else { MOST_CONNECTING };
-        !self.stopping
-            && !self.is_paused
+        self.is_in_service()
+            && self.allowance.is_none_or(|allowance| allowance.may_open)
             && self.slots.len() < self.capacity()
             && self.count(Phase::Connecting) < at_once
             && self.breaker.allows_connect(now)
     }
 
-    /// `max_size`, or less while the server is known to have no room for that many.
+    /// Its size, or less while the server is known to have no room for that many.
     fn capacity(&self) -> usize {
-        self.breaker.ceiling().map_or(self.limits.max_size, |ceiling| ceiling.min(self.limits.max_size))
+        self.breaker.ceiling().map_or(self.size(), |ceiling| ceiling.min(self.size()))
     }
 
     fn longest_wait(&self) -> Duration {
@@ -322,7 +332,7 @@ impl Ledger {
     }
 
     fn unlent(&self) -> usize {
-        self.limits.max_size.saturating_sub(self.count(Phase::Lent))
+        self.size().saturating_sub(self.count(Phase::Lent))
     }
 
     fn lend(&mut self, id: SlotId, now: Instant) {

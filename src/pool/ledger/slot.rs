@@ -19,6 +19,8 @@ pub enum CloseReason {
     /// It holds state that no reset removes.
     Tainted,
     Resized,
+    /// Another member of its budget needs it more.
+    Budget,
     Paused,
     /// The operator asked, or a reload changed how connections are opened.
     Reconnect,
@@ -40,6 +42,7 @@ impl CloseReason {
         "abandoned",
         "tainted",
         "resized",
+        "budget",
         "paused",
         "reconnect",
         "misplaced",
@@ -59,6 +62,7 @@ impl CloseReason {
             Self::Abandoned => "abandoned",
             Self::Tainted => "tainted",
             Self::Resized => "resized",
+            Self::Budget => "budget",
             Self::Paused => "paused",
             Self::Reconnect => "reconnect",
             Self::Misplaced => "misplaced",

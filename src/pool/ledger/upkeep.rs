@@ -38,7 +38,9 @@ impl Ledger {
         if self.stopping {
             return self.deny_all(Denial::Stopping, now);
         }
-        let denial = if self.open() == 0 && !self.is_paused { Denial::Unreachable } else { Denial::TimedOut };
+        let has_no_share = self.size() == 0 && !self.breaker.is_failing();
+        let denial =
+            if self.open() == 0 && !self.is_paused && !has_no_share { Denial::Unreachable } else { Denial::TimedOut };
         let (timeout, actions) = (self.longest_wait(), &mut self.actions);
         self.waiters.retain(|&(waiter, since)| {
             let is_due = since + timeout <= now;
@@ -49,8 +51,9 @@ impl Ledger {
 
     fn shed_surplus(&mut self) {
         let staying = self.slots.values().filter(|slot| slot.is_staying()).count();
-        for _ in self.limits.max_size..staying {
-            self.doom_one(CloseReason::Resized, |_, _| true);
+        let reason = if self.size() < self.limits.max_size { CloseReason::Budget } else { CloseReason::Resized };
+        for _ in self.size()..staying {
+            self.doom_one(reason, |_, _| true);
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod auth;
 mod chores;
+mod claims;
 mod dial;
 mod probe;
 mod search;
@@ -19,6 +20,7 @@ use std::{
 };
 
 pub use chores::Failure;
+pub use claims::MEMBER_SETTINGS;
 pub use dial::tls_config;
 use dial::{Caller, Dial, Session};
 use parking_lot::Mutex;
@@ -32,12 +34,12 @@ use super::{
     link::Link,
     state::Parameters,
     tracker::Server,
-    wire::{Fields, write},
+    wire::{Fields, LARGEST_INSPECTED, write},
 };
 use crate::{
     credentials::Conninfo,
     net::Endpoint,
-    pool::{self, Chore, ConnectError, Description},
+    pool::{self, Budget, Chore, Claim, ConnectError, Description},
 };
 
 /// How long a server may take to close its end, with nothing running and with a query to stop.
@@ -202,6 +204,27 @@ impl pool::Connector for Connector {
     async fn is_superseded(&self, conninfo: &Conninfo, silent: &[Endpoint], is_alone: bool) -> bool {
         let Ok(search) = self.search(conninfo, &[]).await else { return false };
         search.is_superseded(silent, is_alone).await
+    }
+
+    async fn connect_control(&self, conninfo: &Conninfo, budget: &Budget) -> Result<Backend, ConnectError> {
+        // Of two values in a startup packet, the later holds.
+        let extra =
+            claims::CONTROL_SETTINGS.into_iter().chain(budget.database.as_deref().map(|name| ("database", name)));
+        self.open(conninfo, &extra.map(|(name, value)| (name.as_bytes(), value.as_bytes())).collect::<Vec<_>>()).await
+    }
+
+    async fn publish(
+        &self,
+        control: &mut Backend,
+        budget: &Budget,
+        before: Option<Claim>,
+        claim: Claim,
+    ) -> Result<Vec<Claim>, String> {
+        control.publish(&budget.name, before, Some(claim)).await.map_err(|failure| failure.to_string())
+    }
+
+    async fn until_broken(backend: &mut Backend) {
+        while backend.link.fill().await.is_ok() && backend.link.inbox.len() < LARGEST_INSPECTED {}
     }
 
     fn describe(backend: &Backend) -> Description {

@@ -6,7 +6,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Rejection,
-    startup::{LARGEST_PACKET, Opening, Startup},
+    startup::{Cancel, LARGEST_PACKET, Opening, Startup},
     too_slow,
 };
 use crate::{
@@ -21,7 +21,7 @@ const TLS_HANDSHAKE: u8 = 0x16;
 
 pub enum Purpose {
     Login(Box<Startup>, Option<Secured>),
-    Cancel { pid: i32, secret: Vec<u8> },
+    Cancel(Cancel),
 }
 
 /// Fails outright only if a TLS handshake does, which leaves no way to tell the client more.
@@ -45,7 +45,7 @@ pub async fn open(door: &Door, stream: Stream, deadline: Instant) -> io::Result<
     let purpose = loop {
         let request = match timeout_at(deadline, read_opening(&mut link)).await.unwrap_or_else(|_| Err(too_slow())) {
             Ok(Opening::Startup(startup)) => break Ok(Purpose::Login(startup, secured)),
-            Ok(Opening::Cancel { pid, secret }) => break Ok(Purpose::Cancel { pid, secret }),
+            Ok(Opening::Cancel(cancel)) => break Ok(Purpose::Cancel(cancel)),
             Ok(request) if secured.is_some() || seen.contains(&request) => {
                 break Err(Violation("encryption was requested twice").into());
             }

@@ -10,13 +10,28 @@ use crate::postgres::{
 /// PostgreSQL's own limit.
 pub const LARGEST_PACKET: usize = 10_000;
 const NEWEST_MINOR: u16 = 2;
+/// A request code of our own, far from PostgreSQL's.
+const FORWARDED_CANCEL: u16 = 0x4C50;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Opening {
     Tls,
     GssEncryption,
-    Cancel { pid: i32, secret: Vec<u8> },
+    Cancel(Cancel),
     Startup(Box<Startup>),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Cancel {
+    pub pid: i32,
+    pub secret: Vec<u8>,
+    /// Another replica has passed it on, so it goes no further.
+    pub is_forwarded: bool,
+}
+
+pub fn forwarded_cancel(pid: i32, secret: &[u8]) -> Vec<u8> {
+    let code = 1234 << 16 | u32::from(FORWARDED_CANCEL);
+    [&(12 + secret.len() as u32).to_be_bytes(), &code.to_be_bytes(), &pid.to_be_bytes(), secret].concat()
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -34,7 +49,11 @@ impl Opening {
     pub fn parse(packet: &[u8]) -> Result<Self, Complaint> {
         let mut fields = Fields(packet);
         match (fields.count()?, fields.count()? as u16) {
-            (1234, 5678) => Ok(Self::Cancel { pid: fields.int()?, secret: fields.0.to_vec() }),
+            (1234, code @ (5678 | FORWARDED_CANCEL)) => Ok(Self::Cancel(Cancel {
+                pid: fields.int()?,
+                secret: fields.0.to_vec(),
+                is_forwarded: code == FORWARDED_CANCEL,
+            })),
             (1234, 5679) => Ok(Self::Tls),
             (1234, 5680) => Ok(Self::GssEncryption),
             (3, minor) => Startup::parse(minor, fields).map(Box::new).map(Self::Startup),

@@ -1,0 +1,280 @@
+//! The task that keeps a pool's control connection, and holds the pool to what its [`Member`] allows.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::time::{sleep, timeout};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing::{info, warn};
+
+use super::{
+    Budget, Membership,
+    member::{Claim, Member, Need, Next, TICK},
+};
+use crate::{
+    clock,
+    credentials::{CredentialError, Grant},
+    pool::{
+        Connector, Pool, State,
+        diagnosis::{Culprit, Outage},
+        errands::Failure,
+        ledger::Allowance,
+    },
+};
+
+const RETRY: Duration = Duration::from_millis(250);
+/// Each visit to a budget that is full is one connection too many for a moment, so they are few.
+const STANDING_BACK_MILLIS: std::ops::Range<u64> = 2000..4000;
+/// For the server to let go of a control connection. The others wait only a second for its successor.
+const FAREWELL: Duration = Duration::from_millis(400);
+/// Demand is the peak over this many rounds, so that a lull does not cost a pool its backends.
+const DEMAND_ROUNDS: usize = 3;
+const MOST_CLAIMS_A_ROUND: usize = 4;
+
+struct Control<C: Connector> {
+    connection: C::Connection,
+    grant: Grant,
+    began: Instant,
+    published: Option<Claim>,
+    has_worked: bool,
+    /// Cancelled when the pool's connections are to be opened anew.
+    outdated: CancellationToken,
+}
+
+enum Parting {
+    Left,
+    /// With credentials for the next control connection, if they are at hand.
+    Replaced(Option<Grant>),
+    Lost(String),
+}
+
+struct Keeper<C: Connector> {
+    pool: Arc<Pool<C>>,
+    budget: Budget,
+    /// Cancelled when the pool has another budget or none. From then on it is no longer this keeper's to hold.
+    changed: CancellationToken,
+    member: Member,
+    peaks: VecDeque<usize>,
+}
+
+impl<C: Connector> Pool<C> {
+    /// Returns once the pool has stopped and left its budget. It needs no particular thread.
+    pub async fn keep_budget(self: Arc<Self>) {
+        while !self.finished.is_cancelled() {
+            let (budget, changed) = {
+                let state = self.state.lock();
+                (state.budget.clone(), state.budget_changed.clone())
+            };
+            if let Some(budget) = budget {
+                let member = Member::new(fastrand::u32(..));
+                let keeper =
+                    Keeper { pool: self.clone(), budget, changed: changed.clone(), member, peaks: VecDeque::new() };
+                changed.run_until_cancelled(keeper.run()).await;
+            }
+            self.finished.run_until_cancelled(changed.cancelled()).await;
+        }
+    }
+}
+
+impl<C: Connector> Keeper<C> {
+    async fn run(mut self) {
+        let (finished, mut at_hand) = (self.pool.finished.clone(), None);
+        while !finished.is_cancelled() {
+            let pause = match finished.run_until_cancelled(self.connect(at_hand.take())).await.flatten() {
+                None => RETRY,
+                Some(mut control) => {
+                    let parting = self.attend(&mut control).await;
+                    self.disconnect(&mut control).await;
+                    match parting {
+                        Parting::Replaced(grant) => {
+                            at_hand = grant;
+                            continue;
+                        }
+                        Parting::Lost(error) if control.has_worked => {
+                            warn!(pool = self.pool.name(), error, "lost the budget's control connection");
+                            continue;
+                        }
+                        Parting::Lost(error) => {
+                            let error = format!("cannot publish a claim to the budget: {error}");
+                            self.fail(Outage { culprit: Culprit::Server, error }, control.began);
+                            RETRY
+                        }
+                        Parting::Left if self.member.outlook().is_standing_back => {
+                            Duration::from_millis(fastrand::u64(STANDING_BACK_MILLIS))
+                        }
+                        Parting::Left => continue,
+                    }
+                }
+            };
+            finished.run_until_cancelled(sleep(pause)).await;
+        }
+    }
+
+    fn with_pool<T: Default>(&self, change: impl FnOnce(&mut State<C>) -> T) -> T {
+        let mut state = self.pool.state.lock();
+        let result = if self.changed.is_cancelled() { T::default() } else { change(&mut state) };
+        if state.ledger.wants_tick() {
+            state.maintainer.wake_by_ref();
+        }
+        result
+    }
+
+    async fn connect(&self, at_hand: Option<Grant>) -> Option<Control<C>> {
+        let (pool, began) = (&self.pool, Instant::now());
+        let outdated = self.with_pool(|state| state.ledger.is_in_service().then(|| state.control_outdated.clone()))?;
+        let broker = pool.broker();
+        let opening = async {
+            let grant = match at_hand {
+                Some(grant) => grant,
+                None => broker.issue().await.map_err(Failure::Source)?,
+            };
+            let connection = pool.connector.connect_control(grant.conninfo(), &self.budget).await;
+            Failure::judge(connection, &grant).map(|connection| (connection, grant))
+        };
+        match outdated.run_until_cancelled(opening).await? {
+            Ok((connection, grant)) => {
+                Some(Control { connection, grant, began, published: None, has_worked: false, outdated })
+            }
+            Err(failure) => {
+                self.fail(failure.blame(&broker).await.0, began);
+                None
+            }
+        }
+    }
+
+    /// The pool opens nothing meanwhile, so the failure is its own.
+    fn fail(&self, outage: Outage, began: Instant) {
+        self.with_pool(|state| {
+            state.note_outage(self.pool.name(), outage);
+            state.ledger.handle_control_failed(began, Instant::now());
+        });
+    }
+
+    async fn disconnect(&mut self, control: &mut Control<C>) {
+        self.member.handle_control_lost();
+        self.hold_pool(false);
+        timeout(FAREWELL, self.pool.connector.close(&mut control.connection)).await.ok();
+        self.with_pool(|state| state.membership.iter_mut().for_each(|own| own.has_control = false));
+    }
+
+    async fn attend(&mut self, control: &mut Control<C>) -> Parting {
+        let (outdated, mut successor) = (control.outdated.clone(), None);
+        loop {
+            match outdated.run_until_cancelled(self.play_round(control)).await {
+                None => return Parting::Replaced(None),
+                Some(Err(error)) => return Parting::Lost(error),
+                Some(Ok(Next::Leave(after))) => {
+                    sleep(after).await;
+                    return Parting::Left;
+                }
+                Some(Ok(_)) => {}
+            }
+            let (term, broker, now) = (control.grant.term(), self.pool.broker(), Instant::now());
+            if C::is_misplaced(&control.connection) || term.ends_at.is_some_and(|at| at <= now) {
+                return Parting::Replaced(None);
+            }
+            // The credentials come first, so that Vault's time is not spent without a claim.
+            if successor.is_none() && (term.retire_by.is_some() || term.replaceable && broker.proofs_wanted() > 0) {
+                successor = Some(AbortOnDropHandle::new(tokio::spawn(async move { broker.issue().await })));
+            }
+            tokio::select! {
+                grant = wait_for_grant(&mut successor) => return Parting::Replaced(Some(grant)),
+                () = C::until_broken(&mut control.connection) => return Parting::Lost("the server closed it".to_owned()),
+                () = outdated.cancelled() => return Parting::Replaced(None),
+                () = clock::sleep_until(clock::earlier(Some(now + TICK), term.ends_at)) => {}
+            }
+        }
+    }
+
+    async fn play_round(&mut self, control: &mut Control<C>) -> Result<Next, String> {
+        let need = self.measure_need();
+        let mut next = Next::Wait;
+        for attempt in 0..MOST_CLAIMS_A_ROUND {
+            let used = self.hold_pool(control.has_worked);
+            let claim = self.member.claim(need, used);
+            // What it has just given up is worth telling at once.
+            if attempt > 0 && next == Next::Wait && control.published.is_some_and(|last| last.held <= claim.held) {
+                break;
+            }
+            let before = control.published.replace(claim);
+            let others = self.pool.connector.publish(&mut control.connection, &self.budget, before, claim).await?;
+            next = self.member.handle_census(need, claim, &others, Instant::now());
+            if !std::mem::replace(&mut control.has_worked, true) {
+                self.with_pool(|state| {
+                    state.note_opened(self.pool.name());
+                    state.ledger.handle_control_opened();
+                });
+            }
+            self.tell();
+            if let Next::Leave(_) = next {
+                break;
+            }
+        }
+        self.hold_pool(true);
+        Ok(next)
+    }
+
+    fn measure_need(&mut self) -> Need {
+        let (connections, most, peak) = self.with_pool(|state| {
+            let (ledger, connections) = (&mut state.ledger, state.budget.as_ref().map(|budget| budget.connections));
+            (connections, ledger.limits().max_size, ledger.is_in_service().then(|| ledger.take_peak_demand()))
+        });
+        self.peaks.truncate(DEMAND_ROUNDS - 1);
+        self.peaks.push_front(peak.unwrap_or(0));
+        Need {
+            budget: connections.unwrap_or(self.budget.connections),
+            most,
+            demand: peak.and(self.peaks.iter().copied().max()),
+        }
+    }
+
+    /// Returns how many connections it has.
+    fn hold_pool(&self, may_open: bool) -> usize {
+        self.with_pool(|state| {
+            state.ledger.handle_allowance(Some(Allowance { size: self.member.allowed(), may_open }));
+            state.ledger.slots().len()
+        })
+    }
+
+    fn tell(&self) {
+        let now = Membership { name: self.budget.name.clone(), has_control: true, outlook: self.member.outlook() };
+        let Some(before) = self.with_pool(|state| state.membership.replace(now.clone())) else { return };
+        let (pool, budget, outlook) = (self.pool.name(), &now.name, now.outlook);
+        let (connections, members) = (outlook.connections, outlook.members);
+        match (before.outlook.is_standing_back, outlook.is_standing_back) {
+            (false, true) => warn!(
+                pool,
+                budget, connections, members, "standing back: the budget needs two connections for each member"
+            ),
+            (was_standing_back, false) if was_standing_back || before.outlook.members == 0 => {
+                info!(pool, budget, connections, members, "joined the budget")
+            }
+            _ => {}
+        }
+        match (before.is_disputed(), now.is_disputed()) {
+            (false, true) => warn!(
+                pool,
+                budget,
+                smallest = connections,
+                largest = outlook.largest_given,
+                "members disagree on the budget, so the smallest number holds"
+            ),
+            (true, false) => info!(pool, budget, connections, "members agree on the budget again"),
+            _ => {}
+        }
+    }
+}
+
+/// Never ready if none was asked for or none is to be had, in which case the next round asks again.
+async fn wait_for_grant(asking: &mut Option<AbortOnDropHandle<Result<Grant, CredentialError>>>) -> Grant {
+    if let Some(task) = asking
+        && let Ok(Ok(grant)) = task.await
+    {
+        return grant;
+    }
+    *asking = None;
+    std::future::pending().await
+}

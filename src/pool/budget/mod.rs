@@ -1,0 +1,95 @@
+//! A limit that pools in many processes keep between them, with the server as their notice board.
+
+mod keeper;
+mod member;
+mod shares;
+#[cfg(test)]
+mod simulation;
+
+use std::fmt;
+
+pub use member::{Claim, Outlook};
+
+use super::{Connector, State, ledger::Allowance};
+use crate::telemetry::Scrape;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Budget {
+    pub name: String,
+    pub connections: usize,
+    /// Where the claims are published, if not in the pool's own database.
+    pub database: Option<String>,
+}
+
+/// How a pool stands in its budget.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
+pub struct Membership {
+    pub name: String,
+    pub has_control: bool,
+    #[serde(flatten)]
+    pub outlook: Outlook,
+}
+
+impl Membership {
+    pub(super) fn new(budget: &Budget) -> Self {
+        let outlook =
+            Outlook { connections: budget.connections, largest_given: budget.connections, ..Outlook::default() };
+        Self { name: budget.name.clone(), has_control: false, outlook }
+    }
+
+    pub fn is_disputed(&self) -> bool {
+        self.outlook.largest_given != self.outlook.connections
+    }
+
+    pub fn state(&self) -> &'static str {
+        match self {
+            Self { outlook: Outlook { is_standing_back: true, .. }, .. } => "standing back",
+            Self { has_control: true, .. } => "joined",
+            _ => "not connected",
+        }
+    }
+
+    pub(super) fn report(&self, scrape: &mut Scrape, pool: (&str, &str)) {
+        let Outlook { connections, members, share, demand, is_standing_back, .. } = self.outlook;
+        for (name, help, value) in [
+            ("budget_connections", "The budget in force: the smallest that any member gives.", connections),
+            ("budget_members", "Pools that share the budget.", members),
+            ("budget_share", "Backends that this pool may have, besides its control connection.", share),
+            ("budget_demand", "Backends that this pool asks for.", demand),
+            ("budget_joined", "1 while the control connection is open.", self.has_control.into()),
+            ("budget_standing_back", "1 while the budget has no room for this member.", is_standing_back.into()),
+            ("budget_disputed", "1 while members give different numbers.", self.is_disputed().into()),
+        ] {
+            scrape.gauge(name, help, &[pool, ("budget", &self.name)], value as f64);
+        }
+    }
+}
+
+impl fmt::Display for Membership {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Outlook { connections, members, share, is_standing_back, .. } = self.outlook;
+        write!(f, "budget \"{}\" of {connections} connections ", self.name)?;
+        match (is_standing_back, self.has_control) {
+            (true, _) => write!(f, "has no room for a member beyond {}, so this one stands back", connections / 2),
+            (_, true) => write!(f, "has {members} members, and leaves this one {share}"),
+            (_, false) => f.write_str("cannot be consulted, so the pool does not grow"),
+        }
+    }
+}
+
+impl<C: Connector> State<C> {
+    /// Its standing, if the budget and not `max_size` is what holds the pool back.
+    pub(super) fn binding_budget(&self) -> Option<&Membership> {
+        self.membership.as_ref().filter(|_| self.ledger.is_held_by_budget())
+    }
+
+    pub(super) fn set_budget(&mut self, budget: Option<Budget>) {
+        let place = |budget: &Option<Budget>| budget.clone().map(|budget| (budget.name, budget.database));
+        if place(&self.budget) != place(&budget) {
+            self.membership = budget.as_ref().map(Membership::new);
+            self.ledger.handle_allowance(budget.as_ref().map(|_| Allowance::default()));
+            std::mem::take(&mut self.budget_changed).cancel();
+        }
+        self.budget = budget;
+    }
+}

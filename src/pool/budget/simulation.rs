@@ -1,0 +1,209 @@
+//! A fleet on a virtual clock. Publishing and reading are separate steps, so that claims race as they do for real.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap},
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+
+use super::{
+    member::{Claim, Member, Need, Next, TICK},
+    shares::{Bid, divide},
+};
+
+const MOST: usize = 20;
+/// How long the server takes to end the backends of a process that was killed.
+const LINGERING: u64 = 300;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Step {
+    Publish,
+    Read,
+    Disconnect,
+    Bury,
+}
+
+struct Instance {
+    member: Member,
+    demand: Option<usize>,
+    /// Its data connections, as the server counts them.
+    open: usize,
+    is_frozen: bool,
+    is_dead: bool,
+}
+
+struct Fleet {
+    budget: usize,
+    rng: Rng,
+    start: Instant,
+    millis: u64,
+    instances: BTreeMap<u32, Instance>,
+    locks: BTreeMap<u32, Claim>,
+    steps: BinaryHeap<Reverse<(u64, u32, Step)>>,
+    /// The sum of `open`.
+    open: usize,
+}
+
+impl Fleet {
+    fn new(seed: u64, budget: usize, size: usize) -> Self {
+        let (rng, start) = (Rng::with_seed(seed), Instant::now());
+        let (instances, locks, steps) = Default::default();
+        let mut fleet = Self { budget, rng, start, millis: 0, instances, locks, steps, open: 0 };
+        (0..size).for_each(|_| fleet.join());
+        fleet
+    }
+
+    fn plan(&mut self, millis: u64, id: u32, step: Step) {
+        self.steps.push(Reverse((self.millis + millis + self.rng.u64(..4), id, step)));
+    }
+
+    fn some_demand(&mut self) -> Option<usize> {
+        Some(if self.rng.bool() { 0 } else { self.rng.usize(..=MOST) })
+    }
+
+    fn join(&mut self) {
+        let (id, demand, delay) = (self.rng.u32(..), self.some_demand(), self.rng.u64(..500));
+        self.instances
+            .insert(id, Instance { member: Member::new(id), demand, open: 0, is_frozen: false, is_dead: false });
+        self.plan(delay, id, Step::Publish);
+    }
+
+    fn stir(&mut self) {
+        let (demand, dice, place) = (self.some_demand(), self.rng.u8(..10), self.rng.usize(..=self.instances.len()));
+        let Some((&id, instance)) =
+            self.instances.iter_mut().nth(place).filter(|(_, one)| !one.is_dead && one.demand.is_some())
+        else {
+            return self.join();
+        };
+        match dice {
+            0 => {
+                instance.is_dead = true;
+                self.locks.remove(&id);
+                self.plan(LINGERING, id, Step::Bury);
+            }
+            1 => instance.demand = None,
+            2 | 3 => self.join(),
+            // A rotation, or an administrator's pg_terminate_backend.
+            4 => {
+                self.locks.remove(&id);
+                instance.member.handle_control_lost();
+            }
+            _ => instance.demand = demand,
+        }
+    }
+
+    fn run(&mut self, millis: u64) {
+        let end = self.millis + millis;
+        while let Some(&Reverse((at, id, step))) = self.steps.peek().filter(|next| next.0.0 <= end) {
+            self.steps.pop();
+            self.millis = at;
+            self.take(id, step);
+            // Only a member with connections that work has been counted in by the others.
+            if self.open + self.instances.len() > self.budget {
+                let working = self.instances.values().filter(|one| one.open > 0 && !one.is_dead).count();
+                assert!(self.open + working <= self.budget, "{} + {working} at {at} ms", self.open);
+            }
+        }
+        self.millis = end;
+    }
+
+    fn take(&mut self, id: u32, step: Step) {
+        let Some(instance) =
+            self.instances.get_mut(&id).filter(|one| !one.is_frozen && one.is_dead == (step == Step::Bury))
+        else {
+            return;
+        };
+        let need = Need { budget: self.budget, most: MOST, demand: instance.demand };
+        let before = instance.open;
+        match (step, self.locks.get(&id).copied()) {
+            (Step::Publish, _) | (Step::Read, None) => {
+                // Giving a connection up takes until its transaction ends.
+                if self.rng.u8(..8) > 0 {
+                    instance.open = before.min(instance.member.allowed());
+                }
+                self.open -= before - instance.open;
+                self.locks.insert(id, instance.member.claim(need, instance.open));
+                self.plan(0, id, Step::Read);
+            }
+            (Step::Read, Some(own)) => {
+                let others: Vec<_> = self.locks.values().filter(|claim| claim.id != id).copied().collect();
+                let next =
+                    instance.member.handle_census(need, own, &others, self.start + Duration::from_millis(self.millis));
+                instance.open = before.max(instance.member.allowed());
+                self.open += instance.open - before;
+                match next {
+                    Next::Again => self.plan(0, id, Step::Publish),
+                    Next::Wait => self.plan(TICK.as_millis() as u64, id, Step::Publish),
+                    Next::Leave(after) => self.plan(after.as_millis() as u64, id, Step::Disconnect),
+                }
+            }
+            (Step::Disconnect, _) if instance.demand.is_some() => {
+                self.locks.remove(&id);
+                instance.member.handle_control_lost();
+                self.plan(2000, id, Step::Publish);
+            }
+            (Step::Disconnect | Step::Bury, _) => {
+                self.locks.remove(&id);
+                self.instances.remove(&id);
+                self.open -= before;
+            }
+        }
+    }
+
+    fn sizes(&self) -> Vec<usize> {
+        self.instances.values().map(|instance| 1 + instance.open).collect()
+    }
+
+    #[track_caller]
+    fn assert_fair(&self, seed: u64) {
+        let bid = |one: &Instance| Bid { demand: 1 + one.demand.unwrap().max(1), most: 1 + MOST, stuck: 0 };
+        let fair = divide(self.budget, &self.instances.values().map(bid).collect::<Vec<_>>());
+        assert_eq!(self.sizes(), fair.iter().map(|share| share.size).collect::<Vec<_>>(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_thousand_instances_that_join_crash_and_shift_hold_the_cap_and_converge() {
+    let mut fleet = Fleet::new(1, 4000, 1000);
+    fleet.run(2000);
+    for _ in 0..300 {
+        fleet.stir();
+        fleet.run(10);
+    }
+    fleet.run(6000);
+    assert!(fleet.instances.len() > 950);
+    fleet.assert_fair(1);
+}
+
+#[test]
+fn small_fleets_hold_the_cap_through_any_churn_and_converge() {
+    for seed in 0..150 {
+        let mut fleet = Fleet::new(seed, 4 + seed as usize % 90, 1 + seed as usize % 12);
+        for _ in 0..60 {
+            fleet.stir();
+            let pause = fleet.rng.u64(..600);
+            fleet.run(pause);
+        }
+        fleet.run(12_000);
+        if fleet.instances.len() <= fleet.budget / 2 {
+            fleet.assert_fair(seed);
+        } else {
+            assert_eq!(fleet.sizes().iter().filter(|size| **size > 1).count(), fleet.budget / 2, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_frozen_member_keeps_what_it_has_and_the_rest_share_what_is_left() {
+    let mut fleet = Fleet::new(1, 33, 1);
+    fleet.run(3000);
+    fleet.instances.values_mut().for_each(|first| (first.is_frozen, first.demand) = (true, Some(MOST)));
+    (0..3).for_each(|_| fleet.join());
+    fleet.instances.values_mut().for_each(|instance| instance.demand = Some(MOST));
+    fleet.run(8000);
+    let mut sizes = fleet.sizes();
+    sizes.sort_unstable();
+    assert_eq!(sizes, [4, 4, 4, 21]);
+}

@@ -63,3 +63,20 @@ pub async fn sleep_until(deadline: Option<Instant>) {
         None => std::future::pending().await,
     }
 }
+
+/// Timers that another thread keeps. While a relay thread has none of its own, it waits for its sockets with no
+/// timeout, and the kernel need not set and cancel a timer for every query.
+#[derive(Clone)]
+pub struct Timers(pub tokio::runtime::Handle);
+
+impl Timers {
+    pub async fn sleep_until(&self, deadline: Option<Instant>) {
+        let Some(at) = deadline else { return std::future::pending().await };
+        self.timeout_at(at, std::future::pending::<()>()).await.ok();
+    }
+
+    pub fn timeout_at<F: Future>(&self, deadline: Instant, work: F) -> tokio::time::Timeout<F> {
+        let _context = self.0.enter();
+        tokio::time::timeout_at(deadline.into(), work)
+    }
+}

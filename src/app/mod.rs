@@ -26,6 +26,7 @@ use tracing::info;
 
 use crate::{
     admin,
+    clock::Timers,
     config::Config,
     net::{self, Endpoint, Listener},
 };
@@ -39,6 +40,8 @@ pub struct Pooler {
     relay: Runtime,
     /// Runs Vault, brokers, reloads, the console and HTTP, so that they can never hold up a query.
     control: Runtime,
+    /// Keeps the relay's timers.
+    timers: Runtime,
     /// Runs clients' TLS handshakes, if there are any.
     handshakes: Option<Runtime>,
 }
@@ -57,8 +60,15 @@ impl Pooler {
             .as_ref()
             .map(|_| Builder::new_multi_thread().worker_threads(workers.get()).thread_name("tls").build());
         let handshakes = handshakes.transpose()?;
-        let parts = Parts::new(config, relay.handle(), control.handle(), handshakes.as_ref().map(Runtime::handle))?;
-        Ok(Self { parts, listeners, http, relay, control, handshakes })
+        let timers = Builder::new_multi_thread().worker_threads(1).thread_name("timers").enable_time().build()?;
+        let parts = Parts::new(
+            config,
+            relay.handle(),
+            control.handle(),
+            Timers(timers.handle().clone()),
+            handshakes.as_ref().map(Runtime::handle),
+        )?;
+        Ok(Self { parts, listeners, http, relay, control, timers, handshakes })
     }
 
     pub fn endpoints(&self) -> io::Result<Vec<Endpoint>> {
@@ -94,7 +104,7 @@ impl Pooler {
         self.endpoints()?.iter().for_each(|endpoint| info!(address = %endpoint, "listening"));
         info!(workers = self.relay.metrics().num_workers(), "relaying");
         info!(address = %self.http_address()?, "serving metrics");
-        let Self { parts, listeners, http, relay, control, handshakes: _handshakes } = self;
+        let Self { parts, listeners, http, relay, control, timers: _timers, handshakes: _handshakes } = self;
 
         let listening = CancellationToken::new();
         for listener in listeners {

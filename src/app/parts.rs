@@ -17,6 +17,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{pools::Pools, refresh::Follower};
 use crate::{
     admin::{self, Operated, Setting},
+    clock::Timers,
     config::Config,
     credentials::vault::Vault,
     net::{Peer, tls::Acceptor},
@@ -43,15 +44,21 @@ pub struct Parts {
 
 impl Parts {
     /// Nothing happens until the runtimes are driven. TLS handshakes run on `handshakes`.
-    pub fn new(config: Config, relay: &Handle, control: &Handle, handshakes: Option<&Handle>) -> io::Result<Arc<Self>> {
+    pub fn new(
+        config: Config,
+        relay: &Handle,
+        control: &Handle,
+        timers: Timers,
+        handshakes: Option<&Handle>,
+    ) -> io::Result<Arc<Self>> {
         let tls =
             config.listen.tls.clone().zip(handshakes).map(|(files, runtime)| Acceptor::new(files, runtime.clone()));
         let empty = Directory { routes: Vec::new(), users: Users::none()?, rules: config.listen.rules.clone() };
-        let (door, at_console) = Door::new(empty, tls.transpose()?);
+        let (door, at_console) = Door::new(empty, tls.transpose()?, timers.clone());
         let config = Arc::new(config);
         let parts = Arc::new(Self {
             door,
-            pools: Pools::new(relay.clone(), control.clone()),
+            pools: Pools::new(relay.clone(), control.clone(), timers),
             vault: OnceLock::new(),
             control: control.clone(),
             config: Mutex::new(config.clone()),

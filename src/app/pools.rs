@@ -6,6 +6,7 @@ use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
 use crate::{
+    clock::Timers,
     config::{self, Credentials},
     credentials::{Broker, Source, vault::Vault},
     pool::Pool,
@@ -15,13 +16,14 @@ use crate::{
 pub struct Pools {
     relay: Handle,
     control: Handle,
+    timers: Timers,
     pub running: TaskTracker,
     pub brokers: TaskTracker,
 }
 
 impl Pools {
-    pub fn new(relay: Handle, control: Handle) -> Self {
-        Self { relay, control, running: TaskTracker::new(), brokers: TaskTracker::new() }
+    pub fn new(relay: Handle, control: Handle, timers: Timers) -> Self {
+        Self { relay, control, timers, running: TaskTracker::new(), brokers: TaskTracker::new() }
     }
 
     /// Its broker ends once it has.
@@ -32,8 +34,9 @@ impl Pools {
         let pool = Pool::new(&config.name, Connector::new(config.profile.clone()), broker, config.settings.clone());
         let route = Arc::new(Route::new(&config.profile.database, pool.clone(), config.rules));
         self.running.spawn_on(pool.clone().keep_budget(), &self.control);
+        let timers = self.timers.clone();
         let life = async move {
-            pool.clone().run().await;
+            pool.clone().run(timers).await;
             pool.broker().stop();
         };
         self.running.spawn_on(life, &self.relay);

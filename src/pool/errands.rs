@@ -18,7 +18,7 @@ use super::{
     ledger::{Phase, SlotId},
 };
 use crate::{
-    clock,
+    clock::Timers,
     credentials::{Broker, Conninfo, CredentialError, Grant},
     net::Endpoint,
 };
@@ -59,7 +59,7 @@ impl Failure {
 }
 
 impl<C: Connector> Pool<C> {
-    pub async fn run(self: Arc<Self>) {
+    pub async fn run(self: Arc<Self>, timers: Timers) {
         let mut news = self.broker().news();
         let (mut rebalancer, mut lookout) = (None, None);
         let maintainer = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
@@ -73,7 +73,7 @@ impl<C: Connector> Pool<C> {
                     .get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(self.clone().look_out_for_successor())));
             }
             // Any wake-up leads to a tick, since the ledger and idle sockets wake this task directly.
-            let (mut timer, mut news) = (pin!(clock::sleep_until(next_tick)), pin!(news.changed()));
+            let (mut timer, mut news) = (pin!(timers.sleep_until(next_tick)), pin!(news.changed()));
             let mut is_woken = false;
             poll_fn(|cx| {
                 let is_due = is_woken || timer.as_mut().poll(cx).is_ready() || news.as_mut().poll(cx).is_ready();

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::{
     io::AsyncWriteExt,
     sync::{Semaphore, mpsc},
-    time::{timeout, timeout_at},
+    time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
@@ -27,6 +27,7 @@ use super::{
     wire::sqlstate,
 };
 use crate::{
+    clock::Timers,
     net::{Listener, Peer, Stream, tls::Acceptor},
     pool::{Borrower, Enrolment, Ring},
     telemetry::{Scrape, Tally},
@@ -48,6 +49,7 @@ pub struct Door {
     pub tls: Option<Acceptor>,
     pub(super) registry: Arc<Registry>,
     consoles: mpsc::UnboundedSender<console::Session>,
+    pub(super) timers: Timers,
     peers: Peers,
     pending: Semaphore,
     surplus: Semaphore,
@@ -70,7 +72,11 @@ struct LoggedIn {
 
 impl Door {
     /// Clients of the console come out of the receiver.
-    pub fn new(directory: Directory, tls: Option<Acceptor>) -> (Arc<Self>, mpsc::UnboundedReceiver<console::Session>) {
+    pub fn new(
+        directory: Directory,
+        tls: Option<Acceptor>,
+        timers: Timers,
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<console::Session>) {
         let (consoles, at_console) = mpsc::unbounded_channel();
         let rejections = Rejections { tally: Tally::of(REJECTION_REASONS), second_began: Instant::now(), in_second: 0 };
         let door = Self {
@@ -78,6 +84,7 @@ impl Door {
             directory: Mutex::new(Arc::new(directory)),
             tls,
             registry: Arc::default(),
+            timers,
             peers: Peers::default(),
             consoles,
             surplus: Semaphore::new(MOST_SURPLUS),
@@ -172,7 +179,7 @@ impl Door {
                 return None;
             }
         };
-        let deadline = tokio::time::Instant::now() + if is_surplus { SURPLUS_PATIENCE } else { rules.login_timeout };
+        let deadline = Instant::now() + if is_surplus { SURPLUS_PATIENCE } else { rules.login_timeout };
         let (mut link, purpose) = match login::open(self, stream, deadline).await {
             Ok(opened) => opened,
             Err(error) => {
@@ -187,7 +194,7 @@ impl Door {
         let outcome = match purpose {
             Ok(Purpose::Login(..)) | Err(_) if is_surplus => Err(too_many()),
             Ok(Purpose::Login(startup, secured)) => {
-                let admitting = timeout_at(deadline, login::admit(self, &mut link, peer, startup, secured));
+                let admitting = self.timers.timeout_at(deadline, login::admit(self, &mut link, peer, startup, secured));
                 admitting.await.unwrap_or_else(|_| Err(login::too_slow()))
             }
             Ok(Purpose::Cancel(Cancel { pid, secret, is_forwarded })) => {

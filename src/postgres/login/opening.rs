@@ -1,8 +1,6 @@
 //! From a connection's first byte to its startup packet, by way of TLS if the client wants it.
 
-use std::io;
-
-use tokio::time::{Instant, timeout_at};
+use std::{io, time::Instant};
 
 use super::{
     Rejection,
@@ -29,9 +27,9 @@ pub async fn open(door: &Door, stream: Stream, deadline: Instant) -> io::Result<
     let (mut link, mut secured) = (Link::new(stream), None);
     if let (Some(acceptor), Stream::Tcp(socket)) = (&door.tls, &link.stream) {
         let mut first = [0];
-        timeout_at(deadline, socket.peek(&mut first)).await.ok();
+        door.timers.timeout_at(deadline, socket.peek(&mut first)).await.ok();
         if first == [TLS_HANDSHAKE] {
-            (link, secured) = timeout_at(deadline, secure(link, acceptor)).await??;
+            (link, secured) = door.timers.timeout_at(deadline, secure(link, acceptor)).await??;
             // Without it, a client of some other protocol could be tricked into speaking to us.
             if secured.as_ref().is_some_and(|secured| !secured.has_alpn) {
                 return Ok((
@@ -43,24 +41,25 @@ pub async fn open(door: &Door, stream: Stream, deadline: Instant) -> io::Result<
     }
     let mut seen = Vec::new();
     let purpose = loop {
-        let request = match timeout_at(deadline, read_opening(&mut link)).await.unwrap_or_else(|_| Err(too_slow())) {
-            Ok(Opening::Startup(startup)) => break Ok(Purpose::Login(startup, secured)),
-            Ok(Opening::Cancel(cancel)) => break Ok(Purpose::Cancel(cancel)),
-            Ok(request) if secured.is_some() || seen.contains(&request) => {
-                break Err(Violation("encryption was requested twice").into());
-            }
-            // Whoever is on the path could have put it there, to be taken for the client's first words.
-            Ok(_) if !link.inbox.is_empty() => {
-                break Err(Violation("received unencrypted data after a request for encryption").into());
-            }
-            Ok(request) => request,
-            Err(rejection) => break Err(rejection),
-        };
+        let request =
+            match door.timers.timeout_at(deadline, read_opening(&mut link)).await.unwrap_or_else(|_| Err(too_slow())) {
+                Ok(Opening::Startup(startup)) => break Ok(Purpose::Login(startup, secured)),
+                Ok(Opening::Cancel(cancel)) => break Ok(Purpose::Cancel(cancel)),
+                Ok(request) if secured.is_some() || seen.contains(&request) => {
+                    break Err(Violation("encryption was requested twice").into());
+                }
+                // Whoever is on the path could have put it there, to be taken for the client's first words.
+                Ok(_) if !link.inbox.is_empty() => {
+                    break Err(Violation("received unencrypted data after a request for encryption").into());
+                }
+                Ok(request) => request,
+                Err(rejection) => break Err(rejection),
+            };
         match (&request, &door.tls, &link.stream) {
             (Opening::Tls, Some(acceptor), Stream::Tcp(_)) => {
                 link.outbox.push(b'S');
                 link.flush().await;
-                (link, secured) = timeout_at(deadline, secure(link, acceptor)).await??;
+                (link, secured) = door.timers.timeout_at(deadline, secure(link, acceptor)).await??;
             }
             _ => link.outbox.push(b'N'),
         }

@@ -160,7 +160,7 @@ impl Relay<'_> {
                 complaint.write_fatal(&mut self.link.outbox);
             }
             self.link.hang_up().await;
-        } else if let End::Goodbye = end {
+        } else if matches!(end, End::Goodbye) && self.link.is_congested() {
             timeout(LINGER, self.link.flush()).await.ok();
         }
     }

@@ -21,10 +21,10 @@ pub struct BudgetTable {
 
 impl BudgetTable {
     pub(super) fn resolve(&self, url: &Conninfo) -> Result<Budget, Mistake> {
-        if url.get("load_balance_hosts") == Some("random") || url.get("target_session_attrs") == Some("prefer-standby")
-        {
+        let follows_primary = matches!(url.get("target_session_attrs"), Some("read-write" | "primary"));
+        if url.get("load_balance_hosts") == Some("random") || url.servers().len() > 1 && !follows_primary {
             return Err(Mistake::here(
-                "a budget is kept on one server, and load_balance_hosts or prefer-standby spreads this pool over several; remove either",
+                "a budget is kept on one server, and this pool may use several at once; give one host, or target_session_attrs=read-write, and no load_balance_hosts",
             ));
         }
         Ok(Budget {

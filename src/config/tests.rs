@@ -64,6 +64,12 @@ fn errors_give_the_line_the_key_and_the_fix_and_never_a_value() {
         ("[pools.shop]\nurl = 'postgres://db/shop'".into(), "f:2: pools.shop.url: no user name is given"),
         (pool("zzz = 'hunter2'"), "f:3: pools.shop.zzz: unknown key; expected one of `url`"),
         (pool("max_size = 'hunter2, expected hunter2'"), "f:3: pools.shop.max_size: expected a whole number"),
+        (pool("budget = { name = 'a', connections = 1 }"), "f:3: pools.shop.budget.connections: "),
+        (
+            pool("budget = { name = 'a', connections = 9 }").replace("@db", "@db1,db2"),
+            "f:3: pools.shop.budget: a budget is kept on one server",
+        ),
+        (pool("[listen]\npeers = 'replicas'"), "f:4: listen.peers: expected a name with a port"),
         (pool("url = 'again'"), "f:3: url: not valid TOML: duplicate key"),
         (POOL.replace("/shop'", "/shop?sslrootcert=ca.crt'"), "f:2: pools.shop.url: cannot read /etc/leasepool/ca.crt"),
         (

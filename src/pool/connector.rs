@@ -24,13 +24,13 @@ pub trait Connector: Send + Sync + 'static {
     /// Given the server of each connection, returns that of each which would be better opened anew elsewhere.
     fn rebalance(&self, conninfo: &Conninfo, placed: &[Endpoint]) -> impl Future<Output = Vec<Endpoint>> + Send;
 
-    /// Whether the `silent` servers are gone, and another has taken over. `is_alone` says that no other is in use.
-    fn is_superseded(
+    /// What has become of the `silent` servers. `is_alone` says that no other is in use.
+    fn look_for_successor(
         &self,
         conninfo: &Conninfo,
         silent: &[Endpoint],
         is_alone: bool,
-    ) -> impl Future<Output = bool> + Send;
+    ) -> impl Future<Output = Succession> + Send;
 
     /// Opens the connection that speaks for the pool in a budget.
     fn connect_control(
@@ -63,6 +63,14 @@ pub trait Connector: Send + Sync + 'static {
     fn watch(connection: &Self::Connection, waker: &Waker);
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Succession {
+    NoOtherPrimary,
+    /// There is another, but they still answer.
+    StillThere,
+    Superseded,
+}
+
 /// What stays true of a connection for as long as it is open.
 #[derive(Debug)]
 pub struct Description {
@@ -76,7 +84,7 @@ pub struct Description {
     pub audit_every: Option<Duration>,
     /// Whether [`Connector::rebalance`] may have something to say.
     pub may_rebalance: bool,
-    /// Likewise for [`Connector::is_superseded`].
+    /// Likewise for [`Connector::look_for_successor`].
     pub may_be_superseded: bool,
 }
 
@@ -91,6 +99,8 @@ pub struct ConnectError {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
     Other,
+    /// It answered with an error of none of the kinds below.
+    Declined,
     /// It is not of the kind that was asked for.
     WrongKind,
     /// It has no room for another connection.

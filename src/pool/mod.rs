@@ -21,7 +21,7 @@ use std::{collections::HashMap, sync::Arc, task::Waker, time::Instant};
 
 pub use borrower::{Activity, Borrower, Doing, Identity, Progress, Usage};
 pub use budget::{Budget, Claim, Membership};
-pub use connector::{ConnectError, Connector, Description, Obstacle};
+pub use connector::{ConnectError, Connector, Description, Obstacle, Succession};
 use diagnosis::Outage;
 pub use diagnosis::{Condition, Diagnosis, SAMPLE_INTERVAL};
 pub use doorbell::{Doorbell, Ring};
@@ -291,7 +291,7 @@ impl<C: Connector> State<C> {
     /// What one connection has learned of its server holds for all that were opened to it.
     fn abandon_server_of(&mut self, slot: SlotId) {
         let server_of = |slot| self.entries.get(slot).map(|entry| &entry.description.server);
-        if self.ledger.slots()[slot].doom.is_none() {
+        if self.ledger.slots()[slot].doom != Some(CloseReason::Misplaced) {
             self.ledger.handle_doom(CloseReason::Misplaced, |other| server_of(other) == server_of(slot));
         }
     }

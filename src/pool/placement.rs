@@ -1,7 +1,7 @@
 //! The tasks that move a pool's connections from one server to another.
 
 use std::{
-    collections::HashMap,
+    collections::HashSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -9,11 +9,14 @@ use std::{
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::{CloseReason, Connector, Pool, State, ledger::Slot};
+use super::{CloseReason, Connector, Doing, Phase, Pool, State, Succession, ledger::Slot};
 use crate::{credentials::Conninfo, net::Endpoint};
 
 const REBALANCE_INTERVAL: Duration = Duration::from_secs(2);
 const LOOKOUT_INTERVAL: Duration = Duration::from_millis(500);
+/// By then TCP has given up on a server that is gone, so there is no need to look as often.
+const LONGEST_BLACK_HOLE: Duration = Duration::from_secs(30);
+const LOOKOUT_REST: Duration = Duration::from_secs(5);
 /// Longer than a server that answers its audits is ever quiet.
 const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(1250);
 
@@ -34,16 +37,26 @@ impl<C: Connector> Pool<C> {
 
     /// A primary that has lost power sends no EOF. Its connections would fill the pool until TCP gives up on them.
     pub(super) async fn look_out_for_successor(self: Arc<Self>) {
+        let mut silent_since = None;
         loop {
             sleep(LOOKOUT_INTERVAL).await;
             let (placement, silent) = {
                 let state = self.state.lock();
                 (state.placement(|slot| !slot.is_gone), state.silent_servers())
             };
-            let Some((conninfo, placed)) = placement.filter(|_| !silent.is_empty()) else { continue };
-            let is_alone = placed.iter().all(|server| silent.contains(server));
-            if !self.connector.is_superseded(&conninfo, &silent, is_alone).await {
+            let Some((conninfo, placed)) = placement.filter(|_| !silent.is_empty()) else {
+                silent_since = None;
                 continue;
+            };
+            let is_alone = placed.iter().all(|server| silent.contains(server));
+            let is_long_query = silent_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_BLACK_HOLE;
+            match self.connector.look_for_successor(&conninfo, &silent, is_alone).await {
+                Succession::Superseded => {}
+                Succession::NoOtherPrimary if !is_long_query => continue,
+                _ => {
+                    sleep(LOOKOUT_REST).await;
+                    continue;
+                }
             }
             self.update(|state, _| {
                 let gone: Vec<_> =
@@ -72,12 +85,18 @@ impl<C: Connector> State<C> {
         Some((newest.grant.conninfo().clone(), entries.iter().map(|entry| entry.description.server.clone()).collect()))
     }
 
+    /// Those from which a connection awaits an answer, while none has had one.
     fn silent_servers(&self) -> Vec<Endpoint> {
-        let (mut is_heard, now) = (HashMap::<_, bool>::new(), Instant::now());
+        let (mut awaited, mut heard, now) = (HashSet::new(), HashSet::new(), Instant::now());
         for (slot, entry) in self.entries.iter().map(|(slot, entry)| (&self.ledger.slots()[slot], entry)) {
-            *is_heard.entry(&entry.description.server).or_default() |=
-                slot.is_gone || now < slot.verified_at + SUSPICIOUS_SILENCE;
+            let activity = entry.borrower.as_ref().map(|borrower| borrower.activity(now));
+            let quiet_for = activity.map_or(now - slot.verified_at, |activity| activity.lasted);
+            if slot.is_gone || quiet_for < SUSPICIOUS_SILENCE {
+                heard.insert(&entry.description.server);
+            } else if activity.map_or(slot.phase != Phase::Idle, |activity| activity.doing == Doing::Running) {
+                awaited.insert(&entry.description.server);
+            }
         }
-        is_heard.into_iter().filter(|(_, is_heard)| !is_heard).map(|(server, _)| server.clone()).collect()
+        awaited.difference(&heard).map(|server| (*server).clone()).collect()
     }
 }

@@ -131,13 +131,17 @@ fn a_frozen_member_keeps_its_share_and_a_killed_one_frees_it_while_its_query_run
 fn a_member_that_loses_its_control_connection_does_not_grow_and_rejoins() {
     let postgres = Postgres::start();
     postgres.sql("CREATE DATABASE board");
-    let pooler =
-        launch(&postgres, "acquire_timeout = '3s'\nbudget = { name = 'shop', connections = 9, database = 'board' }");
+    let pooler = launch(
+        &postgres,
+        "min_size = 3\nacquire_timeout = '3s'\nbudget = { name = 'shop', connections = 9, database = 'board' }",
+    );
     let [mut first, mut second] = [(); 2].map(|()| pooler.connect("shop"));
     assert_eq!(postgres.sql(&format!("SELECT datname {CONTROLS}")), "board");
+    wait_for("its minimum", || postgres.backends("shop") == 3);
     postgres.sql("ALTER DATABASE board ALLOW_CONNECTIONS false");
     postgres.sql(&format!("SELECT pg_terminate_backend(pid) {CONTROLS}"));
     pooler.wait_for_metric("budget_joined", &[], 0);
+    wait_for("all but one to close", || postgres.backends("shop") == 1);
     first.value("BEGIN");
     second.error("SELECT 1").assert_error("ERROR", "53300", "cannot be consulted");
     assert_eq!(postgres.backends("shop"), 1);
@@ -216,7 +220,18 @@ fn the_smallest_number_holds_and_a_reload_can_change_or_drop_it() {
 fn pause_leaves_the_budget_and_resume_joins_it() {
     let postgres = Postgres::start();
     let [pooler] = fleet(&postgres, &keys(5, 10));
-    pooler.console().value("PAUSE");
+    let mut holder = pooler.connect("shop");
+    holder.value("BEGIN");
+    let mut console = pooler.console();
+    console.send(&[&query("PAUSE")]);
+    pooler.wait_for_metric("pool_paused", &[], 1);
+    // As long as it has a backend, it keeps a claim.
+    let lost = postgres.sql(&format!("SELECT pid, pg_terminate_backend(pid) {CONTROLS}"));
+    wait_for("another control connection", || {
+        !postgres.sql(&format!("SELECT pid {CONTROLS} AND pid <> {lost}")).is_empty()
+    });
+    holder.value("COMMIT");
+    console.until(b'Z');
     assert_eq!(postgres.backends("shop"), 0);
     pooler.console().value("RESUME");
     assert_eq!(pooler.connect("shop").value("SELECT 1"), "1");

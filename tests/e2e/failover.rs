@@ -138,8 +138,8 @@ fn long_queries_are_left_alone_where_a_second_address_is_primary_too() {
     let mut client = pooler.connect("shop");
     client.value("BEGIN");
     let before = alias.accepted();
-    wait_for("the other address to be asked", || alias.accepted() > before);
-    client.value("SELECT pg_sleep(2)");
+    client.value("SELECT pg_sleep(4)");
+    assert!(alias.accepted() > before, "the other address was not asked");
     client.value("COMMIT");
 }
 

@@ -8,17 +8,17 @@ use std::{
 
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::{
     Budget, Membership,
-    member::{Claim, Member, Need, Next, TICK},
+    member::{Claim, GRACE, Member, Need, Next, TICK},
 };
 use crate::{
     clock,
     credentials::{CredentialError, Grant},
     pool::{
-        Connector, Pool, State,
+        Chore, Connector, Pool, State,
         diagnosis::{Culprit, Outage},
         errands::Failure,
         ledger::Allowance,
@@ -26,6 +26,8 @@ use crate::{
 };
 
 const RETRY: Duration = Duration::from_millis(250);
+const MOST_RETRIES_WAITED: u32 = 20;
+const GOOD_SPELL: Duration = Duration::from_secs(5);
 /// Each visit to a budget that is full is one connection too many for a moment, so they are few.
 const STANDING_BACK_MILLIS: std::ops::Range<u64> = 2000..4000;
 /// For the server to let go of a control connection. The others wait only a second for its successor.
@@ -38,6 +40,7 @@ struct Control<C: Connector> {
     connection: C::Connection,
     grant: Grant,
     began: Instant,
+    audited_at: Instant,
     published: Option<Claim>,
     has_worked: bool,
     /// Cancelled when the pool's connections are to be opened anew.
@@ -58,6 +61,7 @@ struct Keeper<C: Connector> {
     changed: CancellationToken,
     member: Member,
     peaks: VecDeque<usize>,
+    claim_lost_at: Option<Instant>,
 }
 
 impl<C: Connector> Pool<C> {
@@ -70,8 +74,14 @@ impl<C: Connector> Pool<C> {
             };
             if let Some(budget) = budget {
                 let member = Member::new(fastrand::u32(..));
-                let keeper =
-                    Keeper { pool: self.clone(), budget, changed: changed.clone(), member, peaks: VecDeque::new() };
+                let keeper = Keeper {
+                    pool: self.clone(),
+                    budget,
+                    changed: changed.clone(),
+                    member,
+                    peaks: VecDeque::new(),
+                    claim_lost_at: None,
+                };
                 changed.run_until_cancelled(keeper.run()).await;
             }
             self.finished.run_until_cancelled(changed.cancelled()).await;
@@ -81,7 +91,7 @@ impl<C: Connector> Pool<C> {
 
 impl<C: Connector> Keeper<C> {
     async fn run(mut self) {
-        let (finished, mut at_hand) = (self.pool.finished.clone(), None);
+        let (finished, mut at_hand, mut losses) = (self.pool.finished.clone(), None, 0);
         while !finished.is_cancelled() {
             let pause = match finished.run_until_cancelled(self.connect(at_hand.take())).await.flatten() {
                 None => RETRY,
@@ -93,14 +103,19 @@ impl<C: Connector> Keeper<C> {
                             at_hand = grant;
                             continue;
                         }
-                        Parting::Lost(error) if control.has_worked => {
-                            warn!(pool = self.pool.name(), error, "lost the budget's control connection");
-                            continue;
-                        }
                         Parting::Lost(error) => {
-                            let error = format!("cannot publish a claim to the budget: {error}");
-                            self.fail(Outage { culprit: Culprit::Server, error }, control.began);
-                            RETRY
+                            if control.has_worked {
+                                warn!(pool = self.pool.name(), error, "lost the budget's control connection");
+                            } else {
+                                let error = format!("cannot publish a claim to the budget: {error}");
+                                self.fail(Outage { culprit: Culprit::Server, error }, control.began);
+                            }
+                            // Each attempt may cost Vault a role, so only the first after a good spell comes at once.
+                            if control.began.elapsed() > GOOD_SPELL {
+                                losses = 0;
+                            }
+                            losses += 1;
+                            RETRY * (losses - 1).min(MOST_RETRIES_WAITED)
                         }
                         Parting::Left if self.member.outlook().is_standing_back => {
                             Duration::from_millis(fastrand::u64(STANDING_BACK_MILLIS))
@@ -109,6 +124,7 @@ impl<C: Connector> Keeper<C> {
                     }
                 }
             };
+            self.hold_pool(false);
             finished.run_until_cancelled(sleep(pause)).await;
         }
     }
@@ -124,7 +140,10 @@ impl<C: Connector> Keeper<C> {
 
     async fn connect(&self, at_hand: Option<Grant>) -> Option<Control<C>> {
         let (pool, began) = (&self.pool, Instant::now());
-        let outdated = self.with_pool(|state| state.ledger.is_in_service().then(|| state.control_outdated.clone()))?;
+        let outdated = self.with_pool(|state| {
+            let is_needed = state.ledger.is_in_service() || !state.ledger.slots().is_empty();
+            is_needed.then(|| state.control_outdated.clone())
+        })?;
         let broker = pool.broker();
         let opening = async {
             let grant = match at_hand {
@@ -135,9 +154,15 @@ impl<C: Connector> Keeper<C> {
             Failure::judge(connection, &grant).map(|connection| (connection, grant))
         };
         match outdated.run_until_cancelled(opening).await? {
-            Ok((connection, grant)) => {
-                Some(Control { connection, grant, began, published: None, has_worked: false, outdated })
-            }
+            Ok((connection, grant)) => Some(Control {
+                connection,
+                grant,
+                began,
+                audited_at: began,
+                published: None,
+                has_worked: false,
+                outdated,
+            }),
             Err(failure) => {
                 self.fail(failure.blame(&broker).await.0, began);
                 None
@@ -154,7 +179,8 @@ impl<C: Connector> Keeper<C> {
     }
 
     async fn disconnect(&mut self, control: &mut Control<C>) {
-        self.member.handle_control_lost();
+        self.member.handle_control_lost(control.published);
+        self.claim_lost_at.get_or_insert_with(Instant::now);
         self.hold_pool(false);
         timeout(FAREWELL, self.pool.connector.close(&mut control.connection)).await.ok();
         self.with_pool(|state| state.membership.iter_mut().for_each(|own| own.has_control = false));
@@ -171,6 +197,9 @@ impl<C: Connector> Keeper<C> {
                     return Parting::Left;
                 }
                 Some(Ok(_)) => {}
+            }
+            if let Err(error) = self.audit(control).await {
+                return Parting::Lost(error);
             }
             let (term, broker, now) = (control.grant.term(), self.pool.broker(), Instant::now());
             if C::is_misplaced(&control.connection) || term.ends_at.is_some_and(|at| at <= now) {
@@ -189,6 +218,22 @@ impl<C: Connector> Keeper<C> {
         }
     }
 
+    /// PostgreSQL keeps serving a role that was dropped.
+    async fn audit(&self, control: &mut Control<C>) -> Result<(), String> {
+        if control.grant.term().audit_every.is_some_and(|every| control.audited_at.elapsed() >= every) {
+            control.audited_at = Instant::now();
+            let login = [C::describe(&control.connection).login];
+            let is_audited_anyway =
+                self.with_pool(|state| state.entries.values().any(|entry| entry.description.login == login[0]));
+            if !is_audited_anyway
+                && !self.pool.connector.tend(&mut control.connection, Chore::Check, &login).await?.is_empty()
+            {
+                control.grant.report_role_dropped();
+            }
+        }
+        Ok(())
+    }
+
     async fn play_round(&mut self, control: &mut Control<C>) -> Result<Next, String> {
         let need = self.measure_need();
         let mut next = Next::Wait;
@@ -201,8 +246,9 @@ impl<C: Connector> Keeper<C> {
             }
             let before = control.published.replace(claim);
             let others = self.pool.connector.publish(&mut control.connection, &self.budget, before, claim).await?;
-            next = self.member.handle_census(need, claim, &others, Instant::now());
+            next = self.member.handle_census(need, claim, others, Instant::now());
             if !std::mem::replace(&mut control.has_worked, true) {
+                self.claim_lost_at = None;
                 self.with_pool(|state| {
                     state.note_opened(self.pool.name());
                     state.ledger.handle_control_opened();
@@ -233,8 +279,11 @@ impl<C: Connector> Keeper<C> {
 
     /// Returns how many connections it has.
     fn hold_pool(&self, may_open: bool) -> usize {
+        // By then the others have taken its share. One backend takes the control connection's place.
+        let is_forgotten = self.claim_lost_at.is_some_and(|at| at.elapsed() > GRACE);
+        let size = self.member.allowed().min(if is_forgotten { 1 } else { usize::MAX });
         self.with_pool(|state| {
-            state.ledger.handle_allowance(Some(Allowance { size: self.member.allowed(), may_open }));
+            state.ledger.handle_allowance(Some(Allowance { size, may_open }));
             state.ledger.slots().len()
         })
     }
@@ -242,29 +291,7 @@ impl<C: Connector> Keeper<C> {
     fn tell(&self) {
         let now = Membership { name: self.budget.name.clone(), has_control: true, outlook: self.member.outlook() };
         let Some(before) = self.with_pool(|state| state.membership.replace(now.clone())) else { return };
-        let (pool, budget, outlook) = (self.pool.name(), &now.name, now.outlook);
-        let (connections, members) = (outlook.connections, outlook.members);
-        match (before.outlook.is_standing_back, outlook.is_standing_back) {
-            (false, true) => warn!(
-                pool,
-                budget, connections, members, "standing back: the budget needs two connections for each member"
-            ),
-            (was_standing_back, false) if was_standing_back || before.outlook.members == 0 => {
-                info!(pool, budget, connections, members, "joined the budget")
-            }
-            _ => {}
-        }
-        match (before.is_disputed(), now.is_disputed()) {
-            (false, true) => warn!(
-                pool,
-                budget,
-                smallest = connections,
-                largest = outlook.largest_given,
-                "members disagree on the budget, so the smallest number holds"
-            ),
-            (true, false) => info!(pool, budget, connections, "members agree on the budget again"),
-            _ => {}
-        }
+        now.log_change_from(&before, self.pool.name());
     }
 }
 

@@ -9,7 +9,7 @@ use super::shares::{Bid, divide};
 
 pub const TICK: Duration = Duration::from_millis(500);
 /// How long a member that has vanished is taken to be coming back, or to have backends that are still ending.
-const GRACE: Duration = Duration::from_secs(1);
+pub const GRACE: Duration = Duration::from_secs(1);
 /// A member that stays above its share for this long is frozen or pinned, and the rest divide what it leaves.
 const STUCK_AFTER: Duration = Duration::from_millis(1400);
 
@@ -81,6 +81,8 @@ pub struct Member {
     /// Others may have seen it take part.
     was_seen: bool,
     has_lost_control: bool,
+    /// The server may not have noticed yet that the connection which holds this is dead.
+    left_behind: Option<Claim>,
     read_at: Option<Instant>,
     /// It cannot tell who has just vanished, so it does not grow before this.
     blind_until: Option<Instant>,
@@ -100,6 +102,7 @@ impl Member {
             has_place: false,
             was_seen: false,
             has_lost_control: false,
+            left_behind: None,
             read_at: None,
             blind_until: None,
             known: Vec::new(),
@@ -128,11 +131,17 @@ impl Member {
         Claim { id: self.id, budget: need.budget, most, demand, held }
     }
 
-    pub fn handle_control_lost(&mut self) {
-        (self.has_lost_control, self.aim) = (true, 0);
+    /// `last` is what that connection had published.
+    pub fn handle_control_lost(&mut self, last: Option<Claim>) {
+        (self.has_lost_control, self.aim, self.left_behind) = (true, 0, last.or(self.left_behind));
     }
 
-    pub fn handle_census(&mut self, need: Need, own: Claim, others: &[Claim], now: Instant) -> Next {
+    pub fn handle_census(&mut self, need: Need, own: Claim, mut others: Vec<Claim>, now: Instant) -> Next {
+        match others.iter_mut().find(|other| Some(**other) == self.left_behind) {
+            Some(remnant) => (remnant.demand, remnant.held) = (0, 1),
+            None => self.left_behind = None,
+        }
+        let held_by_others: usize = others.iter().map(|other| other.held).sum();
         let was_away = self.read_at.replace(now).is_none_or(|at| at + GRACE < now);
         if was_away || own.demand == 0 {
             self.blind_until = Some(now + GRACE);
@@ -144,7 +153,7 @@ impl Member {
         self.outlook.is_standing_back = share.is_none() && need.demand.is_some();
         self.has_place = share.is_some();
 
-        let room = self.outlook.connections.saturating_sub(1 + others.iter().map(|other| other.held).sum::<usize>());
+        let room = self.outlook.connections.saturating_sub(1 + held_by_others);
         if std::mem::take(&mut self.has_lost_control) && was_away {
             self.allowed = self.allowed.min(room);
         }
@@ -157,6 +166,10 @@ impl Member {
         self.outlook.share = self.allowed;
 
         self.was_seen |= own.demand > 0;
+        if !self.has_place && own.demand == 0 {
+            // On its next visit, those who were stuck get another chance to make room.
+            self.above_share_since.clear();
+        }
         match (self.has_place, own.demand) {
             // It stays for a round, so that nobody takes it for one that crashed.
             (false, 0) => {
@@ -168,8 +181,7 @@ impl Member {
         }
     }
 
-    fn follow_departures(&mut self, others: &[Claim], now: Instant) {
-        let mut present = others.to_vec();
+    fn follow_departures(&mut self, mut present: Vec<Claim>, now: Instant) {
         present.sort_by_key(|claim| claim.id);
         let is_present = |claim: &Claim| present.binary_search_by_key(&claim.id, |other| other.id).is_ok();
         self.vanished.retain(|(claim, until)| now < *until && !is_present(claim));
@@ -184,7 +196,7 @@ impl Member {
         self.known = present;
     }
 
-    /// `None` if there are too many members for each to have a connection that works, and this one must go.
+    /// `None` if no connection that works is left for this one, which must then go.
     fn find_share(&mut self, wish: Claim, now: Instant) -> Option<usize> {
         let mut members = self.known.clone();
         members.extend(self.vanished.iter().map(|(claim, _)| *claim).chain([wish]));
@@ -210,6 +222,10 @@ impl Member {
         let above = members.iter().zip(&shares).filter(|(claim, share)| claim.held > share.due);
         self.above_share_since =
             above.map(|(claim, _)| (claim.id, self.above_share_since.get(&claim.id).copied().unwrap_or(now))).collect();
-        members.iter().position(|claim| *claim == wish).map(|place| shares[place].size.saturating_sub(1))
+        members
+            .iter()
+            .position(|claim| *claim == wish)
+            .map(|place| shares[place].size.saturating_sub(1))
+            .filter(|share| *share > 0)
     }
 }

@@ -10,6 +10,8 @@ use std::fmt;
 
 pub use member::{Claim, Outlook};
 
+use tracing::{info, warn};
+
 use super::{Connector, State, ledger::Allowance};
 use crate::telemetry::Scrape;
 
@@ -49,6 +51,32 @@ impl Membership {
         }
     }
 
+    fn log_change_from(&self, before: &Self, pool: &str) {
+        let (budget, outlook) = (&self.name, self.outlook);
+        let (connections, members) = (outlook.connections, outlook.members);
+        match (before.outlook.is_standing_back, outlook.is_standing_back) {
+            (false, true) => warn!(
+                pool,
+                budget, connections, members, "standing back: the budget needs two connections for each member"
+            ),
+            (was_standing_back, false) if was_standing_back || before.outlook.members == 0 => {
+                info!(pool, budget, connections, members, "joined the budget")
+            }
+            _ => {}
+        }
+        match (before.is_disputed(), self.is_disputed()) {
+            (false, true) => warn!(
+                pool,
+                budget,
+                smallest = connections,
+                largest = outlook.largest_given,
+                "members disagree on the budget, so the smallest number holds"
+            ),
+            (true, false) => info!(pool, budget, connections, "members agree on the budget again"),
+            _ => {}
+        }
+    }
+
     pub(super) fn report(&self, scrape: &mut Scrape, pool: (&str, &str)) {
         let Outlook { connections, members, share, demand, is_standing_back, .. } = self.outlook;
         for (name, help, value) in [
@@ -70,7 +98,7 @@ impl fmt::Display for Membership {
         let Outlook { connections, members, share, is_standing_back, .. } = self.outlook;
         write!(f, "budget \"{}\" of {connections} connections ", self.name)?;
         match (is_standing_back, self.has_control) {
-            (true, _) => write!(f, "has no room for a member beyond {}, so this one stands back", connections / 2),
+            (true, _) => f.write_str("has no room for this member, which stands back"),
             (_, true) => write!(f, "has {members} members, and leaves this one {share}"),
             (_, false) => f.write_str("cannot be consulted, so the pool does not grow"),
         }

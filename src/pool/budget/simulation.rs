@@ -87,8 +87,7 @@ impl Fleet {
             2 | 3 => self.join(),
             // A rotation, or an administrator's pg_terminate_backend.
             4 => {
-                self.locks.remove(&id);
-                instance.member.handle_control_lost();
+                instance.member.handle_control_lost(self.locks.remove(&id));
             }
             _ => instance.demand = demand,
         }
@@ -130,7 +129,7 @@ impl Fleet {
             (Step::Read, Some(own)) => {
                 let others: Vec<_> = self.locks.values().filter(|claim| claim.id != id).copied().collect();
                 let next =
-                    instance.member.handle_census(need, own, &others, self.start + Duration::from_millis(self.millis));
+                    instance.member.handle_census(need, own, others, self.start + Duration::from_millis(self.millis));
                 instance.open = before.max(instance.member.allowed());
                 self.open += instance.open - before;
                 match next {
@@ -140,8 +139,7 @@ impl Fleet {
                 }
             }
             (Step::Disconnect, _) if instance.demand.is_some() => {
-                self.locks.remove(&id);
-                instance.member.handle_control_lost();
+                instance.member.handle_control_lost(self.locks.remove(&id));
                 self.plan(2000, id, Step::Publish);
             }
             (Step::Disconnect | Step::Bury, _) => {
@@ -206,4 +204,35 @@ fn a_frozen_member_keeps_what_it_has_and_the_rest_share_what_is_left() {
     let mut sizes = fleet.sizes();
     sizes.sort_unstable();
     assert_eq!(sizes, [4, 4, 4, 21]);
+}
+
+#[test]
+fn newcomers_stand_back_from_a_budget_that_a_frozen_member_fills() {
+    let mut fleet = Fleet::new(1, 1 + MOST, 1);
+    fleet.run(3000);
+    fleet.instances.values_mut().for_each(|first| first.is_frozen = true);
+    fleet.join();
+    fleet.run(3500);
+    assert_eq!(fleet.locks.len(), 1);
+    fleet.instances.values_mut().for_each(|first| first.is_frozen = false);
+    let first = *fleet.locks.keys().next().unwrap();
+    fleet.plan(0, first, Step::Publish);
+    fleet.run(8000);
+    fleet.assert_fair(1);
+}
+
+#[test]
+fn a_member_is_no_rival_of_its_own_dead_session() {
+    let (mut member, need, start) =
+        (Member::new(1), Need { budget: 6, most: MOST, demand: Some(MOST) }, Instant::now());
+    let round = |member: &mut Member, others, ticks| {
+        let own = member.claim(need, member.allowed());
+        member.handle_census(need, own, others, start + TICK * ticks);
+        own
+    };
+    let last = (0..6).map(|tick| round(&mut member, Vec::new(), tick)).last().unwrap();
+    assert_eq!(member.allowed(), 5);
+    member.handle_control_lost(Some(last));
+    round(&mut member, vec![last], 20);
+    assert_eq!(member.allowed(), 4);
 }

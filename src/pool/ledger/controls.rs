@@ -37,6 +37,10 @@ impl Ledger {
     /// Those that `is_meant` picks are never lent again, even if they have yet to open.
     pub fn handle_doom(&mut self, reason: CloseReason, is_meant: impl Fn(SlotId) -> bool) {
         for (_, slot) in self.slots.iter_mut().filter(|(id, slot)| slot.phase != Phase::Closing && is_meant(*id)) {
+            // Unlike other reasons, this one holds for pinned connections too, so their borrowers must hear of it.
+            if reason == CloseReason::Misplaced && slot.doom != Some(reason) {
+                (slot.doom, slot.is_recalled) = (None, false);
+            }
             slot.doom.get_or_insert(reason);
         }
         self.wants_tick = true;

@@ -423,7 +423,7 @@ impl Ledger {
     }
 
     pub fn max_pinned(&self) -> usize {
-        self.limits.max_pinned.unwrap_or(self.limits.max_size.saturating_sub(1).max(1))
+        self.limits.max_pinned.unwrap_or(self.size().saturating_sub(1).max(1))
     }
 
     pub fn is_finished(&self) -> bool {

@@ -72,7 +72,7 @@ async fn receive(link: &mut Link) -> Result<(u8, Vec<u8>), ConnectError> {
                     // What a role that was dropped, or has lost its membership, gets for `role`.
                     "42501" | "42704" | "22023" => Obstacle::Refusal,
                     sqlstate::TOO_MANY_CONNECTIONS => Obstacle::Full,
-                    _ => Obstacle::Other,
+                    _ => Obstacle::Declined,
                 };
                 return Err(ConnectError { obstacle, text: complaint.to_string() });
             }

@@ -103,7 +103,7 @@ impl Backend {
         let (mut own, mut others) = (None, Vec::new());
         for (is_own, keys) in rows.iter().flatten().filter_map(|row| row.split_first()) {
             match is_own {
-                0 => others.extend(board.claim_in(keys)),
+                0 => others.extend(board.claim_in(keys).filter(|claim| claim.budget >= 2)),
                 _ => own = board.claim_in(keys),
             }
         }

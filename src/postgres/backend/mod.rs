@@ -39,7 +39,7 @@ use super::{
 use crate::{
     credentials::Conninfo,
     net::Endpoint,
-    pool::{self, Budget, Chore, Claim, ConnectError, Description},
+    pool::{self, Budget, Chore, Claim, ConnectError, Description, Succession},
 };
 
 /// How long a server may take to close its end, with nothing running and with a query to stop.
@@ -201,9 +201,9 @@ impl pool::Connector for Connector {
         search.rebalance(placed).await
     }
 
-    async fn is_superseded(&self, conninfo: &Conninfo, silent: &[Endpoint], is_alone: bool) -> bool {
-        let Ok(search) = self.search(conninfo, &[]).await else { return false };
-        search.is_superseded(silent, is_alone).await
+    async fn look_for_successor(&self, conninfo: &Conninfo, silent: &[Endpoint], is_alone: bool) -> Succession {
+        let Ok(search) = self.search(conninfo, &[]).await else { return Succession::NoOtherPrimary };
+        search.look_for_successor(silent, is_alone).await
     }
 
     async fn connect_control(&self, conninfo: &Conninfo, budget: &Budget) -> Result<Backend, ConnectError> {

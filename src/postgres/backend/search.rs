@@ -21,7 +21,7 @@ use super::{
 use crate::{
     credentials::Conninfo,
     net::Endpoint,
-    pool::{ConnectError, Obstacle},
+    pool::{ConnectError, Obstacle, Succession},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -189,26 +189,20 @@ impl Search<'_> {
 
     /// Silence alone proves nothing, as every connection may be in a long query. Nor does another primary,
     /// which may be the same server at a second address. So the silent ones must also fail to take a login.
-    pub async fn is_superseded(&self, silent: &[Endpoint], is_alone: bool) -> bool {
-        let has_just_answered =
-            |endpoint: &Endpoint| self.sites.lock().fresh_verdict(endpoint, Instant::now()) == Some(Verdict::Fit);
-        if !is_alone && silent.iter().any(has_just_answered) {
-            return false;
-        }
+    pub async fn look_for_successor(&self, silent: &[Endpoint], is_alone: bool) -> Succession {
         let known: Vec<_> = self.look_up(PROBE_TIMEOUT).join_all().await.into_iter().flatten().flatten().collect();
-        let others = known.iter().filter(|at| !silent.contains(&at.endpoint) && !has_just_answered(&at.endpoint));
+        let others = known.iter().filter(|at| !silent.contains(&at.endpoint));
         if known.is_empty() || is_alone && !self.probe_for(others.cloned().collect(), Result::is_ok).await {
-            return false;
+            return Succession::NoOtherPrimary;
         }
         // Their name may by now lead elsewhere.
         let named = |endpoint: &Endpoint| known.iter().find(|at| at.endpoint == *endpoint).unwrap_or(&known[0]).clone();
         let silent = silent.iter().map(|endpoint| Candidate { endpoint: endpoint.clone(), ..named(endpoint) });
         // One that turns us away is still there.
-        !self
-            .probe_for(silent.collect(), |outcome| {
-                !outcome.as_ref().is_err_and(|error| error.obstacle == Obstacle::Other)
-            })
-            .await
+        let answers = |outcome: &Result<(), ConnectError>| {
+            !outcome.as_ref().is_err_and(|error| error.obstacle == Obstacle::Other)
+        };
+        if self.probe_for(silent.collect(), answers).await { Succession::StillThere } else { Succession::Superseded }
     }
 
     /// Whether any gives the `wanted` outcome.

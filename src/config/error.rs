@@ -19,7 +19,7 @@ impl ConfigError {
 
 #[derive(Debug)]
 pub struct Mistake {
-    key: Vec<String>,
+    pub key: Vec<String>,
     /// Where in the text, if the key cannot tell.
     offset: Option<usize>,
     pub problem: String,

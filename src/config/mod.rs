@@ -2,7 +2,9 @@
 
 mod budget;
 mod describe;
+mod environment;
 mod error;
+pub mod import;
 mod listen;
 mod pools;
 mod reload;
@@ -17,6 +19,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use environment::Variable;
 pub use error::ConfigError;
 use error::Mistake;
 pub use listen::{Http, Listen};

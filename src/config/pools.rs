@@ -9,7 +9,7 @@ use toml::Value;
 use super::{
     Mistake, Surroundings,
     budget::BudgetTable,
-    values::{Span, identifier, in_range, vault_path},
+    values::{Span, Word, identifier, in_range, vault_path},
 };
 use crate::{
     credentials::{self, Conninfo, LARGEST_POOL},
@@ -50,7 +50,7 @@ pub struct PoolTable {
     credentials: Option<CredentialsTable>,
     role: Option<String>,
     settings: BTreeMap<String, Value>,
-    mode: Option<Mode>,
+    mode: Option<Word<Mode>>,
     min_size: Option<usize>,
     max_size: Option<usize>,
     max_waiters: Option<usize>,
@@ -64,7 +64,7 @@ pub struct PoolTable {
     idle_in_transaction_timeout: Option<Span>,
     query_timeout: Option<Span>,
     client_idle_timeout: Option<Span>,
-    isolation: Option<Isolation>,
+    isolation: Option<Word<Isolation>>,
     move_sessions: Option<bool>,
     statements_per_backend: Option<usize>,
     statement_bytes_per_client: Option<usize>,
@@ -74,9 +74,9 @@ pub struct PoolTable {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table, such as { source = \"vault\", path = \"database/creds/orders\" }")]
 struct CredentialsTable {
-    source: SourceKind,
+    source: Word<SourceKind>,
     path: String,
-    lease: Option<LeaseMode>,
+    lease: Option<Word<LeaseMode>>,
     expired_grace: Option<Span>,
     check_interval: Option<Span>,
 }
@@ -143,8 +143,8 @@ impl PoolTable {
                 budget,
             },
             rules: postgres::Rules {
-                mode: self.mode.unwrap_or(Mode::Transaction),
-                isolation: self.isolation.unwrap_or(Isolation::User),
+                mode: self.mode.map_or(Mode::Transaction, |word| word.0),
+                isolation: self.isolation.map_or(Isolation::User, |word| word.0),
                 move_sessions: self.move_sessions.unwrap_or(true),
                 statements_per_backend: in_range(
                     "statements_per_backend",
@@ -199,7 +199,7 @@ impl PoolTable {
 
 impl CredentialsTable {
     fn resolve(&self, surroundings: &Surroundings) -> Result<(Credentials, credentials::Rules), Mistake> {
-        let credentials = match self.source {
+        let credentials = match self.source.0 {
             SourceKind::Vault => Credentials::Vault { path: vault_path("path", &self.path)? },
             SourceKind::File if self.lease.is_some() => {
                 return Err(Mistake::at("lease", "a file has no lease; remove this key"));
@@ -211,7 +211,7 @@ impl CredentialsTable {
         };
         let defaults = credentials::Rules::default();
         let rules = credentials::Rules {
-            per_connection: self.lease == Some(LeaseMode::PerConnection),
+            per_connection: self.lease == Some(Word(LeaseMode::PerConnection)),
             check_interval: self.check_interval.unwrap_or(Span(defaults.check_interval)).not_zero("check_interval")?,
             expired_grace: self.expired_grace.map_or(defaults.expired_grace, |grace| grace.0),
             ..defaults

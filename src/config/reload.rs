@@ -16,7 +16,7 @@ impl Config {
     /// The file as it is now. Keys that need a restart keep their running values, and are returned if they differ.
     pub(crate) fn reread(&self) -> Result<(Self, Vec<&'static str>), ConfigError> {
         let Some((path, overrides)) = &self.origin else {
-            return Err(ConfigError::new("leasepool was started with a URL, so there is no file to read"));
+            return Err(ConfigError::new("leasepool was started with a URL or variables, so there is no file to read"));
         };
         let mut fresh = Self::load(path, overrides)?;
         let (listen, running) = (&mut fresh.listen, &self.listen);

@@ -172,3 +172,13 @@ fn a_remote_address_needs_users_or_the_override() {
         );
     }
 }
+
+#[test]
+fn words_may_be_in_any_case() {
+    let text = format!(
+        "{VAULT_POOL}mode = 'Session'\nisolation = 'STRICT'\n[vault]\nauth = {{ method = 'AppRole', role_id = 'a' }}"
+    );
+    let [mixed, plain] = [text.replace("'vault'", "'Vault'"), text.to_lowercase()]
+        .map(|text| format!("{:?}", parse(&text, &[]).unwrap()));
+    assert!(mixed == plain && plain.contains("mode: Session"), "{mixed}");
+}

@@ -77,7 +77,7 @@ impl UserTable {
         let admin = match &self.admin {
             None | Some(Value::Boolean(false)) => None,
             Some(Value::Boolean(true)) => Some(Access::Full),
-            Some(Value::String(text)) if text == "read-only" => Some(Access::ReadOnly),
+            Some(Value::String(text)) if text.eq_ignore_ascii_case("read-only") => Some(Access::ReadOnly),
             Some(_) => return Err(Mistake::at("admin", "expected true, false or \"read-only\"")),
         };
         let default_overlap = if self.password_vault.is_some() { 300 } else { 0 };

@@ -3,6 +3,7 @@
 use std::{fmt::Display, net::IpAddr, ops::RangeInclusive, time::Duration};
 
 use ipnet::IpNet;
+use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer, de::Error};
 use toml::Value;
 
@@ -86,4 +87,14 @@ pub fn identifier(key: &str, name: &str) -> Result<String, Mistake> {
         return Err(Mistake::at(key, format!("must be a name of 1 to {LONGEST_NAME} bytes")));
     }
     Ok(name.to_owned())
+}
+
+/// One of an enum's words, in any case.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Word<T>(pub T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Word<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        T::deserialize(String::deserialize(from)?.trim().to_lowercase().into_deserializer()).map(Self)
+    }
 }

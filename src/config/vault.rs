@@ -10,7 +10,7 @@ use url::Url;
 
 use super::{
     Mistake, Surroundings,
-    values::{Span, vault_path},
+    values::{Span, Word, vault_path},
 };
 use crate::{
     credentials::vault::{Auth, SecretText, Settings},
@@ -40,7 +40,7 @@ pub struct VaultTable {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "a table, such as { method = \"approle\", ... }")]
 struct AuthTable {
-    method: Method,
+    method: Word<Method>,
     mount: Option<String>,
     token: Option<SecretString>,
     token_file: Option<PathBuf>,
@@ -74,7 +74,7 @@ impl VaultTable {
         {
             (Some(_), None) => return Err(Mistake::at("client_cert", "needs client_key or VAULT_CLIENT_KEY too")),
             (None, Some(_)) => return Err(Mistake::at("client_key", "needs client_cert or VAULT_CLIENT_CERT too")),
-            (None, None) if self.auth.method == Method::Cert => {
+            (None, None) if self.auth.method.0 == Method::Cert => {
                 return Err(Mistake::at("client_cert", "is required with client_key for the `cert` method"));
             }
             (certificate, key) => certificate.zip(key),
@@ -173,7 +173,7 @@ impl AuthTable {
             Ok(mount.strip_prefix("auth/").unwrap_or(&mount).to_owned())
         };
         let required = |key: &str| Mistake::at(key, "is required for this method");
-        Ok(match self.method {
+        Ok(match self.method.0 {
             Method::Token => {
                 let of_cli =
                     variable("HOME").map(|home| PathBuf::from(home).join(".vault-token")).filter(|file| file.exists());
@@ -218,7 +218,7 @@ impl AuthTable {
             ("jwt_file", self.jwt_file.is_some(), &[Kubernetes, Jwt]),
             ("mount", self.mount.is_some(), &[Approle, Kubernetes, Jwt, Cert]),
         ];
-        match keys.iter().find(|(_, is_given, methods)| *is_given && !methods.contains(&self.method)) {
+        match keys.iter().find(|(_, is_given, methods)| *is_given && !methods.contains(&self.method.0)) {
             Some((key, ..)) => Err(Mistake::at(key, "does not go with this `method`; remove it, or set the method")),
             None => Ok(()),
         }

@@ -1,11 +1,12 @@
 //! Arguments, exit statuses and the shipped configs.
 
-use std::{fs, net::TcpListener};
+use std::{fs, net::TcpListener, process::Command};
 
 use crate::support::{
+    folder,
     pooler::{Pooler, binary, check},
     postgres::{APP_PASSWORD, Postgres},
-    project_file, run,
+    project_file, run, wait_for,
 };
 
 #[test]
@@ -61,5 +62,66 @@ fn workers_are_as_many_as_asked_for_or_as_there_are_cpus() {
     for (given, workers) in [("1", 1), ("3", 3), ("auto", std::thread::available_parallelism().unwrap().get())] {
         let pooler = Pooler::launch("", |command| _ = command.args([url, "--workers", given]));
         assert_eq!(pooler.logged("relaying")[0]["workers"], workers);
+    }
+}
+
+#[test]
+fn variables_alone_configure_it_and_health_asks_it() {
+    let mut postgres = Postgres::start();
+    let url = format!("postgres://app:{APP_PASSWORD}@127.0.0.1:{}", postgres.port);
+    let variables = [("LEASEPOOL__POOLS__SHOP__URL", &*url), ("LEASEPOOL__POOLS__SHOP__MAX_SIZE", "3")];
+    let pooler = Pooler::launch("", |command| _ = command.env_remove("LEASEPOOL_CONFIG").envs(variables));
+    assert_eq!(pooler.connect("shop").value("SELECT current_user"), "app");
+    assert_eq!(pooler.metric("pool_max_connections", &["shop"]), 3.0);
+    let health = |arguments: &[&str]| {
+        binary().arg("health").env("LEASEPOOL_HTTP", &pooler.http).args(arguments).output().unwrap()
+    };
+    assert!(health(&[]).status.success());
+    postgres.crash();
+    wait_for("it to be unready", || health(&[]).status.code() == Some(1));
+    assert_eq!(health(&[]).stderr, b"error: no pool can open a backend\n");
+    assert!(health(&["--live"]).status.success());
+    assert_eq!(health(&["--live", "--http", "127.0.0.1:1"]).status.code(), Some(1));
+
+    let both = binary().args(["check", "--config", "any.toml"]).envs(variables).output().unwrap();
+    assert!(String::from_utf8(both.stderr).unwrap().contains("do not go with a URL or --config"));
+    assert!(run(binary().arg("check").env("LEASEPOOL_URL", &url)).contains("the URL is valid; pools: app"));
+    assert!(!run(binary().args(["run", "--help"]).env("LEASEPOOL_URL", &url)).contains(APP_PASSWORD));
+}
+
+#[test]
+fn completions_and_man_pages_cover_every_option() {
+    let folder = folder();
+    let script = folder.path().join("completions");
+    fs::write(&script, run(binary().args(["completions", "bash"]))).unwrap();
+    let complete = "source \"$0\"; COMP_WORDS=(leasepool run --wor); COMP_CWORD=2; _leasepool leasepool --wor run; echo $COMPREPLY";
+    assert_eq!(run(Command::new("bash").args(["-c", complete]).arg(script)), "--workers\n");
+    run(binary().arg("man").arg(folder.path().join("man1")));
+    let page = |name| fs::read_to_string(folder.path().join("man1").join(name)).unwrap();
+    assert!(page("leasepool.1").contains("Examples:") && page("leasepool-run.1").contains("workers"));
+}
+
+#[test]
+fn an_imported_pgbouncer_config_serves_the_same_users_and_no_others() {
+    let (postgres, folder) = (Postgres::start(), folder());
+    postgres.sql(r"CREATE ROLE ann LOGIN PASSWORD 'it''s a \ pw'");
+    let ini = format!(
+        "[databases]\nshop = host=127.0.0.1 port={0}\nforced = host=127.0.0.1 port={0} dbname=shop user=app\n\
+         [pgbouncer]\nauth_file = userlist.txt\nlisten_addr = localhost\nunix_socket_dir =\nstats_users = ann",
+        postgres.port
+    );
+    fs::write(folder.path().join("pgbouncer.ini"), ini).unwrap();
+    fs::write(folder.path().join("userlist.txt"), format!("\"app\" \"{APP_PASSWORD}\"\n\"ann\" \"it's a \\ pw\""))
+        .unwrap();
+    let pooler = Pooler::start(&run(binary().arg("import").arg(folder.path().join("pgbouncer.ini"))));
+    let as_ann = |database| pooler.log_in("ann", r"it's a \ pw", database).unwrap();
+    assert_eq!(["shop", "forced"].map(|database| as_ann(database).value("SELECT current_user")), ["ann", "app"]);
+    as_ann("pgbouncer").error("PAUSE").assert_error("ERROR", "42501", "admin");
+    pooler.log_in("ann", APP_PASSWORD, "shop").unwrap_err().assert_error("FATAL", "28P01", "ann");
+
+    fs::write(folder.path().join("userlist.txt"), "").unwrap();
+    let pooler = Pooler::launch(&run(binary().arg("import").arg(folder.path().join("pgbouncer.ini"))), |_| {});
+    for user in ["app", "locked"] {
+        pooler.log_in(user, "unused", "forced").unwrap_err().assert_error("FATAL", "28P01", user);
     }
 }

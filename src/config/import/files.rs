@@ -1,0 +1,173 @@
+//! Reads pgbouncer.ini, what it includes, and its `auth_file`. Errors never quote a value, which may be a password.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use crate::{config::ConfigError, text};
+
+/// Also what ends a loop of includes.
+const MOST_FILES: usize = 100;
+
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub key: String,
+    pub value: String,
+    file: PathBuf,
+    line: usize,
+}
+
+/// A key leaves when it is taken, so what remains at the end was not carried over.
+#[derive(Debug, Default)]
+pub struct Keys(pub BTreeMap<String, Entry>);
+
+/// By the name of each section.
+pub type Ini = BTreeMap<String, Keys>;
+
+impl Entry {
+    pub fn wrong(&self, expected: &str) -> ConfigError {
+        let hint = if self.value.contains([';', '#']) { "; a comment needs a line of its own" } else { "" };
+        ConfigError::new(format!("{}:{}: {}: expected {expected}{hint}", self.file.display(), self.line, self.key))
+    }
+
+    /// A relative one starts at the file that names it.
+    pub fn path(&self) -> PathBuf {
+        let path = self.file.with_file_name("").join(&self.value);
+        std::path::absolute(&path).unwrap_or(path)
+    }
+
+    /// Its value as `key=value` pairs.
+    pub fn pairs(&self) -> Result<Keys, ConfigError> {
+        let (mut keys, mut rest) = (Keys::default(), self.value.as_str());
+        while !rest.is_empty() {
+            let pair = rest.split_once('=').filter(|(key, _)| is_word(key.trim_end()));
+            let (key, after) = pair.ok_or_else(|| self.wrong("key=value pairs"))?;
+            let (value, after) = match after.trim_start() {
+                quoted if quoted.starts_with('\'') => {
+                    unquote(quoted, '\'').ok_or_else(|| self.wrong("a closing quote"))?
+                }
+                bare => bare
+                    .split_once(char::is_whitespace)
+                    .map_or((bare.into(), ""), |(value, after)| (value.into(), after)),
+            };
+            let key = key.trim_end().to_lowercase();
+            keys.0.insert(key.clone(), Entry { key, value, file: self.file.clone(), line: self.line });
+            rest = after.trim_start();
+        }
+        Ok(keys)
+    }
+}
+
+impl Keys {
+    /// An empty value is none.
+    pub fn entry(&mut self, key: &str) -> Option<Entry> {
+        self.0.remove(key).filter(|entry| !entry.value.is_empty())
+    }
+
+    pub fn text(&mut self, key: &str) -> Option<String> {
+        self.entry(key).map(|entry| entry.value)
+    }
+
+    pub fn path(&mut self, key: &str) -> Option<String> {
+        self.entry(key).map(|entry| entry.path().display().to_string())
+    }
+
+    pub fn list(&mut self, key: &str) -> Vec<String> {
+        let text = self.text(key).unwrap_or_default();
+        text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
+    }
+
+    pub fn number(&mut self, key: &str) -> Result<Option<u32>, ConfigError> {
+        self.entry(key).map(|entry| entry.value.parse().map_err(|_| entry.wrong("a whole number"))).transpose()
+    }
+
+    pub fn seconds(&mut self, key: &str, default: u64) -> Result<Duration, ConfigError> {
+        let Some(entry) = self.entry(key) else { return Ok(Duration::from_secs(default)) };
+        let span = entry.value.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        span.ok_or_else(|| entry.wrong("seconds, with no unit"))
+    }
+
+    pub fn choice(&mut self, key: &str, known: &[&'static str]) -> Result<Option<&'static str>, ConfigError> {
+        let find = |entry: Entry| {
+            let found = known.iter().find(|word| word.eq_ignore_ascii_case(&entry.value));
+            found.copied().ok_or_else(|| entry.wrong(&format!("one of {}", known.join(", "))))
+        };
+        self.entry(key).map(find).transpose()
+    }
+}
+
+fn is_word(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|each| each.is_alphanumeric() || "_.-*".contains(each))
+}
+
+/// What stands between quotes, in which a doubled one is itself, and what follows.
+pub fn unquote(text: &str, quote: char) -> Option<(String, &str)> {
+    let (mut parts, mut rest) = (Vec::new(), text);
+    while let Some(opened) = rest.strip_prefix(quote) {
+        let (part, after) = opened.split_once(quote)?;
+        parts.push(part);
+        rest = after;
+    }
+    (!parts.is_empty()).then(|| (parts.join(&quote.to_string()), rest))
+}
+
+fn lines_of(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty() && !line.starts_with([';', '#']))
+}
+
+#[derive(Default)]
+struct Reader {
+    ini: Ini,
+    section: Option<String>,
+    files: usize,
+}
+
+pub fn read_ini(path: &Path) -> Result<Ini, ConfigError> {
+    let mut reader = Reader::default();
+    reader.read(path).map(|()| reader.ini)
+}
+
+impl Reader {
+    fn read(&mut self, path: &Path) -> Result<(), ConfigError> {
+        self.files += 1;
+        for (number, line) in lines_of(&text::read(path).map_err(ConfigError::new)?) {
+            let wrong = |problem: &str| ConfigError::new(format!("{}:{number}: {problem}", path.display()));
+            let entry =
+                |key: String, value: &str| Entry { key, value: value.trim().into(), file: path.into(), line: number };
+            if let Some(included) = line.strip_prefix("%include") {
+                if self.files >= MOST_FILES {
+                    return Err(wrong(&format!("more than {MOST_FILES} files are included; does one include itself?")));
+                }
+                self.read(&entry(String::new(), included).path())?;
+            } else if let Some(name) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+                self.ini.entry(self.section.insert(name.trim().to_lowercase()).clone()).or_default();
+            } else {
+                let section = self.section.clone().ok_or_else(|| wrong("expected a section, such as [databases]"))?;
+                let pair = match unquote(line, '"') {
+                    Some((key, rest)) => rest.trim_start().strip_prefix('=').map(|value| (key, value)),
+                    None => line
+                        .split_once('=')
+                        .filter(|(key, _)| is_word(key.trim_end()))
+                        .map(|(key, value)| (key.trim_end().into(), value)),
+                };
+                let (key, value) = pair.ok_or_else(|| wrong("expected key = value, a [section] or %include"))?;
+                let key = if section == "pgbouncer" { key.to_lowercase() } else { key };
+                self.ini.entry(section).or_default().0.insert(key.clone(), entry(key, value));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Each user's password, in whatever form it has there.
+pub fn parse_auth_file(path: &Path, text: &str) -> Result<BTreeMap<String, String>, ConfigError> {
+    let user = |(number, line)| {
+        let fields = unquote(line, '"').and_then(|(name, rest)| Some((name, unquote(rest.trim_start(), '"')?.0)));
+        fields.ok_or_else(|| {
+            ConfigError::new(format!("{}:{number}: expected \"name\" \"password\", in double quotes", path.display()))
+        })
+    };
+    lines_of(text).map(user).collect()
+}

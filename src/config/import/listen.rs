@@ -1,0 +1,72 @@
+//! Addresses, limits and TLS towards clients.
+
+use std::net::IpAddr;
+
+use toml::Table;
+
+use super::{ConfigError, Import, files::Keys, put, span_or_for_ever};
+
+pub const SSL_MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
+
+pub struct Listen {
+    pub table: Table,
+    pub max_clients: u32,
+    pub is_local: bool,
+    pub demands_certificates: bool,
+    pub has_client_ca: bool,
+    /// PgBouncer looks for the server's socket there too.
+    pub socket_directory: Option<String>,
+}
+
+pub fn translate(settings: &mut Keys, import: &mut Import) -> Result<Listen, ConfigError> {
+    let (port, hosts) = (settings.number("listen_port")?.unwrap_or(6432), settings.list("listen_addr"));
+    let mut addresses: Vec<_> = hosts.iter().map(|host| address(host, port, import)).collect();
+    let socket_directory = match settings.0.contains_key("unix_socket_dir") {
+        true => settings
+            .entry("unix_socket_dir")
+            .map(|given| if given.value.starts_with('@') { given.value } else { given.path().display().to_string() }),
+        false => Some("/tmp".to_owned()),
+    };
+    let is_open_to_all = settings.text("unix_socket_mode").is_none_or(|mode| mode.trim_start_matches('0') == "777");
+    match &socket_directory {
+        None => {}
+        Some(name) if name.starts_with('@') => import.note("unix_socket_dir: abstract sockets are not supported; give a directory in listen.address"),
+        Some(_) if !is_open_to_all => import.note("unix_socket_mode: leasepool's socket is open to all who may enter its directory, so it is left out; restrict the directory, and add it to listen.address"),
+        Some(directory) => {
+            if addresses.is_empty() && port != 6432 {
+                import.note("listen_port: with no TCP address, the socket is named after port 6432");
+            }
+            addresses.push(directory.clone());
+        }
+    }
+    let (mut table, max_clients) = (Table::new(), settings.number("max_client_conn")?.unwrap_or(100));
+    put(&mut table, "address", addresses);
+    put(&mut table, "max_clients", max_clients);
+    put(&mut table, "login_timeout", span_or_for_ever(settings.seconds("client_login_timeout", 60)?));
+    if settings.number("so_reuseport")?.is_some_and(|switch| switch != 0) {
+        put(&mut table, "reuse_port", true);
+    }
+    let mode = settings.choice("client_tls_sslmode", &SSL_MODES)?.unwrap_or("disable");
+    let mut tls = Table::new();
+    if mode != "disable" {
+        put(&mut tls, "require", !matches!(mode, "allow" | "prefer"));
+        for (ours, theirs) in
+            [("cert", "client_tls_cert_file"), ("key", "client_tls_key_file"), ("client_ca", "client_tls_ca_file")]
+        {
+            settings.path(theirs).into_iter().for_each(|path| put(&mut tls, ours, path));
+        }
+        put(&mut table, "tls", tls.clone());
+    }
+    let is_local =
+        hosts.iter().all(|host| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()));
+    let (demands_certificates, has_client_ca) = (mode.starts_with("verify"), tls.contains_key("client_ca"));
+    Ok(Listen { table, max_clients, is_local, demands_certificates, has_client_ca, socket_directory })
+}
+
+fn address(host: &str, port: u32, import: &mut Import) -> String {
+    if host == "*" {
+        import.note(format!("listen_addr: * became every IPv4 address; \"[::]:{port}\" in its place takes IPv6 too"));
+        return format!("0.0.0.0:{port}");
+    }
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}

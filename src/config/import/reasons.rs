@@ -1,0 +1,59 @@
+//! Why a key of PgBouncer's has no equivalent, and what to do instead.
+
+/// Each applies to the keys that start with one of its words.
+const REASONS: &[(&[&str], &str)] = &[
+    (
+        &["auth_query", "auth_user", "auth_dbname"],
+        "leasepool does not ask the database for passwords; add each user as [users.NAME], with `password` or `password_vault`",
+    ),
+    (
+        &["auth_hba_file", "auth_ident_file", "auth_ldap"],
+        "not read; each user has `pools`, `networks` and `certificate`",
+    ),
+    (&["logfile", "syslog", "log_", "verbose"], "leasepool logs to standard error; see --log-level and --log-format"),
+    (
+        &["pidfile", "user", "service_name", "job_name", "conffile"],
+        "left to the service manager, as leasepool runs in the foreground",
+    ),
+    (&["reserve_pool"], "there is no reserve; raise `max_size`, since spare backends close after `idle_timeout`"),
+    (&["server_reset_query"], "a session's backend always gets DISCARD ALL"),
+    (
+        &["server_check_query", "server_login_retry", "server_fast_close"],
+        "leasepool checks backends and retries in its own way",
+    ),
+    (&["ignore_startup_parameters", "track_extra_parameters"], "not needed: every setting follows its client"),
+    (&["max_prepared_statements"], "prepared statements always work; `statements_per_backend` bounds them"),
+    (
+        &["max_db_client_connections", "max_user_client_connections"],
+        "not applied; a user's `max_clients` limits its clients",
+    ),
+    (&["server_round_robin"], "the newest idle backend is always lent first"),
+    (&["application_name_add_host"], "SHOW CLIENTS leads from a backend's pid to its client"),
+    (&["stats_period"], "averages are over a minute, and Prometheus has the totals"),
+    (&["autodb_idle_timeout"], "there is no * database"),
+    (&["dns_", "resolv_conf"], "the system's resolver is asked for each new backend"),
+    (&["unix_socket_group"], "the directory's permissions decide who may use the socket"),
+    (
+        &["client_tls_c", "client_tls_k", "server_tls_ca_file"],
+        "unused with this sslmode, or fixed: TLS 1.2 and 1.3 with rustls's ciphers",
+    ),
+    (&["client_tls", "server_tls"], "fixed: TLS 1.2 and 1.3 with rustls's ciphers"),
+    (&["pkt_buf", "sbuf_loopcnt", "max_packet_size", "listen_backlog", "tcp_"], "buffers and sockets need no tuning"),
+    (&["suspend_timeout"], "there is no SUSPEND; `reuse_port` lets a new process take over"),
+    (&["disable_pqexec"], "not applied: simple queries cannot be turned off"),
+    (&["peer_id"], "see `peers` in [listen]"),
+    (&["password"], "it is used only together with user="),
+];
+
+pub fn of_key(key: &str) -> &'static str {
+    let found = REASONS.iter().find(|(starts, _)| starts.iter().any(|start| key.starts_with(start)));
+    found.map_or("leasepool has no equivalent here, or does not know this key", |(_, reason)| reason)
+}
+
+pub fn of_section(name: &str) -> &'static str {
+    if name == "peers" {
+        "give a name that lists the replicas as `peers` in [listen]"
+    } else {
+        "not a section of PgBouncer's"
+    }
+}

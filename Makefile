@@ -47,3 +47,5 @@ fuzz:
 	for target in $$(cargo fuzz list); do \
 	    cargo fuzz run --sanitizer none "$$target" -- -dict=fuzz/words.dict -max_total_time=$${FUZZ_SECONDS:-300} || exit; \
 	done
+
+-include deploy/deploy.mk

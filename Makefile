@@ -2,7 +2,7 @@
 export RUST_TEST_THREADS ?= 4
 PGJDBC_JAR ?= /usr/share/java/postgresql.jar
 
-.PHONY: demo test test-drivers test-monitoring soak bench bench-fleet lint fuzz
+.PHONY: demo test test-workers test-drivers test-monitoring soak bench bench-fleet lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -11,6 +11,9 @@ demo:
 test:
 	scripts/tools.sh
 	cargo test --locked
+
+test-workers:
+	LEASEPOOL_WORKERS=2 cargo test --locked --test e2e -- cancel:: differential:: pooling:: relay:: sessions:: soak::
 
 # Needs a JDK, pgjdbc and Node.js.
 test-drivers:

@@ -13,9 +13,10 @@ use std::{
     },
 };
 
-use leasepool::{Config, Endpoint, Overrides, Pooler};
+use leasepool::{Config, Endpoint, Pooler};
 use support::{
     folder,
+    pooler::any_ports,
     postgres::Postgres,
     wire::{Client, SYNC, call, extended, parse, query},
 };
@@ -55,8 +56,8 @@ fn the_steady_relay_path_allocates_nothing() {
     // No deadline may fall within the test: the pool's timer does allocate.
     let keys = "max_size = 1\nacquire_timeout = '1h'\nvalidation_interval = '1h'\ncheck_after = '1h'";
     fs::write(&path, format!("[pools.shop]\n{}\n{keys}", postgres.pool_url())).unwrap();
-    let overrides = Overrides { listen: vec!["127.0.0.1:0".into()], http: Some("127.0.0.1:0".into()) };
-    let pooler = Pooler::bind(Config::load(&path, &overrides).unwrap(), 1.try_into().unwrap()).unwrap();
+
+    let pooler = Pooler::bind(Config::load(&path, &any_ports()).unwrap(), 1.try_into().unwrap()).unwrap();
     let [Endpoint::Tcp(address)] = pooler.endpoints().unwrap()[..] else { panic!("not one TCP address") };
     let (stop, stops) = tokio::sync::mpsc::channel(1);
     let running = std::thread::spawn(|| pooler.run(stops));

@@ -46,6 +46,7 @@ pub struct Config {
 
 /// What the command line says, which wins over the file.
 #[derive(Debug, Default, Clone)]
+#[non_exhaustive]
 pub struct Overrides {
     pub listen: Vec<String>,
     pub http: Option<String>,

@@ -68,6 +68,7 @@ pub enum Stream {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Endpoint {
     Tcp(SocketAddr),
     Unix(PathBuf),

@@ -15,6 +15,7 @@ mod hostile;
 mod leaks;
 mod leases;
 mod login;
+mod manual;
 mod monitoring;
 mod outages;
 mod pooling;

@@ -195,7 +195,7 @@ fn drain_timeout_ends_what_is_left() {
 fn two_poolers_share_a_process() {
     let postgres = Postgres::start();
     let url = format!("postgres://postgres@127.0.0.1:{}/shop?pool_size=1", postgres.port);
-    let overrides = leasepool::Overrides { listen: vec!["127.0.0.1:0".into()], http: Some("127.0.0.1:0".into()) };
+    let overrides = crate::support::pooler::any_ports();
     let running = [1, 2].map(|workers| {
         let config = leasepool::Config::for_url(&url, &overrides).unwrap();
         let pooler = leasepool::Pooler::bind(config, workers.try_into().unwrap()).unwrap();

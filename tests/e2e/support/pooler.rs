@@ -34,6 +34,13 @@ pub fn binary() -> Command {
     command
 }
 
+/// Any free ports, for a pooler within the test's own process.
+pub fn any_ports() -> leasepool::Overrides {
+    let mut overrides = leasepool::Overrides::default();
+    (overrides.listen, overrides.http) = (vec!["127.0.0.1:0".into()], Some("127.0.0.1:0".into()));
+    overrides
+}
+
 /// Runs `leasepool check` on a config.
 pub fn check(config: &str, arguments: &[&str]) -> Output {
     let folder = folder();

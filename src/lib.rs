@@ -1,10 +1,11 @@
 //! A PostgreSQL connection pooler whose backend credentials come from Vault.
 //!
 //! To run one inside another program, load a [`Config`] and hand it to [`Pooler::bind`].
-#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+#![warn(missing_docs, clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod admin;
 mod app;
+#[doc(hidden)]
 pub mod cli;
 mod clock;
 mod config;
@@ -19,4 +20,5 @@ pub use app::Pooler;
 pub use config::{Config, ConfigError, Overrides};
 pub use net::Endpoint;
 #[cfg(fuzzing)]
+#[doc(hidden)]
 pub use postgres::fuzzing;

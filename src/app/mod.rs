@@ -11,7 +11,12 @@ mod stop;
 mod systemd;
 mod watcher;
 
-use std::{io, net::SocketAddr, num::NonZeroUsize, sync::Arc};
+use std::{
+    io,
+    net::SocketAddr,
+    num::NonZeroUsize,
+    sync::{Arc, atomic::Ordering},
+};
 
 pub use check::check_connections;
 use parts::Parts;
@@ -32,6 +37,8 @@ use crate::{
 };
 
 /// A pooler whose sockets are bound. Several can live in one process.
+///
+/// It has runtimes of its own and blocks on them, so using it from within an async task panics.
 pub struct Pooler {
     parts: Arc<Parts>,
     listeners: Vec<Listener>,
@@ -47,6 +54,7 @@ pub struct Pooler {
 }
 
 impl Pooler {
+    /// Opens the listeners. Nothing is served until it is run.
     pub fn bind(config: Config, workers: NonZeroUsize) -> io::Result<Self> {
         let mut relay = if workers.get() == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
         let relay = relay.worker_threads(workers.get()).thread_name("relay").enable_all().build()?;
@@ -71,16 +79,23 @@ impl Pooler {
         Ok(Self { parts, listeners, http, relay, control, timers, handshakes })
     }
 
+    /// Where clients connect.
     pub fn endpoints(&self) -> io::Result<Vec<Endpoint>> {
         self.listeners.iter().map(Listener::endpoint).collect()
     }
 
+    /// Where metrics, health and the page are served.
     pub fn http_address(&self) -> io::Result<SocketAddr> {
         self.http.local_addr()
     }
 
     /// Serves until SIGTERM or SIGINT, and reloads on SIGHUP.
+    ///
+    /// This takes the process for its own: it also raises the limit on open files, and reports to systemd.
     pub fn run_until_signal(self) -> io::Result<()> {
+        self.parts.owns_process.store(true, Ordering::Relaxed);
+        descriptors::raise_limit(&self.parts.config());
+        self.relay.spawn(systemd::feed_watchdog());
         let (stop, stops) = mpsc::channel(2);
         let listen_for = |kind| {
             let _context = self.control.enter();
@@ -110,7 +125,6 @@ impl Pooler {
         for listener in listeners {
             relay.spawn(parts.door.clone().accept_from(listener, listening.clone()));
         }
-        relay.spawn(systemd::feed_watchdog());
         control.spawn(refresh::follow_certificates(parts.door.clone()));
         control.spawn(watcher::watch_pools(parts.door.clone()));
         control.spawn(admin::serve_http(http, parts.clone()));
@@ -120,7 +134,7 @@ impl Pooler {
             relay.block_on(is_finished).ok();
             relay.shutdown_background();
         })?;
-        systemd::tell_ready();
+        parts.for_process(systemd::tell_ready);
         let outcome = control.block_on(async {
             let second_message = async {
                 stops.recv().await;

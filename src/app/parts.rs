@@ -38,6 +38,7 @@ pub struct Parts {
     /// Cancelled when a stop begins, and when its clients are gone.
     pub stopping: CancellationToken,
     pub drained: CancellationToken,
+    pub owns_process: AtomicBool,
     started_at: Instant,
     has_read_passwords: AtomicBool,
 }
@@ -68,12 +69,20 @@ impl Parts {
             console_sessions: TaskTracker::new(),
             stopping: CancellationToken::new(),
             drained: CancellationToken::new(),
+            owns_process: AtomicBool::new(false),
             started_at: Instant::now(),
             has_read_passwords: AtomicBool::new(false),
         });
         parts.apply(config)?;
         control.spawn(admin::serve_console(at_console, parts.clone(), parts.console_sessions.clone()));
         Ok(parts)
+    }
+
+    /// Does what concerns the whole process, unless the pooler is a guest in another program.
+    pub fn for_process(&self, act: impl FnOnce()) {
+        if self.owns_process.load(Ordering::Relaxed) {
+            act();
+        }
     }
 
     pub fn config(&self) -> Arc<Config> {

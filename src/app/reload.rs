@@ -21,7 +21,7 @@ impl Parts {
         if self.stopping.is_cancelled() {
             return Err("leasepool is stopping".to_owned());
         }
-        systemd::tell_reloading();
+        self.for_process(systemd::tell_reloading);
         let reread = self.config().reread().map_err(|error| error.to_string());
         let outcome = reread
             .and_then(|(config, keys)| self.apply(Arc::new(config)).map(|()| keys).map_err(|error| error.to_string()));
@@ -33,7 +33,7 @@ impl Parts {
             }
             Err(error) => error!(error, "reload failed"),
         }
-        systemd::tell_ready();
+        self.for_process(systemd::tell_ready);
         outcome
     }
 
@@ -46,7 +46,7 @@ impl Parts {
         if let Some(vault) = new_vault {
             self.vault_session.spawn_on(self.vault.get_or_init(|| vault).clone().run(), &self.control);
         }
-        descriptors::raise_limit(&config);
+        self.for_process(|| descriptors::raise_limit(&config));
         let before = std::mem::replace(&mut *self.config.lock(), config.clone());
         let directory = self.door.directory();
         let mut unclaimed: Vec<_> = directory.routes.iter().cloned().zip(&before.pools).collect();

@@ -19,7 +19,7 @@ impl Parts {
     pub async fn stop(&self, listening: CancellationToken) {
         info!("stopping");
 
-        systemd::tell_stopping();
+        self.for_process(systemd::tell_stopping);
         let (config, routes) = (self.config(), self.door.directory().routes.clone());
         sleep(config.listen.drain_delay).await;
         // Unless a successor may be taking the port, the listeners stay, so that what is draining can be cancelled.

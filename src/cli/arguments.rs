@@ -2,10 +2,14 @@
 
 use std::{num::NonZeroUsize, path::PathBuf};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{
+    Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand,
+    error::{ContextKind, ContextValue},
+    parser::ValueSource,
+};
 use tracing::level_filters::LevelFilter;
 
-use crate::telemetry::logs;
+use crate::{config::DEFAULT_HTTP, telemetry::logs, text};
 
 const MOST_WORKERS: usize = 256;
 const EXAMPLES: &str = "\
@@ -54,7 +58,7 @@ pub enum Command {
     /// Ask a running leasepool whether it is ready, for a container's health check.
     Health {
         /// Where it serves HTTP.
-        #[arg(long, default_value = "127.0.0.1:9432", env = "LEASEPOOL_HTTP", value_name = "ADDRESS")]
+        #[arg(long, default_value = DEFAULT_HTTP, env = "LEASEPOOL_HTTP", value_name = "ADDRESS")]
         http: String,
         /// Only ask whether it runs.
         #[arg(long)]
@@ -98,6 +102,38 @@ pub struct Run {
     /// error, warn, info, debug or trace.
     #[arg(long, default_value = "info", env = "LEASEPOOL_LOG", value_name = "LEVEL")]
     pub log_level: LevelFilter,
+}
+
+impl Cli {
+    /// Exits on bad usage. An empty variable is unset, and what is typed wins over `LEASEPOOL_CONFIG` and `LEASEPOOL_URL`.
+    pub fn read() -> Self {
+        let unless_empty = |option: Arg| match option.get_env().and_then(std::env::var_os) {
+            Some(value) if value.is_empty() => option.env(None),
+            _ => option,
+        };
+        let matches = Self::command()
+            .mut_subcommands(|command| command.mut_args(unless_empty))
+            .try_get_matches()
+            .unwrap_or_else(|mut error| {
+                for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue] {
+                    if error.get(kind).is_some_and(|value| text::is_content(&value.to_string())) {
+                        error.insert(kind, ContextValue::String("[may hold a password]".into()));
+                    }
+                }
+                error.exit()
+            });
+        let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        if let (Command::Run(Run { source, .. }) | Command::Check { source, .. }, Some((_, given))) =
+            (&mut cli.command, matches.subcommand())
+        {
+            match ["url", "config"].map(|id| given.value_source(id) == Some(ValueSource::CommandLine)) {
+                [true, false] => source.config = None,
+                [false, true] => source.url = None,
+                _ => {}
+            }
+        }
+        cli
+    }
 }
 
 fn parse_workers(text: &str) -> Result<NonZeroUsize, String> {

@@ -4,13 +4,13 @@ mod arguments;
 
 use std::{
     io::{self, IsTerminal, Write},
-    path::{Path, PathBuf},
+    path::Path,
     process::ExitCode,
     time::Duration,
 };
 
 use arguments::{Cli, Command, Run, Source};
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 use tracing::error;
 
 use crate::{
@@ -25,7 +25,7 @@ const BAD_USAGE: u8 = 2;
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let outcome = match Cli::read().command {
         Command::Run(run) => serve(run),
         Command::Check { source, connect } => check(source, connect),
         Command::Import { file } => print_import(&file),
@@ -52,17 +52,9 @@ fn status_of(outcome: Result<(), impl std::fmt::Display>) -> ExitCode {
     outcome.inspect_err(|error| eprintln!("error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-/// Also returns what it was made from. What is typed wins over `LEASEPOOL_CONFIG` and `LEASEPOOL_URL`.
-fn load(Source { mut url, mut config, listen, http }: Source) -> Result<(Config, String), ConfigError> {
+/// Also returns what it was made from.
+fn load(Source { url, config, listen, http }: Source) -> Result<(Config, String), ConfigError> {
     let (overrides, variables) = (Overrides { listen, http }, Variable::all()?);
-    match (
-        std::env::var("LEASEPOOL_URL").ok() == url,
-        std::env::var_os("LEASEPOOL_CONFIG").map(PathBuf::from) == config,
-    ) {
-        (false, true) => config = None,
-        (true, false) => url = None,
-        _ => {}
-    }
     match (url, config, variables.first()) {
         (Some(url), None, None) => Ok((Config::for_url(&url, &overrides)?, "the URL".into())),
         (None, Some(path), None) => Ok((Config::load(&path, &overrides)?, path.display().to_string())),

@@ -1,10 +1,8 @@
 //! The whole config from variables, such as `LEASEPOOL__POOLS__ORDERS__MAX_SIZE`.
 
-use std::path::Path;
-
 use toml::{Table, Value};
 
-use super::{Config, ConfigError, File, Mistake, Overrides, Surroundings, from_environment};
+use super::{Config, ConfigError, File, Mistake, Overrides, Surroundings};
 use crate::text;
 
 const PREFIX: &str = "LEASEPOOL__";
@@ -25,8 +23,13 @@ impl Variable {
     pub(super) fn new(name: &str, text: &str) -> Option<Self> {
         let key = name.strip_prefix(PREFIX)?.split("__").map(str::to_lowercase).collect();
         let text = Some(text::unwrapped(text)).filter(|text| !text.is_empty())?.to_owned();
-        let is_literal = |value: &Value| value.is_integer() || value.is_bool() || value.is_array() || value.is_table();
-        Some(Self { key, literal: text.parse().ok().filter(is_literal), text })
+        let is_literal = |value: &Value| {
+            value.as_integer().is_some_and(|number| number.to_string() == text.trim())
+                || value.is_bool()
+                || value.is_array()
+                || value.is_table()
+        };
+        Some(Self { key, literal: text.trim().parse().ok().filter(is_literal), text })
     }
 
     pub fn all() -> Result<Vec<Self>, ConfigError> {
@@ -54,7 +57,13 @@ impl Variable {
 
 impl Config {
     pub(crate) fn from_variables(mut variables: Vec<Variable>, overrides: &Overrides) -> Result<Self, ConfigError> {
-        let blame = |mistake: Mistake| ConfigError::new(format!("{}: {}", name_of(&mistake.key), mistake.problem));
+        let blame = |mistake: Mistake| {
+            ConfigError::new(format!(
+                "{}: {}",
+                name_of(&mistake.key),
+                mistake.problem.replace(", with no quotes", "").replace(" and in quotes", "")
+            ))
+        };
         variables.sort_by(|one, other| one.key.cmp(&other.key));
         let file: File = loop {
             let mut table = Table::new();
@@ -71,7 +80,7 @@ impl Config {
                 return Err(blame(mistake));
             }
         };
-        file.resolve(overrides, &Surroundings { folder: Path::new(""), variable: &from_environment }).map_err(blame)
+        file.resolve(overrides, &Surroundings::of_process("".as_ref())).map_err(blame)
     }
 }
 

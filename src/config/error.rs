@@ -7,6 +7,7 @@ use toml::de::DeTable;
 
 use crate::text;
 
+/// What is wrong with a config, where, and how to mend it.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(String);

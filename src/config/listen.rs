@@ -18,6 +18,8 @@ use crate::{
     postgres::{DoorRules, TlsRequired},
 };
 
+pub const DEFAULT_HTTP: &str = "127.0.0.1:9432";
+
 #[derive(Debug)]
 pub struct Listen {
     pub addresses: Vec<ListenAddress>,
@@ -88,7 +90,7 @@ pub struct HttpTable {
 
 impl Default for HttpTable {
     fn default() -> Self {
-        Self { address: "127.0.0.1:9432".into(), networks: Strings(Vec::new()) }
+        Self { address: DEFAULT_HTTP.into(), networks: Strings(Vec::new()) }
     }
 }
 

@@ -22,7 +22,7 @@ use std::{
 pub use environment::Variable;
 pub use error::ConfigError;
 use error::Mistake;
-pub use listen::{Http, Listen};
+pub use listen::{DEFAULT_HTTP, Http, Listen};
 pub use pools::{Credentials, Pool};
 use serde::Deserialize;
 pub use users::{PasswordSource, User};
@@ -32,6 +32,7 @@ use crate::{
     text,
 };
 
+/// A config that has been checked.
 #[derive(Debug)]
 pub struct Config {
     pub(crate) listen: Listen,
@@ -48,7 +49,9 @@ pub struct Config {
 #[derive(Debug, Default, Clone)]
 #[non_exhaustive]
 pub struct Overrides {
+    /// In place of `listen.address`, unless it is empty.
     pub listen: Vec<String>,
+    /// In place of `http.address`.
     pub http: Option<String>,
 }
 
@@ -68,15 +71,21 @@ struct File {
     pools: BTreeMap<String, pools::PoolTable>,
 }
 
+impl<'a> Surroundings<'a> {
+    fn of_process(folder: &'a Path) -> Self {
+        Self { folder, variable: &from_environment }
+    }
+}
+
 fn from_environment(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 impl Config {
+    /// Reads a TOML file. Relative paths in it start at its folder.
     pub fn load(path: &Path, overrides: &Overrides) -> Result<Self, ConfigError> {
         let text = text::read(path).map_err(ConfigError::new)?;
-        let surroundings =
-            Surroundings { folder: path.parent().unwrap_or(Path::new(".")), variable: &from_environment };
+        let surroundings = Surroundings::of_process(path.parent().unwrap_or(Path::new(".")));
         let config = Self::parse(&text, overrides, &surroundings).map_err(|mistake| mistake.locate(path, &text))?;
         Ok(Self { origin: Some((path.to_owned(), overrides.clone())), ..config })
     }
@@ -89,8 +98,8 @@ impl Config {
             return Err(ConfigError::new("the URL names no database; write postgres://USER:PASSWORD@HOST/DATABASE"));
         };
         let file = File { pools: [(name.to_owned(), pools::PoolTable::for_url(url))].into(), ..File::default() };
-        let surroundings = Surroundings { folder: Path::new(""), variable: &from_environment };
-        file.resolve(overrides, &surroundings).map_err(|mistake| ConfigError::new(mistake.problem))
+        file.resolve(overrides, &Surroundings::of_process(Path::new("")))
+            .map_err(|mistake| ConfigError::new(mistake.problem))
     }
 
     fn parse(text: &str, overrides: &Overrides, surroundings: &Surroundings) -> Result<Self, Mistake> {

@@ -237,7 +237,9 @@ fn flatten<'a>(
             Value::Integer(_) | Value::Float(_) | Value::Boolean(_) => value.to_string(),
             _ => return Err(Mistake::at(key, "expected a string, a number or a boolean; write a list as \"a, b\"")),
         };
-        if ["", "user", "database", "options", "replication", "role"].contains(&&*name.to_lowercase()) {
+        if ["", "user", "database", "options", "replication", "role", "session_authorization"]
+            .contains(&&*name.to_lowercase())
+        {
             return Err(Mistake::at(key, "does not belong here; use the pool's `url` or `role`"));
         }
         if name.contains('\0') || value.contains('\0') {

@@ -3,13 +3,15 @@
 use std::{fmt::Display, net::IpAddr, ops::RangeInclusive, time::Duration};
 
 use ipnet::IpNet;
-use serde::de::IntoDeserializer;
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, IntoDeserializer},
+};
 use toml::Value;
 
 use super::Mistake;
+use crate::postgres::LONGEST_NAME;
 
-const LONGEST_NAME: usize = 63;
 const LONGEST_SPAN: Duration = Duration::from_secs(366 * 24 * 3600);
 
 #[derive(Debug, Clone, Copy)]

@@ -40,8 +40,9 @@ const KEYS: &[&str] = &[
 const ALIASES: &[(&str, &str)] = &[("database", "dbname"), ("username", "user")];
 /// Fields of a secret that hold a whole connection string.
 const STRING_FIELDS: &[&str] = &["url", "dsn", "conninfo", "connection_string"];
+pub const SSL_MODES: &[&str] = &["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
 const CHOICES: &[(&str, &[&str])] = &[
-    ("sslmode", &["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]),
+    ("sslmode", SSL_MODES),
     ("channel_binding", &["disable", "prefer", "require"]),
     ("sslsni", &["0", "1"]),
     ("keepalives", &["0", "1"]),

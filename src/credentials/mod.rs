@@ -13,7 +13,7 @@ pub mod vault;
 use std::time::Instant;
 
 pub use broker::{Broker, Grant};
-pub use conninfo::{Conninfo, LARGEST_POOL};
+pub use conninfo::{Conninfo, LARGEST_POOL, SSL_MODES};
 pub use generations::{Record, Rules};
 pub use source::Source;
 

@@ -67,10 +67,13 @@ pub enum Stream {
     Tls(Box<TlsStream<TcpStream>>),
 }
 
+/// Where something listens.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Endpoint {
+    /// An address and a port.
     Tcp(SocketAddr),
+    /// The path of the socket itself.
     Unix(PathBuf),
 }
 

@@ -25,4 +25,4 @@ pub use door::Door;
 pub use login::{Password, User, UserRules, Users};
 pub use route::Route;
 pub use tracker::{Isolation, Mode, Rules};
-pub use wire::{Complaint, sqlstate};
+pub use wire::{Complaint, LONGEST_NAME, sqlstate};

@@ -33,6 +33,8 @@ fn bad_usage_and_config_exit_with_2_and_other_failures_with_1() {
         (&["run", "--config", "/nonexistent.toml"], 2, "cannot read /nonexistent.toml"),
         (&["run", "postgres://app:hunter2@host:port/shop"], 2, "`port`"),
         (&["run", url, "--listen", "0.0.0.0:6432"], 2, "without a password"),
+        (&["check", "first", url], 2, "unexpected argument"),
+        (&[url], 2, "unrecognized subcommand"),
         (&["run", url, "--workers", "0"], 2, "`auto`, or a number from 1"),
         (&["run", url, "--listen", &taken], 1, "cannot listen on"),
     ] {
@@ -70,7 +72,8 @@ fn variables_alone_configure_it_and_health_asks_it() {
     let mut postgres = Postgres::start();
     let url = format!("postgres://app:{APP_PASSWORD}@127.0.0.1:{}", postgres.port);
     let variables = [("LEASEPOOL__POOLS__SHOP__URL", &*url), ("LEASEPOOL__POOLS__SHOP__MAX_SIZE", "3")];
-    let pooler = Pooler::launch("", |command| _ = command.env_remove("LEASEPOOL_CONFIG").envs(variables));
+    let pooler =
+        Pooler::launch("", |command| _ = command.env("LEASEPOOL_CONFIG", "").env("LEASEPOOL_URL", "").envs(variables));
     assert_eq!(pooler.connect("shop").value("SELECT current_user"), "app");
     assert_eq!(pooler.metric("pool_max_connections", &["shop"]), 3.0);
     let health = |arguments: &[&str]| {

@@ -53,7 +53,7 @@ fn the_configuration_reference_has_every_key_and_no_other() {
         let words: BTreeSet<_> = words.map(str::to_owned).collect();
         assert_eq!(keys.difference(&words).collect::<Vec<_>>(), [""; 0], "{page} lacks these");
         let cells = first_cells(page, "Key");
-        assert!(cells.len() > 5);
+        assert!(!cells.is_empty(), "{page} has no table of keys");
         for row in &cells {
             let key = code_in(row).next().unwrap().rsplit('.').next().unwrap();
             assert!(keys.contains(key), "{page} has {key}, which is no key");

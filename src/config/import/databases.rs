@@ -7,7 +7,7 @@ use toml::Table;
 use super::{
     ConfigError, Import,
     files::{Entry, Keys, unquote},
-    put,
+    put, reasons,
     servers::{Defaults, Sizing},
     users::{Grants, Users},
 };
@@ -31,7 +31,7 @@ pub fn translate(
     mut databases: Keys,
     of_users: Keys,
     defaults: &Defaults,
-    users: &Users,
+    users: &mut Users,
     import: &mut Import,
 ) -> Result<Grants, ConfigError> {
     if databases.0.remove("*").is_some() {
@@ -40,10 +40,12 @@ pub fn translate(
     if databases.0.len().saturating_mul(users.admitted.len().max(1)) > MOST_POOLS * 100 {
         return Err(too_many());
     }
-    let mut sizings = HashMap::new();
+    let mut sizings = BTreeMap::new();
     for (name, entry) in of_users.0 {
         let (mut keys, whose) = (entry.pairs()?, format!("user \"{name}\": "));
-        sizings.insert(name, Sizing::read(&mut keys, "pool_size", "max_user_connections", &whose, import)?);
+        users.limit_clients(&name, keys.number("max_user_client_connections")?);
+        let sizing = Sizing::read(&mut keys, "pool_size", "max_user_connections", &whose, import)?;
+        sizings.extend((sizing != Sizing::default()).then_some((name, sizing)));
         import.leave_out(&whose, keys);
     }
     let databases = databases.0.values().map(|entry| Database::read(entry, defaults, users, import));
@@ -55,6 +57,9 @@ pub fn translate(
         .for_each(|(user, _)| *pools_of_user.entry(user).or_default() += 1);
     if pools_of_user.values().sum::<usize>() > MOST_POOLS {
         return Err(too_many());
+    }
+    for name in sizings.keys().filter(|name| !pools_of_user.contains_key(name)) {
+        import.note(format!("user \"{name}\": its pool_mode, pool_size and max_user_connections apply to pools that log in as it, and there is none"));
     }
     let (mut pools, mut grants) = (Table::new(), Grants::new());
     for database in &databases {
@@ -98,17 +103,18 @@ impl Database {
         let given =
             ["client_encoding", "datestyle", "timezone"].map(|key| Some((key.to_owned(), keys.text(key)?.into())));
         let mut settings: Table = given.into_iter().flatten().collect();
-        let is_withheld = keys
-            .text("connect_query")
-            .is_some_and(|sql| !sql.split(';').all(|statement| follow(statement, &mut settings)));
+        let is_withheld = keys.text("connect_query").is_some_and(|sql| {
+            ["--", "/*", "$", "\\"].iter().any(|sign| sql.contains(sign))
+                || !sql.split(';').all(|statement| follow(statement, &mut settings))
+        });
         if is_withheld {
-            import.note(format!("{whose}connect_query does more than SET, and may be what restricts its clients, so the pool is commented out below; use `role` and `settings`, then grant it"));
+            import.note(format!("{whose}connect_query could not be read as plain SETs, and may be what restricts its clients, so the pool is commented out below; use `role` and `settings`, then grant it"));
         }
         settings.remove("role").into_iter().for_each(|role| put(&mut pool, "role", role));
         if !settings.is_empty() {
             put(&mut pool, "settings", settings);
         }
-        let forced = keys.text("user");
+        let (forced, has_password) = (keys.text("user"), keys.0.contains_key("password"));
         let logins = match &forced {
             Some(user) => {
                 let password = keys.text("password").map_or_else(
@@ -123,6 +129,16 @@ impl Database {
         let sizing =
             Sizing::read(&mut keys, "pool_size", "max_db_connections", &whose, import)?.or(defaults.of_databases);
         let min_size = keys.number("min_pool_size")?.unwrap_or(defaults.min_size);
+        if conninfo["host"].contains('@') {
+            import.note(format!("{whose}its host is an abstract socket, which is not supported; put another in `url`"));
+        }
+        // What follows a password with a space in it looks like further keys.
+        let count = keys.0.len();
+        keys.0.retain(|key, _| !has_password || reasons::is_known(key));
+        let unknown = count - keys.0.len();
+        if unknown > 0 {
+            import.note(format!("{whose}{unknown} unknown keys, not shown as they may be part of the password; one with spaces needs quotes"));
+        }
         import.leave_out(&whose, keys);
         Ok(Self {
             name: entry.key.clone(),
@@ -145,15 +161,16 @@ impl Database {
         import: &mut Import,
     ) -> Table {
         let (mut pool, sizing) = (self.pool.clone(), of_user.or(self.sizing));
-        let mut size = sizing.size.unwrap_or(20).max(1);
+        let mut size = sizing.size.unwrap_or(20);
         for (key, limit, pools) in [
             ("max_db_connections", self.sizing.limit, self.logins.len()),
             ("max_user_connections", of_user.limit, pools_of_user),
         ] {
-            let Some(part) = limit.filter(|limit| *limit > 0).map(|limit| (limit / pools as u32).max(1)) else {
-                continue;
-            };
-            if part < size && pools > 1 {
+            let Some(limit) = limit.filter(|limit| *limit > 0) else { continue };
+            let part = (limit / pools as u32).max(1);
+            if (limit as usize) < pools {
+                import.note(format!("database \"{}\", user \"{user}\": looser: {key} = {limit} is passed, since each of {pools} pools needs a backend", self.name));
+            } else if part < size && pools > 1 {
                 import.note(format!("database \"{}\", user \"{user}\": {key} is split evenly among {pools} pools; a `budget` would share it by demand", self.name));
             }
             size = size.min(part);
@@ -207,15 +224,23 @@ fn follow(statement: &str, settings: &mut Table) -> bool {
         [] => return true,
         [select, number] if is(select, "select") => return number.parse::<i64>().is_ok(),
         [set, role, value] if is(set, "set") && is(role, "role") => (role, value.to_owned()),
+        [set, time, zone, value] if is(set, "set") && is(time, "time") && is(zone, "zone") => {
+            ("timezone", value.to_owned())
+        }
         [set, name, to, _, ..] if is(set, "set") && (to == "=" || is(to, "to")) => (name, words[3..].join(" ")),
         _ => return false,
     };
-    // Words that are not quoted are folded, as the server would.
+    let is_plain =
+        |text: &str| text.bytes().all(|byte| byte == b'_' || byte.is_ascii_lowercase() || byte.is_ascii_digit());
     let value = match unquote(&value, '\'').or(unquote(&value, '"')) {
-        Some((text, "")) if !text.contains([' ', ',', '=']) && !is(name, "search_path") => text,
-        None if !value.contains(['\'', '"']) && !is(&value, "default") => value.to_lowercase(),
+        Some((text, "")) if !text.contains([' ', ',', '=']) && (is_plain(&text) || !is(name, "search_path")) => text,
+        // The server folds words that are not quoted.
+        None if !value.contains(['\'', '"']) && !["default", "local", "none"].iter().any(|word| is(&value, word)) => {
+            value.to_lowercase()
+        }
         _ => return false,
     };
     put(settings, &name.to_lowercase(), value);
-    true
+    // A login ignores this one.
+    is_plain(&name.to_lowercase().replace('.', "")) && !is(name, "session_authorization")
 }

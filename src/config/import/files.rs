@@ -45,9 +45,9 @@ impl Entry {
             let pair = rest.split_once('=').filter(|(key, _)| is_word(key.trim_end()));
             let (key, after) = pair.ok_or_else(|| self.wrong("key=value pairs"))?;
             let (value, after) = match after.trim_start() {
-                quoted if quoted.starts_with('\'') => {
-                    unquote(quoted, '\'').ok_or_else(|| self.wrong("a closing quote"))?
-                }
+                quoted if quoted.starts_with('\'') => unquote(quoted, '\'')
+                    .filter(|(_, after)| after.chars().next().is_none_or(char::is_whitespace))
+                    .ok_or_else(|| self.wrong("a closing quote and then a space; a quote within a value is doubled"))?,
                 bare => bare
                     .split_once(char::is_whitespace)
                     .map_or((bare.into(), ""), |(value, after)| (value.into(), after)),

@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use toml::Table;
 
 use super::{ConfigError, Import, files::Keys, put, span_or_for_ever};
-
-pub const SSL_MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
+use crate::credentials::SSL_MODES;
 
 pub struct Listen {
     pub table: Table,
@@ -20,7 +19,15 @@ pub struct Listen {
 
 pub fn translate(settings: &mut Keys, import: &mut Import) -> Result<Listen, ConfigError> {
     let (port, hosts) = (settings.number("listen_port")?.unwrap_or(6432), settings.list("listen_addr"));
-    let mut addresses: Vec<_> = hosts.iter().map(|host| address(host, port, import)).collect();
+    // A wildcard cannot be bound beside an address that it covers.
+    let has = |wildcard: &str| hosts.iter().any(|host| host == wildcard);
+    let is_covered = |host: &str| {
+        has("::") && host != "::"
+            || has("*") && !host.contains([':', '*'])
+            || has("0.0.0.0") && !has("*") && !host.contains(':') && host != "0.0.0.0"
+    };
+    let mut addresses: Vec<_> =
+        hosts.iter().filter(|host| !is_covered(host)).map(|host| address(host, port, import)).collect();
     let socket_directory = match settings.0.contains_key("unix_socket_dir") {
         true => settings
             .entry("unix_socket_dir")
@@ -46,7 +53,7 @@ pub fn translate(settings: &mut Keys, import: &mut Import) -> Result<Listen, Con
     if settings.number("so_reuseport")?.is_some_and(|switch| switch != 0) {
         put(&mut table, "reuse_port", true);
     }
-    let mode = settings.choice("client_tls_sslmode", &SSL_MODES)?.unwrap_or("disable");
+    let mode = settings.choice("client_tls_sslmode", SSL_MODES)?.unwrap_or("disable");
     let mut tls = Table::new();
     if mode != "disable" {
         put(&mut tls, "require", !matches!(mode, "allow" | "prefer"));

@@ -1,4 +1,4 @@
-//! From PgBouncer's config to ours. Where they differ, the result lets in fewer, and a note says so.
+//! From PgBouncer's config to ours. Where they differ, the result lets in fewer users, and a note says so.
 
 mod databases;
 mod files;
@@ -14,7 +14,7 @@ use std::{fmt, path::Path, time::Duration};
 use files::Keys;
 use toml::{Table, Value};
 
-use super::{Config, ConfigError, Overrides, Surroundings};
+use super::{Config, ConfigError, DEFAULT_HTTP, Overrides, Surroundings};
 
 /// Stands for PgBouncer's 0, where we have no "never".
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -32,10 +32,10 @@ pub fn from_pgbouncer(path: &Path) -> Result<Import, ConfigError> {
     let missing = || ConfigError::new(format!("{} has no [pgbouncer] section", path.display()));
     let (mut settings, mut import) = (ini.remove("pgbouncer").ok_or_else(missing)?, Import::default());
     let mut listen = listen::translate(&mut settings, &mut import)?;
-    let users = users::Users::read(&mut settings, &mut listen, &mut import)?;
+    let mut users = users::Users::read(&mut settings, &mut listen, &mut import)?;
     let [databases, of_users] = ["databases", "users"].map(|name| ini.remove(name).unwrap_or_default());
     let servers = servers::Defaults::read(&mut settings, &listen, &mut import)?;
-    let grants = databases::translate(databases, of_users, &servers, &users, &mut import)?;
+    let grants = databases::translate(databases, of_users, &servers, &mut users, &mut import)?;
     users.write(&grants, &mut import);
     import.config.insert("listen".into(), listen.table.into());
     import.leave_out("", settings);
@@ -65,7 +65,7 @@ fn put(table: &mut Table, key: &str, value: impl Into<Value>) {
 }
 
 fn span(span: Duration) -> String {
-    format!("{}ms", span.min(FOR_EVER).as_millis()).replace("000ms", "s")
+    format!("{}ms", span.min(FOR_EVER).as_nanos().div_ceil(1_000_000)).replace("000ms", "s")
 }
 
 fn span_or_for_ever(limit: Duration) -> String {
@@ -77,7 +77,7 @@ impl fmt::Display for Import {
         writeln!(f, "# Imported from PgBouncer. It may hold passwords, so let only leasepool read it.")?;
         writeln!(
             f,
-            "# leasepool also serves metrics and a status page, at 127.0.0.1:9432 unless [http] says otherwise."
+            "# leasepool also serves metrics and a status page, at {DEFAULT_HTTP} unless [http] says otherwise."
         )?;
         if !self.notes.is_empty() {
             writeln!(f, "#\n# Not carried over as it was:")?;

@@ -23,10 +23,7 @@ const REASONS: &[(&[&str], &str)] = &[
     ),
     (&["ignore_startup_parameters", "track_extra_parameters"], "not needed: every setting follows its client"),
     (&["max_prepared_statements"], "prepared statements always work; `statements_per_backend` bounds them"),
-    (
-        &["max_db_client_connections", "max_user_client_connections"],
-        "not applied; a user's `max_clients` limits its clients",
-    ),
+    (&["max_db_client_connections"], "looser: not applied; a user's `max_clients` limits its clients"),
     (&["server_round_robin"], "the newest idle backend is always lent first"),
     (&["application_name_add_host"], "SHOW CLIENTS leads from a backend's pid to its client"),
     (&["stats_period"], "averages are over a minute, and Prometheus has the totals"),
@@ -34,20 +31,28 @@ const REASONS: &[(&[&str], &str)] = &[
     (&["dns_", "resolv_conf"], "the system's resolver is asked for each new backend"),
     (&["unix_socket_group"], "the directory's permissions decide who may use the socket"),
     (
-        &["client_tls_c", "client_tls_k", "server_tls_ca_file"],
-        "unused with this sslmode, or fixed: TLS 1.2 and 1.3 with rustls's ciphers",
+        &["client_tls_protocols", "server_tls_protocols", "client_tls_ciphers", "server_tls_ciphers"],
+        "may be looser: TLS is always 1.2 or 1.3, with rustls's ciphers",
     ),
-    (&["client_tls", "server_tls"], "fixed: TLS 1.2 and 1.3 with rustls's ciphers"),
+    (&["client_tls_c", "client_tls_k", "server_tls_ca_file"], "unused with this sslmode"),
+    (&["client_tls", "server_tls"], "rustls chooses its own groups and ciphers"),
     (&["pkt_buf", "sbuf_loopcnt", "max_packet_size", "listen_backlog", "tcp_"], "buffers and sockets need no tuning"),
     (&["suspend_timeout"], "there is no SUSPEND; `reuse_port` lets a new process take over"),
-    (&["disable_pqexec"], "not applied: simple queries cannot be turned off"),
+    (&["disable_pqexec"], "looser: simple queries cannot be turned off"),
     (&["peer_id"], "see `peers` in [listen]"),
     (&["password"], "it is used only together with user="),
 ];
 
+fn find(key: &str) -> Option<&'static str> {
+    REASONS.iter().find(|(starts, _)| starts.iter().any(|start| key.starts_with(start))).map(|(_, reason)| *reason)
+}
+
+pub fn is_known(key: &str) -> bool {
+    find(key).is_some()
+}
+
 pub fn of_key(key: &str) -> &'static str {
-    let found = REASONS.iter().find(|(starts, _)| starts.iter().any(|start| key.starts_with(start)));
-    found.map_or("leasepool has no equivalent here, or does not know this key", |(_, reason)| reason)
+    find(key).unwrap_or("leasepool has no equivalent here, or does not know this key")
 }
 
 pub fn of_section(name: &str) -> &'static str {

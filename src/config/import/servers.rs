@@ -4,15 +4,11 @@ use std::collections::BTreeMap;
 
 use toml::Table;
 
-use super::{
-    ConfigError, Import,
-    files::Keys,
-    listen::{Listen, SSL_MODES},
-    put, span, span_or_for_ever,
-};
+use super::{ConfigError, Import, files::Keys, listen::Listen, put, span, span_or_for_ever};
+use crate::credentials::SSL_MODES;
 
 /// What a database or a user may set for itself.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Sizing {
     pub mode: Option<&'static str>,
     pub size: Option<u32>,
@@ -39,7 +35,9 @@ impl Sizing {
     ) -> Result<Self, ConfigError> {
         let mut mode = keys.choice("pool_mode", &["session", "transaction", "statement"])?;
         if mode == Some("statement") {
-            import.note(format!("{whose}pool_mode = statement: became transaction, which does not refuse BEGIN"));
+            import.note(format!(
+                "{whose}pool_mode = statement: looser: it became transaction, which does not refuse BEGIN"
+            ));
             mode = Some("transaction");
         }
         Ok(Self { mode, size: keys.number(size)?, limit: keys.number(limit)? })
@@ -108,7 +106,7 @@ fn conninfo(
     for (ours, theirs) in [("sslcert", "server_tls_cert_file"), ("sslkey", "server_tls_key_file")] {
         pairs.extend(settings.path(theirs).map(|path| (ours, path)));
     }
-    let mut mode = settings.choice("server_tls_sslmode", &SSL_MODES)?;
+    let mut mode = settings.choice("server_tls_sslmode", SSL_MODES)?;
     if mode.is_some_and(|mode| mode.starts_with("verify")) {
         let roots = settings.path("server_tls_ca_file");
         if roots.is_none() && mode.replace("verify-full") == Some("verify-ca") {

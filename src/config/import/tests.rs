@@ -105,6 +105,10 @@ fn the_result_is_never_more_open() {
         (SHOP, "unix_socket_mode = 0770", "listen.address", "[]"),
         ("shop = user=app connect_query='SELECT restrict_me()'", "", "pools.shop", "none"),
         ("shop = user=app connect_query='SET SESSION AUTHORIZATION x'", "", "users.cy.pools", "[]"),
+        ("shop = user=app connect_query='SET session_authorization = x'", "", "pools.shop", "none"),
+        ("shop = user=app connect_query='SET a = 1 -- b; SET ROLE admin'", "", "pools.shop", "none"),
+        ("shop = user=app\n[users]\ncy = max_user_client_connections=2", "", "users.cy.max_clients", "2"),
+        (SHOP, "query_timeout = 0.0001", "pools.shop.query_timeout", "\"1ms\""),
         ("shop = host=a", "", "users.cy.pools", r#"["shop_cy"]"#),
         ("shop = host=a\nshop_cy = user=app", "", "users.ann.pools", r#"["shop_ann", "shop_cy_"]"#),
     ] {
@@ -139,4 +143,18 @@ fn an_error_gives_the_line_and_no_value() {
         let error = import_as(ini, str::to_owned).unwrap_err();
         assert!(error.contains(words) && !error.contains("hunter2"), "{ini}: {error}");
     }
+}
+
+#[test]
+fn usual_spellings_are_understood() {
+    let (config, text) = import(
+        "shop = user=app password=hun ter2=x connect_query='SET search_path = \'\'app\'\'; SET TIME ZONE \'\'UTC\'\''\n[users]\ncy = pool_mode=session",
+        "listen_addr = 0.0.0.0, ::, 127.0.0.1\nunix_socket_dir =",
+    );
+    assert_eq!(at(&config, "pools.shop.settings"), r#"{ search_path = "app", timezone = "UTC" }"#);
+    assert_eq!(at(&config, "listen.address"), r#"["[::]:6432"]"#);
+    assert!(
+        !text.contains("ter2") && text.contains("1 unknown keys") && text.contains("\"cy\": its pool_mode"),
+        "{text}"
+    );
 }

@@ -59,7 +59,8 @@ impl Users {
         if is_open && !listen.is_local {
             put(&mut listen.table, "insecure_allow_anyone", true);
         }
-        let mut admitted = BTreeMap::new();
+        let (mut admitted, most_clients) =
+            (BTreeMap::new(), settings.number("max_user_client_connections")?.filter(|most| *most > 0));
         let carries_users = !(is_open || lacks_authority || matches!(kind, "pam" | "ldap"));
         for (name, password) in passwords.iter().filter(|_| carries_users) {
             let mut user = Table::new();
@@ -72,6 +73,7 @@ impl Users {
                 }
                 _ => put(&mut user, "password", password.as_str()),
             }
+            most_clients.into_iter().for_each(|most| put(&mut user, "max_clients", most));
             if needs_certificate {
                 put(&mut user, "certificate", name.as_str());
             }
@@ -88,6 +90,12 @@ impl Users {
             }
         }
         Ok(Self { passwords, admitted, is_open, is_locked })
+    }
+
+    pub fn limit_clients(&mut self, name: &str, most: Option<u32>) {
+        if let Some((user, most)) = self.admitted.get_mut(name).zip(most.filter(|most| *most > 0)) {
+            put(user, "max_clients", most);
+        }
     }
 
     /// What it can log in to PostgreSQL with, which a hash is no good for. The error says what it has instead.

@@ -9,13 +9,12 @@ use super::{
     chores::{BEGIN, Rows},
 };
 use crate::postgres::{
-    sql::{Effects, Flags, IDENTITIES, Name},
+    sql::{Effects, Flags, IDENTITIES, MOST_SETTINGS, Name},
     state::{SET_CONFIG, Settings},
     wire::{Script, sqlstate},
 };
 
-/// A client with more, or longer, settings keeps its backend.
-const MOST_SETTINGS: usize = 256;
+/// A client with a longer setting, or too many, keeps its backend.
 const LONGEST_VALUE: usize = 64 * 1024;
 
 const HOLDINGS: [(Flags, &str); 5] = [

@@ -3,7 +3,7 @@
 pub type Name = Box<[u8]>;
 
 /// Past these counts, the scan gives up on names and the backend is pinned.
-const MOST_SETTINGS: usize = 256;
+pub const MOST_SETTINGS: usize = 256;
 const MOST_STATEMENTS: usize = 4096;
 
 /// Settings that decide what a statement's text means, once and for all when it is parsed.

@@ -12,7 +12,7 @@ mod set_config;
 mod tests;
 
 pub use begin::is_plain_begin;
-pub use effects::{Effects, Flags, IDENTITIES, LITERAL_SETTINGS, Name, Verb};
+pub use effects::{Effects, Flags, IDENTITIES, LITERAL_SETTINGS, MOST_SETTINGS, Name, Verb};
 pub use lexer::{Dialect, Scanner};
 pub use redact::redact;
 

@@ -41,7 +41,7 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	tools=$$(scripts/tools.sh) && \
-	    "$$tools/shellcheck" .ci/run scripts/*.sh && \
+	    "$$tools/shellcheck" .ci/run scripts/*.sh deploy/compose/*.sh && \
 	    "$$tools/ruff" check --line-length 120 . && \
 	    "$$tools/mypy" --strict --ignore-missing-imports scripts
 

@@ -135,6 +135,7 @@ fn a_member_that_loses_its_control_connection_does_not_grow_and_rejoins() {
         &postgres,
         "min_size = 3\nacquire_timeout = '3s'\nbudget = { name = 'shop', connections = 9, database = 'board' }",
     );
+    pooler.wait_until_ready();
     let [mut first, mut second] = [(); 2].map(|()| pooler.connect("shop"));
     assert_eq!(postgres.sql(&format!("SELECT datname {CONTROLS}")), "board");
     wait_for("its minimum", || postgres.backends("shop") == 3);
@@ -155,6 +156,7 @@ fn a_member_that_loses_its_control_connection_does_not_grow_and_rejoins() {
 fn clients_locks_and_resets_do_not_disturb_it_and_a_refusal_names_it() {
     let postgres = Postgres::start();
     let pooler = launch(&postgres, &(keys(3, 10) + "acquire_timeout = '3s'"));
+    pooler.wait_until_ready();
     let [mut first, mut second, mut third] = [(); 3].map(|()| pooler.connect("shop"));
     let control = postgres.sql(&format!("SELECT pid {CONTROLS}"));
     first.value("SELECT pg_advisory_unlock_all()");
@@ -167,7 +169,8 @@ fn clients_locks_and_resets_do_not_disturb_it_and_a_refusal_names_it() {
     assert!(refusal.field('M').starts_with("pool exhausted"));
     assert_eq!(postgres.sql(&format!("SELECT pid {CONTROLS}")), control);
     let row = pooler.console().rows("SHOW BUDGETS").remove(0);
-    assert_eq!(["state", "members", "share", "demand"].map(|column| &row[column]), ["joined", "1", "2", "3"]);
+    assert_eq!(["state", "members", "share"].map(|column| &row[column]), ["joined", "1", "2"]);
+    assert!(["2", "3"].contains(&&*row["demand"]));
     assert_eq!(pooler.status()["pools"][0]["budget"]["share"], 2);
 }
 

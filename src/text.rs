@@ -34,3 +34,14 @@ pub fn read(path: &Path) -> io::Result<String> {
 pub fn unwrapped(text: &str) -> &str {
     text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n'])
 }
+
+/// What stands between quotes, in which a doubled one is itself, and what follows.
+pub fn unquote(text: &str, quote: char) -> Option<(String, &str)> {
+    let (mut parts, mut rest) = (Vec::new(), text);
+    while let Some(opened) = rest.strip_prefix(quote) {
+        let (part, after) = opened.split_once(quote)?;
+        parts.push(part);
+        rest = after;
+    }
+    (!parts.is_empty()).then(|| (parts.join(&quote.to_string()), rest))
+}

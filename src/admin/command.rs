@@ -118,14 +118,9 @@ fn split(mut rest: &str) -> Result<Vec<Vec<String>>, Complaint> {
                 &rest[1..]
             }
             Some(quote @ ('"' | '\'')) => {
-                let mut parts = Vec::new();
-                while let Some(opened) = rest.strip_prefix(quote) {
-                    let (part, after) = opened.split_once(quote).ok_or_else(|| invalid("a quote is not closed"))?;
-                    parts.push(part);
-                    rest = after;
-                }
-                words.push(parts.join(&quote.to_string()));
-                rest
+                let (word, after) = text::unquote(rest, quote).ok_or_else(|| invalid("a quote is not closed"))?;
+                words.push(word);
+                after
             }
             Some(_) => {
                 let (word, after) = rest.split_at(

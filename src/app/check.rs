@@ -165,20 +165,14 @@ async fn check_backend(pool: &Pool, conninfo: &Conninfo, step: &impl Fn(&str) ->
             report.ok(&step("backend login"), format!("PostgreSQL {version}"));
             timeout(CLEANUP, connector.close(&mut backend)).await.ok();
         }
-        Err(error) if error.obstacle == Obstacle::Refusal => {
-            report.fail(
-                &step("backend login"),
-                error,
-                "check pg_hba.conf, the password, `settings`, and that the user has LOGIN and CONNECT",
-            );
-            return false;
-        }
         Err(error) => {
-            report.fail(
-                &step("backend login"),
-                error,
-                "check the host, port, database and sslmode in `url`, and `settings`",
-            );
+            let fix = match error.obstacle {
+                Obstacle::Refusal => {
+                    "check pg_hba.conf, the password, `settings`, and that the user has LOGIN and CONNECT"
+                }
+                _ => "check the host, port, database and sslmode in `url`, and `settings`",
+            };
+            report.fail(&step("backend login"), error, fix);
             return false;
         }
     }

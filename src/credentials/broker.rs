@@ -42,8 +42,6 @@ struct State {
     askers: HashMap<RequestId, oneshot::Sender<Result<Grant, CredentialError>>>,
     rotations: Tally,
     logged_failure: Option<CredentialError>,
-    /// Nobody is left to answer.
-    has_ended: bool,
 }
 
 /// The right to keep one connection open. Dropping it lets the lease be revoked.
@@ -71,7 +69,6 @@ impl Broker {
             askers: HashMap::new(),
             rotations: Tally::of(ROTATION_REASONS),
             logged_failure: None,
-            has_ended: false,
         };
         Arc::new(Self { pool: pool.to_owned(), url, source, state: Mutex::new(state), attention: Notify::new(), news })
     }
@@ -80,7 +77,8 @@ impl Broker {
     pub async fn issue(&self) -> Result<Grant, CredentialError> {
         let (asker, answer) = oneshot::channel();
         self.update(|state, now| {
-            if !state.has_ended {
+            // Or else nobody is left to answer.
+            if !state.generations.is_finished() {
                 let request = state.generations.handle_request(now);
                 state.askers.insert(request, asker);
             }
@@ -176,8 +174,7 @@ impl Broker {
                 }
             }
         }
-        state.has_ended = state.generations.is_finished();
-        let wake = (!state.has_ended).then(|| state.generations.next_wake(now));
+        let wake = (!state.generations.is_finished()).then(|| state.generations.next_wake(now));
         // A grant that nobody takes is dropped, and that needs the lock.
         drop(state);
         for (asker, answer) in answers {

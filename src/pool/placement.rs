@@ -42,9 +42,10 @@ impl<C: Connector> Pool<C> {
             sleep(LOOKOUT_INTERVAL).await;
             let (placement, silent) = {
                 let state = self.state.lock();
-                (state.placement(|slot| !slot.is_gone), state.silent_servers())
+                let silent = state.silent_servers();
+                (if silent.is_empty() { None } else { state.placement(|slot| !slot.is_gone) }, silent)
             };
-            let Some((conninfo, placed)) = placement.filter(|_| !silent.is_empty()) else {
+            let Some((conninfo, placed)) = placement else {
                 silent_since = None;
                 continue;
             };

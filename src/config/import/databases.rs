@@ -6,11 +6,12 @@ use toml::Table;
 
 use super::{
     ConfigError, Import,
-    files::{Entry, Keys, unquote},
+    files::{Entry, Keys},
     put, reasons,
     servers::{Defaults, Sizing},
     users::{Grants, Users},
 };
+use crate::text::unquote;
 
 const MOST_POOLS: usize = 10_000;
 

@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use crate::{config::ConfigError, text};
+use crate::{
+    config::ConfigError,
+    text::{self, unquote},
+};
 
 /// Also what ends a loop of includes.
 const MOST_FILES: usize = 100;
@@ -100,17 +103,6 @@ impl Keys {
 
 fn is_word(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|each| each.is_alphanumeric() || "_.-*".contains(each))
-}
-
-/// What stands between quotes, in which a doubled one is itself, and what follows.
-pub fn unquote(text: &str, quote: char) -> Option<(String, &str)> {
-    let (mut parts, mut rest) = (Vec::new(), text);
-    while let Some(opened) = rest.strip_prefix(quote) {
-        let (part, after) = opened.split_once(quote)?;
-        parts.push(part);
-        rest = after;
-    }
-    (!parts.is_empty()).then(|| (parts.join(&quote.to_string()), rest))
 }
 
 fn lines_of(text: &str) -> impl Iterator<Item = (usize, &str)> {

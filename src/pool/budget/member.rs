@@ -43,6 +43,13 @@ pub struct Need {
     pub demand: Option<usize>,
 }
 
+impl Need {
+    /// As it is published: with the control connection, and at least one that works.
+    fn claimed_demand(self) -> usize {
+        1 + self.demand.unwrap_or(0).clamp(1, self.most.max(1))
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Next {
     /// It wants to publish another claim at once.
@@ -124,7 +131,7 @@ impl Member {
     pub fn claim(&self, need: Need, used: usize) -> Claim {
         let held = 1 + self.allowed.max(self.aim).max(used);
         let (demand, most) = match need.demand.filter(|_| self.has_place) {
-            Some(demand) => (1 + demand.clamp(1, need.most.max(1)), (1 + need.most).max(held)),
+            Some(_) => (need.claimed_demand(), (1 + need.most).max(held)),
             None if held > 1 => (held, held),
             None => (0, 0),
         };
@@ -147,8 +154,7 @@ impl Member {
             self.blind_until = Some(now + GRACE);
         }
         self.follow_departures(others, now);
-        let wish =
-            Claim { demand: 1 + need.demand.unwrap_or(0).clamp(1, need.most.max(1)), most: 1 + need.most, ..own };
+        let wish = Claim { demand: need.claimed_demand(), most: 1 + need.most, ..own };
         let share = self.find_share(wish, now).filter(|_| need.demand.is_some());
         self.outlook.is_standing_back = share.is_none() && need.demand.is_some();
         self.has_place = share.is_some();

@@ -90,6 +90,11 @@ impl Search<'_> {
         lookups.collect()
     }
 
+    /// Those of the names that resolve.
+    async fn addresses(&self) -> Vec<Candidate> {
+        self.look_up(PROBE_TIMEOUT).join_all().await.into_iter().flatten().flatten().collect()
+    }
+
     /// Also says whether it was dead when last tried.
     fn take_best(
         &self,
@@ -168,7 +173,7 @@ impl Search<'_> {
         if !(is_balanced && placed.len() > 1 || placed.iter().any(is_unwanted)) {
             return Vec::new();
         }
-        let known: Vec<_> = self.look_up(PROBE_TIMEOUT).join_all().await.into_iter().flatten().flatten().collect();
+        let known = self.addresses().await;
         let mut probes = JoinSet::new();
         for candidate in known.iter().filter(|at| !placed.contains(&at.endpoint)).cloned() {
             if matches!(
@@ -190,7 +195,7 @@ impl Search<'_> {
     /// Silence alone proves nothing, as every connection may be in a long query. Nor does another primary,
     /// which may be the same server at a second address. So the silent ones must also fail to take a login.
     pub async fn look_for_successor(&self, silent: &[Endpoint], is_alone: bool) -> Succession {
-        let known: Vec<_> = self.look_up(PROBE_TIMEOUT).join_all().await.into_iter().flatten().flatten().collect();
+        let known = self.addresses().await;
         let others = known.iter().filter(|at| !silent.contains(&at.endpoint));
         if known.is_empty() || is_alone && !self.probe_for(others.cloned().collect(), Result::is_ok).await {
             return Succession::NoOtherPrimary;

@@ -43,6 +43,7 @@ pub struct UserTable {
     networks: Option<Strings>,
     max_clients: Option<usize>,
     admin: Option<Value>,
+    replication: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -85,6 +86,7 @@ impl UserTable {
             name: identifier("password", name).map_err(|_| Mistake::here("a user's name must be 1 to 63 bytes"))?,
             has_password: password.is_some(),
             admin,
+            may_replicate: self.replication.unwrap_or(true),
             certificate: self.certificate,
             pools: granted(self.pools.map(|names| names.0).unwrap_or_default(), pools)?,
             networks: self.networks.map(|given| given.as_networks()).transpose()?,

@@ -22,6 +22,7 @@ pub struct Identity {
     /// `None` at the console.
     pub pool: Option<Arc<str>>,
     pub tls: Option<Box<str>>,
+    pub is_replication: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -79,8 +79,9 @@ impl Directory {
     pub(super) fn still_admits(&self, identity: &Identity, user: u64) -> bool {
         let user = self.user_of(identity, user);
         let Some(pool) = &identity.pool else { return self.access_of(identity.peer, user).is_some() };
+        let is_granted = |user: &User| user.may_use(pool) && (user.rules.may_replicate || !identity.is_replication);
         self.routes.iter().any(|route| Arc::ptr_eq(&route.pool.shared_name(), pool))
-            && user.map_or(self.users.is_empty(), |user| user.may_use(pool))
+            && user.map_or(self.users.is_empty(), is_granted)
     }
 }
 

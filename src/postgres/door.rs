@@ -144,7 +144,7 @@ impl Door {
             return None;
         };
         let enrolment = route.pool.enrol(&admitted.membership.borrower);
-        let greeted = match &admitted.startup.replication {
+        let greeted = match admitted.startup.replication {
             Some(kind) => replication::serve(&route, &admitted, kind, &mut link).await.map(|()| None),
             None => admitted.greet(&route, &mut link).await.map(Some),
         };

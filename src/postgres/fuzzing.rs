@@ -1,16 +1,17 @@
 //! What the targets in `fuzz/` run. Each panics only on a bug.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    Isolation, Mode, Rules,
+    Isolation, Mode, Profile, Rules,
+    backend::{self, Purpose, Replication},
     login::{
         scram::{Exchange, Verifier},
-        startup::Opening,
+        startup::{Opening, Startup},
     },
     sql::{Dialect, Flags, Scanner, scan},
     tracker::{Client, Server, Stop, Tracker},
-    wire::{Complaint, Pipe, write},
+    wire::{Complaint, Fields, Pipe, write},
 };
 use crate::credentials::Conninfo;
 
@@ -20,6 +21,7 @@ pub fn login(input: &[u8]) {
     let [packet, first, last, stored] = [(); 4].map(|()| parts.next().unwrap_or_default());
     if let Ok(Opening::Startup(startup)) = Opening::parse(packet) {
         startup.negotiate(&mut Vec::new());
+        assert_stays_in_its_pool(&startup);
     }
     Verifier::parse(&String::from_utf8_lossy(stored)).ok();
     let verifier = Verifier::unmatchable(b"salt".to_vec());
@@ -28,6 +30,24 @@ pub fn login(input: &[u8]) {
             assert!(!matches!(exchange.finish(last, [&verifier; 2]), Ok(Some(_))), "a login with no password passed");
         }
     }
+}
+
+/// Reads the backend's startup packet as the server would, where the last value of a name holds.
+fn assert_stays_in_its_pool(startup: &Startup) {
+    let Ok(conninfo) = Conninfo::parse("user=own dbname=own") else { return };
+    let profile = Profile { database: "own".into(), role: None, settings: Vec::new() };
+    let purpose = startup.replication.map_or(Purpose::Queries, |kind| Purpose::Replication(kind, &startup.settings));
+    let packet = backend::startup::packet(&conninfo, &profile, purpose);
+    let (mut fields, mut values) = (Fields(&packet[8..]), BTreeMap::new());
+    while let Ok(name @ [_, ..]) = fields.text() {
+        values.insert(name, fields.text().ok());
+    }
+    assert!(fields.0.is_empty(), "the packet ends early");
+    let kind = startup.replication.map(|kind| if kind == Replication::Logical { &b"database"[..] } else { b"true" });
+    let mut take = |name: &str| values.remove(name.as_bytes()).flatten();
+    assert_eq!(["user", "database", "replication"].map(&mut take), [Some(&b"own"[..]), Some(b"own"), kind]);
+    ["application_name", "client_encoding", "wal_sender_timeout"].map(take);
+    assert!(values.is_empty(), "a client has named a parameter");
 }
 
 pub fn sql(input: &[u8]) {
@@ -118,6 +138,19 @@ mod tests {
     #[test]
     fn a_second_ready_for_query_does_not_leave_the_client_waiting() {
         super::conversation(b";c\x83\x83\0\0\x83\x83\xc5I\xc5\xc5\xc5\xc5\xc5\x83\x83\0\0\0\0\0\0\0\0\0");
+    }
+
+    #[test]
+    fn no_mix_of_startup_parameters_leaves_the_pool() {
+        let names = ["user", "database", "replication", "options", "USER", "application_name", "_pq_.a"];
+        let values =
+            ["of", "on", "database", "", "x", "-c database=x", "--user=x -c =x", "-c replication=0 --options=x"];
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let mut pair = |_| format!("{}\0{}\0", names[rng.usize(..names.len())], values[rng.usize(..values.len())]);
+            let pairs: String = (0..4).map(&mut pair).collect();
+            super::login(format!("\0\x03\0\0user\0app\0{pairs}\0").as_bytes());
+        }
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::{
 };
 
 use super::{
+    backend::{Purpose, Replication},
     link::Link,
     login::Admitted,
     route::{REPLICATION, Route},
@@ -16,22 +17,27 @@ use super::{
 };
 use crate::pool::{CloseReason, Ring, Standing};
 
-pub async fn serve(route: &Route, admitted: &Admitted, kind: &[u8], client: &mut Link) -> Result<(), Complaint> {
-    let doorbell = &admitted.membership.borrower.doorbell;
-    let mut loan = route.borrow(&admitted.membership.borrower).await?;
+pub async fn serve(route: &Route, admitted: &Admitted, kind: Replication, client: &mut Link) -> Result<(), Complaint> {
+    let (borrower, asked) = (&admitted.membership.borrower, &admitted.startup.settings);
+    let doorbell = &borrower.doorbell;
+    // An ordinary backend judges the settings first, so that a bad one costs the pool nothing.
+    route.welcome(asked.clone(), borrower).await?;
+    let mut loan = route.borrow(borrower).await?;
     if route.rules().mode == Mode::Transaction
         && let Err(limit) = loan.pin(REPLICATION)
     {
         loan.release();
         return Err(route.too_many_pins(REPLICATION, limit));
     }
-    let extra: Vec<_> = admitted.startup.settings.in_order().chain([(REPLICATION.as_bytes(), kind)]).collect();
-    let extra = &extra;
-    let reopened = loan.reopen(|conninfo| async move { route.pool.connector().open(&conninfo, extra).await }).await;
+    let purpose = Purpose::Replication(kind, asked);
+    let reopened = loan.reopen(|conninfo| async move { route.pool.connector().open(&conninfo, purpose).await }).await;
     // We do not follow its messages, so we may never add one.
     loan.server.is_broken = true;
     reopened.map_err(|cause| Complaint::new(sqlstate::CONNECTION_FAILURE, cause))?;
-    admitted.announce(&loan.defaults, client);
+    if kind == Replication::Logical {
+        loan.apply_to_walsender(asked).await.map_err(|failure| failure.complaint())?;
+    }
+    admitted.announce(&loan.server.parameters, client);
     loan.link.outbox.append(&mut client.inbox);
     loop {
         let rings = poll_fn(|cx| match doorbell.answer(Ring::all(), cx.waker()) {

@@ -4,6 +4,7 @@ mod backend_login;
 mod budget;
 mod cancel;
 mod command_line;
+mod confinement;
 mod console;
 mod diagnosis;
 mod differential;

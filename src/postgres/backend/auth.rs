@@ -19,7 +19,6 @@ use crate::{
     },
 };
 
-const PROTOCOL_3_0: u32 = 3 << 16;
 const LARGEST_REPLY: usize = 64 * 1024;
 
 pub struct Login {
@@ -37,11 +36,6 @@ impl From<Violation> for ConnectError {
     fn from(violation: Violation) -> Self {
         io::Error::other(violation).into()
     }
-}
-
-pub fn startup_packet<'a>(parameters: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Vec<u8> {
-    let pairs: Vec<u8> = parameters.flat_map(|(name, value)| [name, b"\0", value, b"\0"].concat()).collect();
-    [&(pairs.len() as u32 + 9).to_be_bytes(), &PROTOCOL_3_0.to_be_bytes(), &pairs[..], b"\0"].concat()
 }
 
 pub async fn log_in(link: &mut Link, conninfo: &Conninfo, packet: &[u8]) -> Result<Login, ConnectError> {

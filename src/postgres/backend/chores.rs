@@ -88,6 +88,10 @@ impl Backend {
         build(&mut script);
         script.end();
         self.link.outbox.extend_from_slice(write::SYNC);
+        self.read_replies().await
+    }
+
+    async fn read_replies(&mut self) -> Result<Rows, Failure> {
         // So it stays if this future is dropped half-way.
         let was_broken = std::mem::replace(&mut self.server.is_broken, true);
         let (mut rows, mut error) = (Rows::new(), None);
@@ -143,6 +147,19 @@ impl Backend {
         Ok(Settings::new(
             pairs.map(|((name, given), spelled)| (name.into(), spelled.as_deref().unwrap_or(given).into())).collect(),
         ))
+    }
+
+    /// The same for a logical walsender, which takes only simple queries. In hex, the client's text is never SQL.
+    pub async fn apply_to_walsender(&mut self, settings: &Settings) -> Result<(), Failure> {
+        let text = |bytes: &[u8]| {
+            let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+            format!("pg_catalog.convert_from(pg_catalog.decode('{hex}', 'hex'), pg_catalog.getdatabaseencoding())")
+        };
+        let set =
+            |(name, value)| format!("SELECT NULL FROM pg_catalog.set_config({}, {}, false);", text(name), text(value));
+        let sql: String = settings.in_order().map(set).collect();
+        write::message(&mut self.link.outbox, b'Q', &[sql.as_bytes(), b"\0"]);
+        timeout(CHORE_TIMEOUT, self.read_replies()).await.map_err(|late| Failure::Broken(late.into()))?.map(drop)
     }
 
     /// The names that `ALTER ROLE ... SET` gives the role that the backend acts as, in this database.

@@ -7,6 +7,7 @@ mod dial;
 mod probe;
 mod search;
 mod sites;
+pub(super) mod startup;
 mod target;
 
 use std::{
@@ -27,6 +28,7 @@ use parking_lot::Mutex;
 pub use probe::Inquiry;
 use search::Search;
 use sites::{Presence, Sites};
+pub use startup::{Purpose, Replication};
 use target::Target;
 use tokio::{io::AsyncWriteExt, time::timeout};
 
@@ -113,25 +115,13 @@ impl Connector {
         self.defaults.lock().clone()
     }
 
-    async fn search(&self, conninfo: &Conninfo, extra: &[(&[u8], &[u8])]) -> std::io::Result<Search<'_>> {
-        let profile = self.profile();
-        let given = [
-            ("user", conninfo.user()),
-            ("database", conninfo.database().or(Some(&profile.database))),
-            ("application_name", conninfo.get("application_name")),
-            ("options", conninfo.get("options")),
-        ];
-        let given = given.into_iter().filter_map(|(name, value)| Some((name, value?)));
-        let settings = profile.settings.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        let all = given.chain(settings).chain(profile.role.as_deref().map(|role| ("role", role)));
-        let all = all.map(|(name, value)| (name.as_bytes(), value.as_bytes()));
-        let packet = auth::startup_packet(all.chain(extra.iter().copied()));
+    async fn search(&self, conninfo: &Conninfo, purpose: Purpose<'_>) -> std::io::Result<Search<'_>> {
+        let packet = startup::packet(conninfo, &self.profile(), purpose);
         Ok(Search { caller: Caller::new(conninfo, packet).await?, sites: &self.sites })
     }
 
-    /// `extra` goes into the startup packet.
-    pub async fn open(&self, conninfo: &Conninfo, extra: &[(&[u8], &[u8])]) -> Result<Backend, ConnectError> {
-        let (Session { dial, link, login }, presence, target) = self.search(conninfo, extra).await?.find().await?;
+    pub async fn open(&self, conninfo: &Conninfo, purpose: Purpose<'_>) -> Result<Backend, ConnectError> {
+        let (Session { dial, link, login }, presence, target) = self.search(conninfo, purpose).await?.find().await?;
         let defaults = Arc::new(login.parameters);
         let mut server = Server::new(self.opened.fetch_add(1, Ordering::Relaxed) + 1, defaults.clone());
         server.pid = Fields(&login.key).int().unwrap_or(0);
@@ -152,7 +142,7 @@ impl pool::Connector for Connector {
     type Connection = Backend;
 
     async fn connect(&self, conninfo: &Conninfo) -> Result<Backend, ConnectError> {
-        let backend = self.open(conninfo, &[]).await?;
+        let backend = self.open(conninfo, Purpose::Queries).await?;
         *self.defaults.lock() = Some(backend.defaults.clone());
         Ok(backend)
     }
@@ -197,20 +187,17 @@ impl pool::Connector for Connector {
     }
 
     async fn rebalance(&self, conninfo: &Conninfo, placed: &[Endpoint]) -> Vec<Endpoint> {
-        let Ok(search) = self.search(conninfo, &[]).await else { return Vec::new() };
+        let Ok(search) = self.search(conninfo, Purpose::Queries).await else { return Vec::new() };
         search.rebalance(placed).await
     }
 
     async fn look_for_successor(&self, conninfo: &Conninfo, silent: &[Endpoint], is_alone: bool) -> Succession {
-        let Ok(search) = self.search(conninfo, &[]).await else { return Succession::NoOtherPrimary };
+        let Ok(search) = self.search(conninfo, Purpose::Queries).await else { return Succession::NoOtherPrimary };
         search.look_for_successor(silent, is_alone).await
     }
 
     async fn connect_control(&self, conninfo: &Conninfo, budget: &Budget) -> Result<Backend, ConnectError> {
-        // Of two values in a startup packet, the later holds.
-        let extra =
-            claims::CONTROL_SETTINGS.into_iter().chain(budget.database.as_deref().map(|name| ("database", name)));
-        self.open(conninfo, &extra.map(|(name, value)| (name.as_bytes(), value.as_bytes())).collect::<Vec<_>>()).await
+        self.open(conninfo, Purpose::Control(budget)).await
     }
 
     async fn publish(

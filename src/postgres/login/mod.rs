@@ -55,6 +55,7 @@ pub const REJECTION_REASONS: &[&str] = &[
     "certificate",
     "password",
     "database",
+    "replication",
     "limit",
     "backend",
     "unavailable",
@@ -120,12 +121,18 @@ pub async fn admit(
         None if !is_console || directory.access_of(peer, user).is_none() => return Err(unknown()),
         _ => {}
     }
+    if let Some(user) = user.filter(|user| startup.replication.is_some() && !user.rules.may_replicate) {
+        let text =
+            format!("permission denied to start WAL sender: user \"{}\" has replication = false", user.rules.name);
+        return Err(reject("replication", sqlstate::INSUFFICIENT_PRIVILEGE, text));
+    }
     let identity = Identity {
         peer,
         local: link.stream.local_address(),
         user: String::from_utf8_lossy(&startup.user).into(),
         pool: route.map(|route| route.pool.shared_name()),
         tls: link.stream.describe_tls(),
+        is_replication: startup.replication.is_some(),
     };
     let secret = random::<32>()?[..startup.cancel_secret_length()].to_vec();
     let applicant = Applicant {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::postgres::{
+    backend::Replication,
     state::Settings,
     wire::{Complaint, Fields, LONGEST_NAME, Violation, sqlstate, write},
 };
@@ -38,7 +39,7 @@ pub fn forwarded_cancel(pid: i32, secret: &[u8]) -> Vec<u8> {
 pub struct Startup {
     pub user: Vec<u8>,
     pub database: Vec<u8>,
-    pub replication: Option<Vec<u8>>,
+    pub replication: Option<Replication>,
     pub settings: Settings,
     minor: u16,
     unknown_extensions: Vec<Vec<u8>>,
@@ -76,12 +77,7 @@ impl Startup {
                 b"user" => startup.user = value[..value.len().min(LONGEST_NAME)].to_vec(),
                 b"database" => startup.database = value[..value.len().min(LONGEST_NAME)].to_vec(),
                 b"options" => from_options = parse_options(value)?,
-                b"replication" => {
-                    let is_off = ["false", "f", "off", "no", "n", "0"]
-                        .iter()
-                        .any(|off| off.as_bytes().eq_ignore_ascii_case(value));
-                    startup.replication = (!is_off).then(|| value.to_vec());
-                }
+                b"replication" => startup.replication = parse_replication(value)?,
                 _ if name.starts_with(b"_pq_.") => startup.unknown_extensions.push(name.to_vec()),
                 _ => drop(direct.insert(name.to_ascii_lowercase().into(), value.into())),
             }
@@ -126,6 +122,34 @@ impl Startup {
             );
         }
     }
+}
+
+fn parse_replication(value: &[u8]) -> Result<Option<Replication>, Complaint> {
+    if value == b"database" {
+        return Ok(Some(Replication::Logical));
+    }
+    let is_on = parse_boolean(value).ok_or_else(|| {
+        let text = format!("invalid value for parameter \"replication\": \"{}\"", String::from_utf8_lossy(value));
+        Complaint::new(sqlstate::INVALID_PARAMETER_VALUE, text)
+    })?;
+    Ok(is_on.then_some(Replication::Physical))
+}
+
+/// As PostgreSQL reads one: any start of one of its words that no other word has.
+fn parse_boolean(value: &[u8]) -> Option<bool> {
+    const WORDS: [(&str, bool); 8] = [
+        ("true", true),
+        ("yes", true),
+        ("on", true),
+        ("1", true),
+        ("false", false),
+        ("no", false),
+        ("off", false),
+        ("0", false),
+    ];
+    let value = value.to_ascii_lowercase();
+    let mut meant = WORDS.iter().filter(|(word, _)| word.as_bytes().starts_with(&value));
+    meant.next().filter(|_| meant.next().is_none()).map(|(_, meaning)| *meaning)
 }
 
 type Values = BTreeMap<Box<[u8]>, Box<[u8]>>;

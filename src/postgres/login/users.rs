@@ -61,6 +61,7 @@ pub struct UserRules {
     pub networks: Option<Vec<IpNet>>,
     pub max_clients: Option<usize>,
     pub admin: Option<Access>,
+    pub may_replicate: bool,
 }
 
 pub struct User {

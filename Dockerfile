@@ -3,6 +3,8 @@ ARG BUILD_IMAGE=docker.io/library/rust:1-slim-bookworm
 ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
 
 FROM ${BUILD_IMAGE} AS build
+# jemalloc is built with make.
+RUN command -v make || (apt-get update && apt-get install --yes --no-install-recommends make)
 WORKDIR /src
 COPY . .
 RUN CARGO_PROFILE_RELEASE_STRIP=debuginfo cargo build --release --locked --bin leasepool

@@ -2,7 +2,7 @@
 export RUST_TEST_THREADS ?= 4
 PGJDBC_JAR ?= /usr/share/java/postgresql.jar
 
-.PHONY: demo test test-workers test-drivers test-monitoring soak bench bench-fleet lint fuzz
+.PHONY: demo test test-workers test-versions test-drivers test-monitoring soak bench bench-fleet lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -14,6 +14,13 @@ test:
 
 test-workers:
 	LEASEPOOL_WORKERS=2 cargo test --locked --test e2e -- cancel:: differential:: pooling:: relay:: sessions:: soak::
+
+# The oldest major release that is supported, and the last minor release that loses `role` at DISCARD ALL.
+# TESTS picks some tests, such as TESTS=baseline::.
+test-versions:
+	for version in 14 16.4; do \
+	    POSTGRES_BIN=$$(scripts/tools.sh scripts/postgres-$$version.txt) cargo test --locked --test e2e -- $(TESTS) || exit; \
+	done
 
 # Needs a JDK, pgjdbc and Node.js.
 test-drivers:

@@ -13,6 +13,7 @@ mod credentials;
 mod net;
 mod pool;
 mod postgres;
+mod supervisor;
 mod telemetry;
 mod text;
 

@@ -21,7 +21,7 @@ pub async fn carry_out(command: &Command, pooler: &Arc<impl Operated>) -> Result
     let (door, argument) = (pooler.door(), command.argument.as_deref());
     match command.verb {
         Verb::Reload => {
-            let keys = pooler.reload().map_err(|error| Complaint::new(sqlstate::CONFIG_FILE_ERROR, error))?;
+            let keys = pooler.reload().await.map_err(|error| Complaint::new(sqlstate::CONFIG_FILE_ERROR, error))?;
             return Ok(keys.iter().map(|key| format!("{key} has changed, and needs a restart")).collect());
         }
         Verb::Shutdown => pooler.shut_down(),

@@ -42,7 +42,7 @@ pub enum Verb {
     WaitClose,
     Shutdown,
     Rotate,
-    /// What drivers send of their own accord.
+    /// What drivers send of their own accord. The argument of a SET or RESET is the name of its setting.
     Courtesy,
 }
 
@@ -141,7 +141,9 @@ fn recognise(words: &[String]) -> Result<Command, Complaint> {
         given.join(" ").eq_ignore_ascii_case(phrase).then_some(arguments)
     };
     if let Some(name) = COURTESIES.into_iter().find(|name| arguments_after(name).is_some()) {
-        return Ok(Command { verb: Verb::Courtesy, name, argument: None });
+        let setting = words.get(1).filter(|_| matches!(name, "SET" | "RESET"));
+        let argument = setting.and_then(|word| word.split('=').next()).map(str::to_lowercase);
+        return Ok(Command { verb: Verb::Courtesy, name, argument });
     }
     let Some((&(phrase, wanted, verb, _), arguments)) =
         GRAMMAR.iter().find_map(|rule| Some((rule, arguments_after(rule.0)?)))
@@ -167,7 +169,7 @@ mod tests {
     fn commands_are_read_as_people_and_drivers_write_them() {
         let text = " show\n Pools ;; /* ; */ pause \"a \"\"b\"\";c\"; -- x; y\nKILL_CLIENT '7';SET a='b;c'; shutdown wait_for_servers; RESUME my-db";
         let read: Vec<_> = parse(text).unwrap().iter().map(Command::to_string).collect();
-        assert_eq!(read, ["SHOW", "PAUSE a \"b\";c", "KILL_CLIENT 7", "SET", "SHUTDOWN", "RESUME my-db"]);
+        assert_eq!(read, ["SHOW", "PAUSE a \"b\";c", "KILL_CLIENT 7", "SET a", "SHUTDOWN", "RESUME my-db"]);
     }
 
     #[test]

@@ -13,6 +13,7 @@ use super::{
 use crate::postgres::{
     Complaint,
     console::{Interpreter, Session, Table},
+    sqlstate,
 };
 
 struct Console<P>(Arc<P>);
@@ -32,7 +33,15 @@ impl<P: Operated> Interpreter for Console<P> {
     type Command = Command;
 
     fn parse(&self, text: &str) -> Result<Vec<Command>, Complaint> {
-        command::parse(text)
+        let commands = command::parse(text)?;
+        let settings = commands.iter().filter(|command| command.verb == Verb::Courtesy);
+        for key in settings.filter_map(|command| command.argument.as_deref()) {
+            if let Some(advice) = self.0.how_to_change(key) {
+                let text = format!("{key} cannot be changed at the console: {advice}");
+                return Err(Complaint::new(sqlstate::CANNOT_CHANGE_AT_RUN_TIME, text));
+            }
+        }
+        Ok(commands)
     }
 
     fn show(&self, command: &Command) -> Option<Table> {

@@ -37,7 +37,7 @@ pub async fn serve_http<P: Operated>(listener: TcpListener, pooler: Arc<P>) {
         .route("/", get(page::<P>))
         .route("/status", get(status::<P>))
         .route("/metrics", get(metrics::<P>))
-        .route("/healthz", get(async || "ok\n"))
+        .route("/healthz", get(liveness::<P>))
         .route("/readyz", get(readiness::<P>))
         .with_state(pooler);
     let mut open = VecDeque::new();
@@ -112,9 +112,15 @@ async fn metrics<P: Operated>(State(pooler): State<Arc<P>>) -> Response {
     }
 }
 
+async fn liveness<P: Operated>(State(pooler): State<Arc<P>>) -> (StatusCode, String) {
+    health(pooler.liveness().await, "ok")
+}
+
 async fn readiness<P: Operated>(State(pooler): State<Arc<P>>) -> (StatusCode, String) {
-    match pooler.readiness() {
-        Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
-        Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
-    }
+    health(pooler.readiness(), "ready")
+}
+
+fn health(outcome: Result<(), &str>, good: &str) -> (StatusCode, String) {
+    let status = if outcome.is_ok() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (status, format!("{}\n", outcome.err().unwrap_or(good)))
 }

@@ -30,12 +30,18 @@ pub trait Operated: Send + Sync + 'static {
 
     fn report(&self, scrape: &mut Scrape);
 
+    /// Whether clients' tasks are being run, and if not, why.
+    fn liveness(&self) -> impl Future<Output = Result<(), &'static str>> + Send;
+
     /// If not, why.
     fn readiness(&self) -> Result<(), &'static str>;
 
     fn started_at(&self) -> Instant;
 
     fn settings(&self) -> Vec<Setting>;
+
+    /// `None` if the key is neither ours nor PgBouncer's.
+    fn how_to_change(&self, key: &str) -> Option<String>;
 
     /// Besides loopback.
     fn shows_status_to(&self, peer: Peer) -> bool;
@@ -44,7 +50,7 @@ pub trait Operated: Send + Sync + 'static {
     fn reload_error(&self) -> Option<String>;
 
     /// Returns the keys that have changed and need a restart.
-    fn reload(self: &Arc<Self>) -> Result<Vec<&'static str>, String>;
+    fn reload(self: &Arc<Self>) -> impl Future<Output = Result<Vec<&'static str>, String>> + Send;
 
     /// Does what SIGTERM does.
     fn shut_down(&self);

@@ -111,6 +111,14 @@ async fn check_pool(
         }
     };
     report.ok(&step("credential"), format!("user {} from {source}", conninfo.user().unwrap_or_default()));
+    if let keys @ [_, ..] = &pool.url.overridden_in(&conninfo)[..] {
+        let found = format!("the secret overrides what `url` gives as {}", keys.join(", "));
+        report.warn(
+            &step("credential"),
+            found,
+            "to take only its user and password, set login_only = true in `credentials`",
+        );
+    }
     if let Some((lease, (vault, path))) = lease.as_ref().zip(in_vault) {
         for needed in ["sys/leases/renew", "sys/leases/lookup", &format!("sys/leases/revoke/{path}/*")] {
             check_capability(vault, needed, "update", &step("policy"), report).await;

@@ -1,18 +1,23 @@
-//! Makes sure of as many file descriptors as the system allows.
+//! Makes sure of as many file descriptors as the system allows, and keeps clients from taking them all.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::warn;
 
-use crate::config::Config;
+use crate::{config::Config, postgres::Door};
 
-/// For listeners, runtimes, Vault, HTTP, and logins that are being turned away.
-const RESERVE: usize = 128;
+/// For listeners, runtimes and files (32), HTTP (32), and those whom the door has no room for.
+const FIXED: usize = 64 + Door::BEYOND_ROOM;
+const FOR_VAULT: usize = 20;
+
+/// A quarter of the backends may have a cancel under way, and the pool one connection beside it.
+fn for_pool(max_size: usize) -> usize {
+    max_size + max_size.div_ceil(4) + 1
+}
 
 pub fn raise_limit(config: &Config) {
     let rules = &config.listen.rules;
-    // Each backend may have a cancel under way.
-    let backends: usize = config.pools.iter().map(|pool| 2 * pool.settings.limits.max_size).sum();
-    let needed = (rules.max_clients + rules.max_pending_logins + backends + RESERVE) as u64;
+    let backends: usize = config.pools.iter().map(|pool| for_pool(pool.settings.limits.max_size)).sum();
+    let needed = (rules.max_clients + rules.max_pending_logins + backends + FIXED + FOR_VAULT) as u64;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: maximum.or(current.max(Some(needed))), maximum }).ok();
     if let Some(limit) = getrlimit(Resource::Nofile).current.filter(|limit| *limit < needed) {
@@ -21,4 +26,13 @@ pub fn raise_limit(config: &Config) {
             needed, "too few file descriptors for this config; raise the hard limit (ulimit -Hn), or lower max_clients"
         );
     }
+}
+
+/// Call it again now and then, since a secret can resize a pool and an operator can change the limit.
+pub fn share_out(door: &Door, has_vault: bool) {
+    let limit = getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
+    let backends: usize = door.directory().routes.iter().map(|route| for_pool(route.pool.max_size())).sum();
+    // Many pools are never all full at once, and each backend in use needs a client.
+    let reserve = FIXED + usize::from(has_vault) * FOR_VAULT + backends.min(limit / 2);
+    door.set_room(limit.saturating_sub(reserve).max(limit / 8));
 }

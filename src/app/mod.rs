@@ -1,5 +1,6 @@
 //! The only wiring: runtimes, start, reload and stop.
 
+mod changeover;
 mod check;
 mod descriptors;
 mod parts;
@@ -9,6 +10,8 @@ mod reload;
 mod room;
 mod stop;
 mod systemd;
+#[cfg(test)]
+mod tests;
 mod watcher;
 
 use std::{
@@ -34,6 +37,7 @@ use crate::{
     clock::Timers,
     config::Config,
     net::{self, Endpoint, Listener},
+    telemetry::logs::DroppedLines,
 };
 
 /// A pooler whose sockets are bound. Several can live in one process.
@@ -79,6 +83,11 @@ impl Pooler {
         Ok(Self { parts, listeners, http, relay, control, timers, handshakes })
     }
 
+    pub(crate) fn reporting(self, dropped_lines: DroppedLines) -> Self {
+        self.parts.dropped_lines.set(dropped_lines).ok();
+        self
+    }
+
     /// Where clients connect.
     pub fn endpoints(&self) -> io::Result<Vec<Endpoint>> {
         self.listeners.iter().map(Listener::endpoint).collect()
@@ -89,12 +98,13 @@ impl Pooler {
         self.http.local_addr()
     }
 
-    /// Serves until SIGTERM or SIGINT, and reloads on SIGHUP.
+    /// Serves until SIGTERM or SIGINT, and reloads on SIGHUP. SIGUSR1 pauses every pool, and SIGUSR2 resumes.
     ///
     /// This takes the process for its own: it also raises the limit on open files, and reports to systemd.
     pub fn run_until_signal(self) -> io::Result<()> {
         self.parts.owns_process.store(true, Ordering::Relaxed);
         descriptors::raise_limit(&self.parts.config());
+        self.parts.share_out_descriptors();
         self.relay.spawn(systemd::feed_watchdog());
         let (stop, stops) = mpsc::channel(2);
         let listen_for = |kind| {
@@ -108,26 +118,39 @@ impl Pooler {
         let (mut hangups, parts) = (listen_for(SignalKind::hangup())?, self.parts.clone());
         self.control.spawn(async move {
             while hangups.recv().await.is_some() {
-                parts.reload_file().ok();
+                drop(parts.reload_file());
             }
         });
+        for (kind, pauses) in [(SignalKind::user_defined1(), true), (SignalKind::user_defined2(), false)] {
+            let (mut signals, door) = (listen_for(kind)?, self.parts.door.clone());
+            self.control.spawn(async move {
+                while signals.recv().await.is_some() {
+                    info!("{} every pool on a signal", if pauses { "pausing" } else { "resuming" });
+                    for route in &door.directory().routes {
+                        if pauses { route.pool.pause() } else { route.pool.resume() }
+                    }
+                }
+            });
+        }
         self.run(stops)
     }
 
     /// Serves until the first message or SHUTDOWN, and then stops in good order. A second message stops it at once.
+    ///
+    /// It also stops, with an error, if a task dies that it cannot work without.
     pub fn run(self, mut stops: mpsc::Receiver<()>) -> io::Result<()> {
         self.endpoints()?.iter().for_each(|endpoint| info!(address = %endpoint, "listening"));
         info!(workers = self.relay.metrics().num_workers(), "relaying");
         info!(address = %self.http_address()?, "serving metrics");
         let Self { parts, listeners, http, relay, control, timers: _timers, handshakes: _handshakes } = self;
 
-        let listening = CancellationToken::new();
+        let (listening, supervisor) = (CancellationToken::new(), &parts.supervisor);
         for listener in listeners {
-            relay.spawn(parts.door.clone().accept_from(listener, listening.clone()));
+            relay.spawn(supervisor.watch(parts.door.clone().accept_from(listener, listening.clone())));
         }
-        control.spawn(refresh::follow_certificates(parts.door.clone()));
-        control.spawn(watcher::watch_pools(parts.door.clone()));
-        control.spawn(admin::serve_http(http, parts.clone()));
+        control.spawn(supervisor.watch(refresh::follow_certificates(parts.door.clone())));
+        control.spawn(supervisor.watch(watcher::watch_pools(parts.clone())));
+        control.spawn(supervisor.watch(admin::serve_http(http, parts.clone())));
 
         let (finished, is_finished) = oneshot::channel::<()>();
         let relay_thread = std::thread::Builder::new().name("relay".into()).spawn(move || {
@@ -142,11 +165,15 @@ impl Pooler {
                 stops.recv().await
             };
             let orderly = async {
-                parts.stopping.cancelled().await;
+                parts.stopping.run_until_cancelled(supervisor.failure()).await;
+                parts.stopping.cancel();
                 parts.stop(listening).await;
             };
             tokio::select! {
-                () = orderly => Ok(()),
+                () = orderly => match supervisor.has_failed() {
+                    true => Err(io::Error::other("stopped because a task died")),
+                    false => Ok(()),
+                },
                 Some(()) = second_message => Err(io::Error::other("stopped at once; leases that are left will run out by themselves")),
             }
         });

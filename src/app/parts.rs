@@ -7,14 +7,14 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{pools::Pools, refresh::Follower};
+use super::{descriptors, pools::Pools, refresh::Follower};
 use crate::{
     admin::{self, Operated, Setting},
     clock::Timers,
@@ -22,8 +22,12 @@ use crate::{
     credentials::vault::Vault,
     net::{Peer, tls::Acceptor},
     postgres::{Directory, Door, Users},
-    telemetry::Scrape,
+    supervisor::Supervisor,
+    telemetry::{Scrape, logs::DroppedLines},
 };
+
+/// A relay under any load takes its turns far more often than this.
+const RELAY_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Parts {
     pub door: Arc<Door>,
@@ -32,13 +36,17 @@ pub struct Parts {
     pub control: Handle,
     pub config: Mutex<Arc<Config>>,
     pub followers: Mutex<HashMap<String, Follower>>,
-    pub reload_error: Mutex<Option<String>>,
+    /// Why the last reload refused the file.
+    pub file_error: Mutex<Option<String>>,
+    pub supervisor: Supervisor,
     pub vault_session: TaskTracker,
     pub console_sessions: TaskTracker,
     /// Cancelled when a stop begins, and when its clients are gone.
     pub stopping: CancellationToken,
     pub drained: CancellationToken,
     pub owns_process: AtomicBool,
+    /// Absent where the program that embeds the pooler does the logging.
+    pub dropped_lines: OnceLock<DroppedLines>,
     started_at: Instant,
     has_read_passwords: AtomicBool,
 }
@@ -56,20 +64,22 @@ impl Parts {
             config.listen.tls.clone().zip(handshakes).map(|(files, runtime)| Acceptor::new(files, runtime.clone()));
         let empty = Directory { routes: Vec::new(), users: Users::none()?, rules: config.listen.rules.clone() };
         let (door, at_console) = Door::new(empty, tls.transpose()?, timers.clone());
-        let config = Arc::new(config);
+        let (config, supervisor, stopping) = (Arc::new(config), Supervisor::default(), CancellationToken::new());
         let parts = Arc::new(Self {
             door,
-            pools: Pools::new(relay.clone(), control.clone(), timers),
+            pools: Pools::new(relay.clone(), control.clone(), timers, supervisor.clone(), stopping.clone()),
             vault: OnceLock::new(),
             control: control.clone(),
             config: Mutex::new(config.clone()),
             followers: Mutex::default(),
-            reload_error: Mutex::default(),
+            file_error: Mutex::default(),
+            supervisor,
             vault_session: TaskTracker::new(),
             console_sessions: TaskTracker::new(),
-            stopping: CancellationToken::new(),
+            stopping,
             drained: CancellationToken::new(),
             owns_process: AtomicBool::new(false),
+            dropped_lines: OnceLock::new(),
             started_at: Instant::now(),
             has_read_passwords: AtomicBool::new(false),
         });
@@ -85,6 +95,10 @@ impl Parts {
         }
     }
 
+    pub fn share_out_descriptors(&self) {
+        self.for_process(|| descriptors::share_out(&self.door, self.vault.get().is_some()));
+    }
+
     pub fn config(&self) -> Arc<Config> {
         self.config.lock().clone()
     }
@@ -98,9 +112,29 @@ impl Operated for Parts {
     fn report(&self, scrape: &mut Scrape) {
         let is_current = self.reload_error().is_none();
         scrape.gauge("build_info", "Always 1.", &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
-        scrape.gauge("config_last_reload_successful", "0 while the config file is refused.", &[], is_current.into());
+        scrape.gauge(
+            "config_last_reload_successful",
+            "0 while the config file is not wholly in force.",
+            &[],
+            is_current.into(),
+        );
+        let dropped = self.dropped_lines.get().map_or(0, DroppedLines::count);
+        scrape.counter(
+            "log_lines_dropped_total",
+            "Log lines that came too fast, or found the queue full.",
+            &[],
+            dropped,
+        );
         self.door.report(scrape);
         self.vault.get().iter().for_each(|vault| vault.report(scrape));
+    }
+
+    async fn liveness(&self) -> Result<(), &'static str> {
+        if self.supervisor.has_failed() {
+            return Err("a task has died");
+        }
+        let turn = timeout(RELAY_PATIENCE, self.pools.relay.spawn(async {})).await;
+        turn.map(drop).map_err(|_| "the relay is stuck")
     }
 
     fn readiness(&self) -> Result<(), &'static str> {
@@ -124,15 +158,19 @@ impl Operated for Parts {
         self.config().describe()
     }
 
+    fn how_to_change(&self, key: &str) -> Option<String> {
+        self.config().how_to_change(key)
+    }
+
     fn shows_status_to(&self, peer: Peer) -> bool {
         peer.is_within(&self.config().http.networks)
     }
 
     fn reload_error(&self) -> Option<String> {
-        self.reload_error.lock().clone()
+        self.file_error.lock().clone().or_else(|| self.pools.changeover_error())
     }
 
-    fn reload(self: &Arc<Self>) -> Result<Vec<&'static str>, String> {
+    fn reload(self: &Arc<Self>) -> impl Future<Output = Result<Vec<&'static str>, String>> + Send {
         self.reload_file()
     }
 

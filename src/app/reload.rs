@@ -16,8 +16,26 @@ use crate::{
 const DEPARTURE_POLL: Duration = Duration::from_millis(50);
 
 impl Parts {
-    /// Call it on the control thread, which is what keeps two reloads apart.
-    pub fn reload_file(&self) -> Result<Vec<&'static str>, String> {
+    /// Call it on the control thread, which is what keeps two reloads apart. Returns the keys that need a restart,
+    /// once each changed login has been tried. The reload goes on if the future is dropped.
+    pub fn reload_file(self: &Arc<Self>) -> impl Future<Output = Result<Vec<&'static str>, String>> + use<> {
+        let (parts, applied) = (self.clone(), self.apply_file());
+        let verdict = self.control.spawn(async move {
+            let outcome = match applied {
+                Ok(_) if !parts.pools.await_trials().await => return Err("a later reload or a stop came first".into()),
+                Ok(keys) => parts.pools.changeover_error().map_or(Ok(keys), Err),
+                refused => refused,
+            };
+            match &outcome {
+                Ok(_) => info!("reloaded"),
+                Err(error) => error!(error, "reload failed"),
+            }
+            outcome
+        });
+        async { verdict.await.unwrap_or_else(|ended| Err(ended.to_string())) }
+    }
+
+    fn apply_file(&self) -> Result<Vec<&'static str>, String> {
         if self.stopping.is_cancelled() {
             return Err("leasepool is stopping".to_owned());
         }
@@ -25,14 +43,8 @@ impl Parts {
         let reread = self.config().reread().map_err(|error| error.to_string());
         let outcome = reread
             .and_then(|(config, keys)| self.apply(Arc::new(config)).map(|()| keys).map_err(|error| error.to_string()));
-        *self.reload_error.lock() = outcome.as_ref().err().cloned();
-        match &outcome {
-            Ok(keys) => {
-                keys.iter().for_each(|key| warn!(key, "a changed key needs a restart"));
-                info!("reloaded");
-            }
-            Err(error) => error!(error, "reload failed"),
-        }
+        *self.file_error.lock() = outcome.as_ref().err().cloned();
+        outcome.iter().flatten().for_each(|key| warn!(key, "a changed key needs a restart"));
         self.for_process(systemd::tell_ready);
         outcome
     }
@@ -44,7 +56,8 @@ impl Parts {
             acceptor.switch_to(files)?;
         }
         if let Some(vault) = new_vault {
-            self.vault_session.spawn_on(self.vault.get_or_init(|| vault).clone().run(), &self.control);
+            let session = self.vault.get_or_init(|| vault).clone().run();
+            self.vault_session.spawn_on(self.supervisor.watch(session), &self.control);
         }
         self.for_process(|| descriptors::raise_limit(&config));
         let before = std::mem::replace(&mut *self.config.lock(), config.clone());
@@ -54,13 +67,14 @@ impl Parts {
             let same = unclaimed
                 .iter()
                 .position(|(_, old)| old.name == new.name && old.profile.database == new.profile.database);
-            let Some((route, old)) = same.map(|place| unclaimed.swap_remove(place)) else {
+            let Some((route, _)) = same.map(|place| unclaimed.swap_remove(place)) else {
                 return self.pools.start(new, self.vault.get());
             };
-            self.pools.change(&route, old, new, self.vault.get());
+            self.pools.change(&route, new, self.vault.get());
             route
         });
         let routes = routes.collect();
+        self.pools.forget_all_but(&config.pools);
         let users = directory.users.successor(config.users.iter().map(|user| user.rules.clone()));
         self.follow_passwords(&config, &users);
         let dismissed = self.door.switch_to(Directory { routes, users, rules: config.listen.rules.clone() });

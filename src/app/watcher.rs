@@ -5,18 +5,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{clock, pool::SAMPLE_INTERVAL, postgres::Door};
+use super::parts::Parts;
+use crate::{clock, pool::SAMPLE_INTERVAL};
 
 /// Deadlines that fall closer together than this share one look at the clients.
 const SHORTEST_NAP: Duration = Duration::from_millis(50);
 /// So that an idle process looks once a second.
 const SKIPPED_AT_REST: u32 = 3;
 
-pub async fn watch_pools(door: Arc<Door>) {
+pub async fn watch_pools(parts: Arc<Parts>) {
     let (mut sample_at, mut skipped) = (Instant::now() + SAMPLE_INTERVAL, 0);
     loop {
-        let (now, routes) = (Instant::now(), door.directory().routes.clone());
+        let (now, routes) = (Instant::now(), parts.door.directory().routes.clone());
         if sample_at <= now {
+            parts.share_out_descriptors();
             let restless = routes.iter().filter(|route| !route.pool.sample(skipped)).count();
             skipped = if restless == 0 { SKIPPED_AT_REST } else { 0 };
             sample_at = (sample_at + SAMPLE_INTERVAL).max(now + SAMPLE_INTERVAL / 2) + SAMPLE_INTERVAL * skipped;

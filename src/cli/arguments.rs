@@ -39,7 +39,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve clients until SIGTERM or Ctrl-C. SIGHUP reloads the config.
+    /// Serve clients until SIGTERM or Ctrl-C. SIGHUP reloads the config, SIGUSR1 pauses and SIGUSR2 resumes.
     #[command(after_help = RUN_EXAMPLES)]
     Run(Run),
     /// Check a config without serving.

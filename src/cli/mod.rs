@@ -71,8 +71,9 @@ fn load(Source { url, config, listen, http }: Source) -> Result<(Config, String)
 
 fn serve(run: Run) -> Result<ExitCode, ConfigError> {
     let (config, _) = load(run.source)?;
-    logs::install(run.log_format, run.log_level);
-    let outcome = Pooler::bind(config, run.workers).and_then(Pooler::run_until_signal);
+    let log = logs::install(run.log_format, run.log_level);
+    let outcome =
+        Pooler::bind(config, run.workers).and_then(|pooler| pooler.reporting(log.dropped.clone()).run_until_signal());
     Ok(outcome.inspect_err(|cause| error!("{cause}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
 }
 

@@ -53,6 +53,7 @@ impl Config {
             // PgBouncer's name for it, which exporters look for.
             ("max_client_conn", rules.max_clients.to_string()),
             ("listen.max_pending_logins", rules.max_pending_logins.to_string()),
+            ("listen.max_statement_bytes", rules.max_statement_bytes.to_string()),
             ("listen.login_timeout", span(rules.login_timeout)),
             ("listen.stall_timeout", span(rules.stall_timeout)),
             ("listen.drain_delay", span(listen.drain_delay)),
@@ -75,6 +76,7 @@ impl Pool {
         };
         vec![
             ("credentials", credentials),
+            ("credentials.login_only", self.url.takes_only_login().to_string()),
             ("role", self.profile.role.clone().unwrap_or_default()),
             // A custom setting may well hold a key, so only the names are shown.
             ("settings", list(self.profile.settings.iter().map(|(name, _)| name.clone()))),
@@ -84,6 +86,7 @@ impl Pool {
             ("max_waiters", limits.max_waiters.to_string()),
             ("max_pinned", limits.max_pinned.map(|most| most.to_string()).unwrap_or_default()),
             ("acquire_timeout", span(limits.acquire_timeout)),
+            ("pause_timeout", span(limits.pause_timeout)),
             ("idle_timeout", span(limits.idle_timeout)),
             ("max_lifetime", span(limits.max_lifetime)),
             ("check_after", span(limits.check_after)),

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     net::{DEFAULT_PORT, ListenAddress, tls::ServerFiles},
-    postgres::{DoorRules, TlsRequired},
+    postgres::{DEFAULT_STATEMENT_BYTES, DoorRules, TlsRequired},
 };
 
 pub const DEFAULT_HTTP: &str = "127.0.0.1:9432";
@@ -47,6 +47,7 @@ pub struct ListenTable {
     drain_delay: Span,
     drain_timeout: Span,
     max_pending_logins: usize,
+    max_statement_bytes: usize,
     stall_timeout: Span,
     tls: Option<TlsTable>,
     insecure_allow_anyone: bool,
@@ -72,6 +73,7 @@ impl Default for ListenTable {
             drain_delay: Span::seconds(0),
             drain_timeout: Span::seconds(25),
             max_pending_logins: 1024,
+            max_statement_bytes: DEFAULT_STATEMENT_BYTES,
             stall_timeout: Span::seconds(300),
             tls: None,
             insecure_allow_anyone: false,
@@ -149,6 +151,11 @@ impl ListenTable {
             rules: DoorRules {
                 max_clients: in_range("max_clients", self.max_clients, 1..=1_000_000)?,
                 max_pending_logins: in_range("max_pending_logins", self.max_pending_logins, 1..=1_000_000)?,
+                max_statement_bytes: in_range(
+                    "max_statement_bytes",
+                    self.max_statement_bytes,
+                    1 << 20..=usize::MAX / 2,
+                )?,
                 login_timeout: self.login_timeout.not_zero("login_timeout")?,
                 stall_timeout: self.stall_timeout.not_zero("stall_timeout")?,
                 tls_required,

@@ -1,5 +1,6 @@
 //! The config file, checked and turned into what the other modules take.
 
+mod advice;
 mod budget;
 mod describe;
 mod environment;

@@ -35,7 +35,7 @@ pub struct Pool {
     pub rules: postgres::Rules,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Credentials {
     InUrl,
     File(PathBuf),
@@ -56,6 +56,7 @@ pub struct PoolTable {
     max_waiters: Option<usize>,
     max_pinned: Option<usize>,
     acquire_timeout: Option<Span>,
+    pause_timeout: Option<Span>,
     idle_timeout: Option<Span>,
     max_lifetime: Option<Span>,
     check_after: Option<Span>,
@@ -77,6 +78,7 @@ struct CredentialsTable {
     source: Word<SourceKind>,
     path: String,
     lease: Option<Word<LeaseMode>>,
+    login_only: Option<bool>,
     expired_grace: Option<Span>,
     check_interval: Option<Span>,
 }
@@ -117,6 +119,10 @@ impl PoolTable {
                 (Credentials::InUrl, credentials::Rules::default())
             }
         };
+        if self.credentials.as_ref().is_some_and(|table| table.login_only == Some(true)) {
+            url.take_only_login();
+        }
+        credential_rules.on_demand = self.min_size == Some(0);
         if self.role.is_some() {
             credential_rules.revocation_grace = REVOCATION_GRACE;
         }
@@ -189,6 +195,7 @@ impl PoolTable {
             max_waiters: in_range("max_waiters", self.max_waiters.unwrap_or(1000), 0..=1_000_000)?,
             max_pinned: self.max_pinned,
             acquire_timeout: span(self.acquire_timeout, 5).not_zero("acquire_timeout")?,
+            pause_timeout: span(self.pause_timeout, 120).not_zero("pause_timeout")?,
             idle_timeout: span(self.idle_timeout, 600).unless_zero(),
             max_lifetime: span(self.max_lifetime, 1800).unless_zero(),
             check_after: span(self.check_after, 5).0,
@@ -209,12 +216,12 @@ impl CredentialsTable {
             }
             SourceKind::File => Credentials::File(surroundings.folder.join(&self.path)),
         };
-        let defaults = credentials::Rules::default();
         let rules = credentials::Rules {
             per_connection: self.lease == Some(Word(LeaseMode::PerConnection)),
-            check_interval: self.check_interval.unwrap_or(Span(defaults.check_interval)).not_zero("check_interval")?,
-            expired_grace: self.expired_grace.map_or(defaults.expired_grace, |grace| grace.0),
-            ..defaults
+            is_from_vault: self.source.0 == SourceKind::Vault,
+            check_interval: self.check_interval.map(|span| span.not_zero("check_interval")).transpose()?,
+            expired_grace: self.expired_grace.map_or(Duration::ZERO, |grace| grace.0),
+            ..credentials::Rules::default()
         };
         Ok((credentials, rules))
     }

@@ -35,6 +35,12 @@ fn only_a_url_is_required() {
 }
 
 #[test]
+fn debug_output_has_no_value_of_a_setting() {
+    let shown = format!("{:?}", parse(&format!("{POOL}settings.app.key = 'hunter2'"), &[]).unwrap());
+    assert!(shown.contains("app.key") && !shown.contains("hunter2"), "{shown}");
+}
+
+#[test]
 fn a_file_from_any_editor_gives_the_same_config() {
     let folder = tempfile::tempdir().unwrap();
     let load = |bytes: &[u8]| {

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     clock,
+    supervisor::Supervisor,
     telemetry::{Scrape, Tally},
 };
 
@@ -34,6 +35,7 @@ pub struct Broker {
     state: Mutex<State>,
     attention: Notify,
     news: watch::Sender<()>,
+    supervisor: Supervisor,
 }
 
 struct State {
@@ -52,16 +54,23 @@ pub struct Grant {
 }
 
 impl Broker {
-    pub fn new(pool: &str, url: Conninfo, source: Source, rules: Rules) -> Arc<Self> {
-        Self::with_news(pool, url, source, rules, watch::Sender::new(()))
+    pub fn new(pool: &str, url: Conninfo, source: Source, rules: Rules, supervisor: Supervisor) -> Arc<Self> {
+        Self::with_news(pool, url, source, rules, watch::Sender::new(()), supervisor)
     }
 
     /// A broker for the same pool, whose news reach those who listen to this one.
     pub fn successor(&self, url: Conninfo, source: Source, rules: Rules) -> Arc<Self> {
-        Self::with_news(&self.pool, url, source, rules, self.news.clone())
+        Self::with_news(&self.pool, url, source, rules, self.news.clone(), self.supervisor.clone())
     }
 
-    fn with_news(pool: &str, url: Conninfo, source: Source, rules: Rules, news: watch::Sender<()>) -> Arc<Self> {
+    fn with_news(
+        pool: &str,
+        url: Conninfo,
+        source: Source,
+        rules: Rules,
+        news: watch::Sender<()>,
+        supervisor: Supervisor,
+    ) -> Arc<Self> {
         let generations = Generations::new(rules, matches!(source, Source::Fixed), fastrand::Rng::new());
         let state = State {
             generations,
@@ -70,7 +79,15 @@ impl Broker {
             rotations: Tally::of(ROTATION_REASONS),
             logged_failure: None,
         };
-        Arc::new(Self { pool: pool.to_owned(), url, source, state: Mutex::new(state), attention: Notify::new(), news })
+        Arc::new(Self {
+            pool: pool.to_owned(),
+            url,
+            source,
+            state: Mutex::new(state),
+            attention: Notify::new(),
+            news,
+            supervisor,
+        })
     }
 
     /// Credentials for one new connection.
@@ -93,6 +110,11 @@ impl Broker {
 
     pub fn is_vault(&self) -> bool {
         matches!(self.source, Source::Vault { .. })
+    }
+
+    /// For rules that leave `per_connection` as it is.
+    pub fn set_rules(&self, rules: Rules) {
+        self.update(|state, now| state.generations.handle_rules(rules, now));
     }
 
     /// Starts to replace each lease. Returns whether the source gives leases.
@@ -162,9 +184,9 @@ impl Broker {
         state.generations.handle_tokens(tokens, now);
         while let Some(action) = state.generations.poll_action(now) {
             match action {
-                Action::Fetch => drop(tokio::spawn(self.clone().fetch())),
+                Action::Fetch => drop(self.supervisor.spawn(self.clone().fetch())),
                 Action::Renew(id, _) | Action::LookUp(id) | Action::Revoke(id) => {
-                    tokio::spawn(self.clone().tend(state.leases.get(id).cloned(), action));
+                    self.supervisor.spawn(self.clone().tend(state.leases.get(id).cloned(), action));
                 }
                 Action::Forget(id) => drop(state.leases.remove(id)),
                 Action::Answer(request, answer) => answers.push((state.askers.remove(&request), answer)),
@@ -286,7 +308,8 @@ mod tests {
     async fn a_broker_that_has_ended_refuses_at_once() {
         let config = crate::Config::for_url("postgres://app@127.0.0.1/shop", &Default::default()).unwrap();
         let pool = &config.pools[0];
-        let broker = Broker::new("shop", pool.url.clone(), Source::Fixed, pool.credential_rules.clone());
+        let broker =
+            Broker::new("shop", pool.url.clone(), Source::Fixed, pool.credential_rules.clone(), Supervisor::default());
         broker.stop();
         broker.clone().run().await;
         assert!(matches!(tokio::time::timeout(Duration::ZERO, broker.issue()).await, Ok(Err(_))));

@@ -8,9 +8,12 @@ use percent_encoding::percent_decode_str;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value};
 
+use super::unsupported;
 use crate::text;
 
 const DEFAULT_PORT: u16 = 5432;
+const ENCODING_ADVICE: &str =
+    "if a password or a name has `@`, `/` or `?`, percent-encode it: `@` is %40, `/` is %2F and `?` is %3F";
 pub const LARGEST_POOL: usize = 10_000;
 
 const KEYS: &[&str] = &[
@@ -71,6 +74,8 @@ fn invalid<T>(why: impl Into<String>) -> Result<T, ConninfoError> {
 pub struct Conninfo {
     fields: BTreeMap<&'static str, String>,
     password: Option<SecretString>,
+    /// A secret that is laid over it gives only the user and the password.
+    takes_only_login: bool,
 }
 
 impl Conninfo {
@@ -118,10 +123,24 @@ impl Conninfo {
     /// `secret` wins wherever it speaks. A user name and a password never come from different sides.
     pub fn overlaid_with(&self, secret: &Self) -> Self {
         let mut fields = self.fields.clone();
-        fields.extend(secret.fields.clone());
+        fields.extend(secret.fields.clone().into_iter().filter(|(key, _)| *key == "user" || !self.takes_only_login));
         let same_user = secret.user().is_none_or(|user| self.user().is_none_or(|own| own == user));
         let password = secret.password.clone().or_else(|| self.password.clone().filter(|_| same_user));
-        Self { fields, password }
+        Self { fields, password, takes_only_login: false }
+    }
+
+    pub fn take_only_login(&mut self) {
+        self.takes_only_login = true;
+    }
+
+    pub fn takes_only_login(&self) -> bool {
+        self.takes_only_login
+    }
+
+    /// Those of the host, port and database that this gives and `merged` has otherwise.
+    pub fn overridden_in(&self, merged: &Self) -> Vec<&'static str> {
+        let differs = |key: &&str| self.get(key).is_some_and(|own| merged.get(key) != Some(own));
+        ["host", "port", "dbname"].into_iter().filter(differs).collect()
     }
 
     /// Makes the paths of certificates and keys relative to `folder`.
@@ -177,9 +196,11 @@ impl Conninfo {
         self.number("connect_timeout").filter(|seconds| *seconds > 0).map(|seconds| Duration::from_secs(seconds.into()))
     }
 
-    /// As `key=value` pairs, without the password.
+    /// As `key=value` pairs, without the password or the `options`, in which a custom setting may hold a key.
     pub fn without_password(&self) -> String {
-        self.fields.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
+        let pair =
+            |(key, value): (&&str, &String)| format!("{key}={}", if *key == "options" { "[redacted]" } else { value });
+        self.fields.iter().map(pair).collect::<Vec<_>>().join(" ")
     }
 
     /// Hosts with their ports, in the order given. A host that starts with `/` is a socket directory.
@@ -202,6 +223,9 @@ impl Conninfo {
     }
 
     fn set_named(&mut self, name: &str, value: String) -> Result<(), ConninfoError> {
+        if let Some(verdict) = unsupported::judge(name, &value) {
+            return verdict.or_else(invalid);
+        }
         match (canonical(name), text::closest(name, KEYS.iter().copied())) {
             (Some(key), _) => self.set(key, value),
             (None, Some(key)) => invalid(format!("an option is unknown; did you mean `{key}`?")),
@@ -256,7 +280,7 @@ impl Conninfo {
         let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (servers, database) = place.split_once('/').unwrap_or((place, ""));
         if database.contains('@') {
-            return invalid("the URL has an `@` after a `/`; percent-encode them (%40, %2F)");
+            return invalid(format!("the URL has an `@` after a `/`; {ENCODING_ADVICE}"));
         }
         let (mut hosts, mut ports) = (Vec::new(), Vec::new());
         for server in servers.split(',') {
@@ -270,12 +294,12 @@ impl Conninfo {
         }
         self.set("host", hosts.join(","))?;
         if ports.iter().any(|port| !port.is_empty()) {
-            self.set("port", ports.join(","))?;
+            self.set("port", ports.join(",")).or_else(|error| invalid(format!("{error}; {ENCODING_ADVICE}")))?;
         }
         self.set("dbname", decode(database)?)?;
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let Some((name, value)) = pair.split_once('=') else {
-                return invalid("an option after `?` lacks its `=`");
+                return invalid(format!("an option after `?` lacks its `=`; {ENCODING_ADVICE}"));
             };
             self.set_named(&decode(name)?, decode(value)?)?;
         }
@@ -349,72 +373,12 @@ fn take_value(text: &str) -> Result<(String, &str), ConninfoError> {
 impl PartialEq for Conninfo {
     fn eq(&self, other: &Self) -> bool {
         let [own, others] = [self, other].map(|info| info.password().map(ExposeSecret::expose_secret));
-        self.same_but_for_password(other) && own == others
+        self.same_but_for_password(other) && own == others && self.takes_only_login == other.takes_only_login
     }
 }
 
 impl fmt::Debug for Conninfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.fields.fmt(f)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn parse(text: &str) -> Conninfo {
-        Conninfo::parse(text).unwrap()
-    }
-
-    #[test]
-    fn every_form_gives_the_same_result() {
-        let url = parse("postgresql://app:p%40ss%20'w@db1:6000,db2:6000/shop?pool_size=7");
-        for other in [
-            r"host=db1,db2 port = 6000 database=shop username=app password='p@ss \'w' pool_size=7",
-            r#"{"host":"db1,db2","port":6000,"dbname":"shop","user":"app","password":"p@ss 'w","pool_size":7,"ttl":3}"#,
-            r#"{"url":"postgres://db1,db2/shop?port=6000&pool_size=7","username":"app","password":"p@ss 'w"}"#,
-        ] {
-            assert_eq!(parse(other), url, "{other}");
-        }
-        assert_eq!(url.servers(), [("db1", 6000), ("db2", 6000)]);
-        assert_eq!(url.password().unwrap().expose_secret(), "p@ss 'w");
-        assert_eq!(url.pool_size(), Some(7));
-    }
-
-    #[test]
-    fn hosts_take_every_libpq_spelling() {
-        assert_eq!(parse("postgres://[::1]:7,b/x").servers(), [("::1", 7), ("b", 5432)]);
-        assert_eq!(parse("postgres://%2Frun%2Fpg/x").servers(), [("/run/pg", 5432)]);
-        assert_eq!(parse("postgres:///x?host=/tmp").servers(), [("/tmp", 5432)]);
-        assert_eq!(parse("postgres:///x").servers(), [("localhost", 5432)]);
-    }
-
-    #[test]
-    fn a_secret_never_pairs_its_user_with_the_urls_password() {
-        let url = parse("postgres://a:old@h/shop");
-        assert!(url.overlaid_with(&parse("user=b")).password().is_none());
-        let merged = url.overlaid_with(&parse("user=b password=new host=other"));
-        assert_eq!(merged, parse("postgres://b:new@other/shop"));
-    }
-
-    #[test]
-    fn errors_name_the_cause_and_quote_nothing() {
-        for (text, cause) in [
-            ("postgres://u:hunter2@h:x/d", "`port`"),
-            ("postgres://u:hunter2/x@h/d", "percent-encode"),
-            ("postgres://u:hunter2%@h/d", "%25"),
-            ("postgres://u@h/d?sslmod=hunter2", "did you mean `sslmode`"),
-            ("password=a hunter2=b", "unknown"),
-            ("password='hunter2", "closing quote"),
-            ("mysql://u:hunter2@h/d?a=b", "postgres:// URL"),
-            (r#"{"password": hunter2}"#, "JSON"),
-            (r#"{"user":"a","username":"hunter2"}"#, "two names"),
-            ("pool_size=0", "`pool_size`"),
-        ] {
-            let error = Conninfo::parse(text).unwrap_err().to_string();
-            assert!(error.contains(cause) && !error.contains("hunter2"), "{text}: {error}");
-        }
-        assert!(!format!("{:?}", parse("password=hunter2")).contains("hunter2"));
+        f.write_str(&self.without_password())
     }
 }

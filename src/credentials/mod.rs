@@ -2,12 +2,15 @@
 
 mod broker;
 mod conninfo;
+#[cfg(test)]
+mod conninfo_tests;
 mod generations;
 mod lifetime;
 #[cfg(test)]
 mod simulation;
 mod source;
 mod tokens;
+mod unsupported;
 pub mod vault;
 
 use std::time::Instant;

@@ -77,7 +77,7 @@ struct World {
 impl World {
     fn new(seed: u64) -> Self {
         let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
-        let rules = Rules { per_connection: seed % 2 == 1, check_interval: CHECK_INTERVAL, ..Rules::default() };
+        let rules = Rules { per_connection: seed % 2 == 1, check_interval: Some(CHECK_INTERVAL), ..Rules::default() };
         let mut ttls = || {
             let ttl = HOUR * rng.u32(1..6) / 2;
             (ttl, ttl * rng.u32(1..8))

@@ -158,6 +158,10 @@ impl Borrower {
         }
     }
 
+    pub(super) fn bytes_sent(&self) -> u64 {
+        self.used.sent.load(Relaxed)
+    }
+
     /// Adds to `total` what it has used since the last call.
     pub(super) fn collect(&self, total: &mut Usage) {
         let take = |used: &AtomicU64, collected: &AtomicU64| {

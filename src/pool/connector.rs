@@ -59,6 +59,9 @@ pub trait Connector: Send + Sync + 'static {
     /// Whether its server has ceased to be of the kind that was asked for. Makes no system call.
     fn is_misplaced(connection: &Self::Connection) -> bool;
 
+    /// Whether a refresh has found that a new connection would start with other defaults.
+    fn is_outdated(connection: &Self::Connection) -> bool;
+
     /// Has `waker` woken when an idle connection may have broken.
     fn watch(connection: &Self::Connection, waker: &Waker);
 }

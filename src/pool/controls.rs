@@ -1,9 +1,26 @@
 //! What an operator, or a reload, can do to a pool. Each only marks the ledger, so any thread may call it.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use super::{CloseReason, Connector, Phase, Pool, Settings, State};
+use tokio::time::{sleep, timeout};
+
+use super::{CloseReason, Connector, Phase, Pool, Settings, State, errands::Failure};
 use crate::credentials::Broker;
+
+/// How long a trial login waits for a full pool to make room, before it exceeds the size by one.
+const ROOM_PATIENCE: Duration = Duration::from_secs(2);
+const ROOM_POLL: Duration = Duration::from_millis(10);
+
+struct Reservation<'p, C: Connector>(&'p Pool<C>);
+
+impl<C: Connector> Drop for Reservation<'_, C> {
+    fn drop(&mut self) {
+        self.0.control(|state| state.ledger.handle_unreserve());
+    }
+}
 
 impl<C: Connector> Pool<C> {
     fn control<T>(&self, change: impl FnOnce(&mut State<C>) -> T) -> T {
@@ -20,11 +37,35 @@ impl<C: Connector> Pool<C> {
 
     /// Lends nothing more, and closes each connection as it comes back.
     pub fn pause(&self) {
-        self.control(|state| state.ledger.handle_pause());
+        self.control(|state| state.ledger.handle_pause(Instant::now()));
     }
 
     pub fn resume(&self) {
-        self.control(|state| state.ledger.handle_resume());
+        self.control(|state| state.ledger.handle_resume(Instant::now()));
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.state.lock().ledger.is_paused()
+    }
+
+    /// Logs in once as a changed config would, and leaves the pool's own credentials alone.
+    pub async fn try_login(&self, connector: &C, broker: &Broker) -> Result<(), String> {
+        let grant = broker.issue().await.map_err(|error| error.to_string())?;
+        self.control(|state| state.ledger.handle_reserve());
+        let _reservation = Reservation(self);
+        let room = async {
+            while !self.state.lock().ledger.is_within_capacity() {
+                sleep(ROOM_POLL).await;
+            }
+        };
+        timeout(ROOM_PATIENCE, room).await.ok();
+        let outcome = connector.connect(grant.conninfo()).await;
+        // What a new `role` or new `settings` get wrong says nothing against credentials that are in use.
+        let is_in_use = std::ptr::eq(broker, &*self.broker());
+        let cause = outcome.as_ref().err().map(ToString::to_string).unwrap_or_default();
+        let connection = if is_in_use { outcome.ok() } else { Failure::judge(outcome, &grant).ok() };
+        connector.close(&mut connection.ok_or(cause)?).await;
+        Ok(())
     }
 
     /// Replaces each connection as it comes back.

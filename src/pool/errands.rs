@@ -66,11 +66,13 @@ impl<C: Connector> Pool<C> {
         self.state.lock().maintainer = maintainer;
         while let Some(next_tick) = self.tick() {
             if self.state.lock().entries.values().any(|entry| entry.description.may_rebalance) {
-                rebalancer.get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(self.clone().rebalance())));
+                rebalancer
+                    .get_or_insert_with(|| AbortOnDropHandle::new(self.supervisor.spawn(self.clone().rebalance())));
             }
             if self.state.lock().entries.values().any(|entry| entry.description.may_be_superseded) {
-                lookout
-                    .get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(self.clone().look_out_for_successor())));
+                lookout.get_or_insert_with(|| {
+                    AbortOnDropHandle::new(self.supervisor.spawn(self.clone().look_out_for_successor()))
+                });
             }
             // Any wake-up leads to a tick, since the ledger and idle sockets wake this task directly.
             let (mut timer, mut news) = (pin!(timers.sleep_until(next_tick)), pin!(news.changed()));
@@ -125,6 +127,7 @@ impl<C: Connector> Pool<C> {
                     description,
                     borrower: None,
                     given_up: Default::default(),
+                    streamed: (0, now),
                 };
                 state.ledger.handle_opened(slot, entry.term(), now);
                 state.entries.insert(slot, entry);
@@ -135,6 +138,7 @@ impl<C: Connector> Pool<C> {
                 state.ledger.handle_open_failed(slot, obstacle == Obstacle::Full, now);
             }
         });
+        self.refreshed.notify_waiters();
     }
 
     /// `None` if the secret has made the pool too small for this connection.
@@ -170,12 +174,14 @@ impl<C: Connector> Pool<C> {
     pub(super) async fn tend_slot(self: Arc<Self>, slot: SlotId, mut connection: Box<C::Connection>, chore: Chore) {
         let outcome = self.given_up_on(slot).run_until_cancelled_owned(self.tend(slot, &mut connection, chore)).await;
         let outcome = outcome.unwrap_or_else(|| Err("its server is gone".to_owned()));
+        let is_outdated = C::is_outdated(&connection);
         self.update(|state, now| {
             if let Some(entry) = state.entries.get_mut(slot) {
                 entry.connection = Some(connection);
                 state.ledger.handle_term(slot, entry.term(), now);
             }
             match outcome {
+                Ok(()) if is_outdated => state.ledger.handle_discard(slot, CloseReason::Reconnect, now),
                 Ok(()) => state.ledger.handle_tended(slot, now),
                 Err(error) => {
                     warn!(pool = &*self.name, ?chore, error, "a backend failed");
@@ -183,6 +189,7 @@ impl<C: Connector> Pool<C> {
                 }
             }
         });
+        self.refreshed.notify_waiters();
     }
 
     pub(super) async fn tend(
@@ -191,17 +198,9 @@ impl<C: Connector> Pool<C> {
         connection: &mut C::Connection,
         chore: Chore,
     ) -> Result<(), String> {
-        let mut logins: Vec<_> = {
-            let state = self.state.lock();
-            state.audited_with(slot).map(|entry| entry.description.login.clone()).collect()
-        };
-        logins.sort_unstable();
-        logins.dedup();
-        for dropped in self.connector.tend(connection, chore, &logins).await? {
-            let state = self.state.lock();
-            if let Some(entry) = state.audited_with(slot).find(|entry| entry.description.login == dropped) {
-                entry.grant.report_role_dropped();
-            }
+        match chore {
+            Chore::Check => self.audit(connection).await?,
+            Chore::Reset | Chore::Refresh => drop(self.connector.tend(connection, chore, &[]).await?),
         }
         if C::is_misplaced(connection) {
             self.update(|state, _| state.abandon_server_of(slot));
@@ -251,12 +250,5 @@ impl<C: Connector> State<C> {
         }
         self.failure = Some(outage);
         self.counts.connect_failures += 1;
-    }
-
-    /// The leased connections to `slot`'s server. A replica may not have heard of another's login yet.
-    fn audited_with(&self, slot: SlotId) -> impl Iterator<Item = &Entry<C>> {
-        let server = self.entries.get(slot).map(|entry| &entry.description.server);
-        let neighbours = self.entries.values().filter(move |entry| Some(&entry.description.server) == server);
-        neighbours.filter(|entry| entry.grant.term().audit_every.is_some())
     }
 }

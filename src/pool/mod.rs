@@ -1,5 +1,6 @@
 //! A bounded set of connections and the queue for them. Knows no wire protocol.
 
+mod audit;
 mod borrower;
 mod budget;
 mod connector;
@@ -34,11 +35,15 @@ pub use refusal::Refusal;
 pub use roster::Enrolment;
 use slotmap::{SecondaryMap, SlotMap};
 pub use snapshot::{Connection, Snapshot};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 pub use watch::Totals;
 
-use crate::credentials::{Broker, Grant, Term};
+use crate::{
+    credentials::{Broker, Grant, Term},
+    supervisor::Supervisor,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Settings {
@@ -61,6 +66,9 @@ pub struct Pool<C: Connector> {
     watch: Mutex<watch::Watch>,
     /// Cancelled when [`run`](Self::run) returns.
     finished: CancellationToken,
+    /// Notified when a connection may have read the server's defaults.
+    refreshed: Notify,
+    supervisor: Supervisor,
 }
 
 struct State<C: Connector> {
@@ -95,6 +103,8 @@ struct Entry<C: Connector> {
     borrower: Option<Arc<Borrower>>,
     /// Cancelled when its server is gone, so that nothing waits for an answer.
     given_up: CancellationToken,
+    /// How many bytes its borrower had been sent, and when that was first seen.
+    streamed: (u64, Instant),
 }
 
 impl<C: Connector> Entry<C> {
@@ -113,7 +123,7 @@ struct Waiter<C: Connector> {
 }
 
 impl<C: Connector> Pool<C> {
-    pub fn new(name: &str, connector: C, broker: Arc<Broker>, settings: Settings) -> Arc<Self> {
+    pub fn new(name: &str, connector: C, broker: Arc<Broker>, settings: Settings, supervisor: Supervisor) -> Arc<Self> {
         let mut state = State {
             default_size: settings.size_from_secret.then_some(settings.limits.max_size),
             size_in_secret: None,
@@ -140,6 +150,8 @@ impl<C: Connector> Pool<C> {
             roster: Mutex::default(),
             watch,
             finished: CancellationToken::new(),
+            refreshed: Notify::new(),
+            supervisor,
         })
     }
 
@@ -174,10 +186,26 @@ impl<C: Connector> Pool<C> {
         }
     }
 
+    pub fn max_size(&self) -> usize {
+        self.state.lock().ledger.limits().max_size
+    }
+
     /// Whether a borrower could expect a connection, in its turn.
     pub fn can_serve(&self) -> bool {
         let state = self.state.lock();
-        state.ledger.open() > 0 || state.opened > 0 && state.failure.is_none() && state.ledger.size() > 0
+        let may_open = state.opened > 0 && state.ledger.size() > 0 || state.ledger.limits().min_size == 0;
+        state.ledger.open() > 0 || may_open && state.failure.is_none()
+    }
+
+    /// Returns when the connector knows the server's defaults well enough for a login, or cannot soon.
+    pub async fn await_defaults(self: &Arc<Self>) {
+        loop {
+            let refreshed = self.refreshed.notified();
+            let Some(until) = self.update(|state, now| state.ledger.handle_login(now)) else { return };
+            if tokio::time::timeout_at(until.into(), refreshed).await.is_err() {
+                return;
+            }
+        }
     }
 
     fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State<C>, Instant) -> T) -> T {
@@ -192,7 +220,7 @@ impl<C: Connector> Pool<C> {
     fn carry_out(self: &Arc<Self>, state: &mut State<C>, present: Option<WaiterId>, now: Instant) {
         while let Some(action) = state.ledger.poll_action() {
             match action {
-                Action::Connect(slot) => drop(tokio::spawn(self.clone().open(slot))),
+                Action::Connect(slot) => drop(self.supervisor.spawn(self.clone().open(slot))),
                 Action::Lend { slot, waiter, waited } => {
                     if state.hand_over(slot, waiter, present != Some(waiter)) {
                         state.counts.waits.observe(waited);
@@ -211,7 +239,7 @@ impl<C: Connector> Pool<C> {
                 }
                 Action::Tend(slot, chore) => {
                     if let Some(connection) = state.take_connection(slot) {
-                        tokio::spawn(self.clone().tend_slot(slot, connection, chore));
+                        self.supervisor.spawn(self.clone().tend_slot(slot, connection, chore));
                     }
                 }
                 Action::Close(slot, reason) => {
@@ -220,10 +248,11 @@ impl<C: Connector> Pool<C> {
                     if let Some(entry) = state.entries.get(slot).filter(|_| reason == CloseReason::Broken) {
                         entry.grant.report_broken();
                     }
-                    tokio::spawn(self.clone().close(slot, state.take_connection(slot)));
+                    self.supervisor.spawn(self.clone().close(slot, state.take_connection(slot)));
                 }
                 Action::Recall(slot) | Action::Evict(slot, _) => state.ring_borrower(slot, Ring::LOAN),
                 Action::AskForAudit(slot) => state.ring_borrower(slot, Ring::AUDIT),
+                Action::AuditAside => drop(self.supervisor.spawn(self.clone().audit_aside())),
             }
         }
         if state.ledger.wants_tick() {

@@ -41,7 +41,7 @@ impl<C: Connector> Pool<C> {
         loop {
             sleep(LOOKOUT_INTERVAL).await;
             let (placement, silent) = {
-                let state = self.state.lock();
+                let mut state = self.state.lock();
                 let silent = state.silent_servers();
                 (if silent.is_empty() { None } else { state.placement(|slot| !slot.is_gone) }, silent)
             };
@@ -87,11 +87,19 @@ impl<C: Connector> State<C> {
     }
 
     /// Those from which a connection awaits an answer, while none has had one.
-    fn silent_servers(&self) -> Vec<Endpoint> {
+    fn silent_servers(&mut self) -> Vec<Endpoint> {
         let (mut awaited, mut heard, now) = (HashSet::new(), HashSet::new(), Instant::now());
+        for entry in self.entries.values_mut() {
+            let sent = entry.borrower.as_ref().map_or(entry.streamed.0, |borrower| borrower.bytes_sent());
+            if sent != entry.streamed.0 {
+                entry.streamed = (sent, now);
+            }
+        }
         for (slot, entry) in self.entries.iter().map(|(slot, entry)| (&self.ledger.slots()[slot], entry)) {
             let activity = entry.borrower.as_ref().map(|borrower| borrower.activity(now));
-            let quiet_for = activity.map_or(now - slot.verified_at, |activity| activity.lasted);
+            // Rows that are still arriving are an answer too.
+            let quiet_for =
+                activity.map_or(now - slot.verified_at, |activity| activity.lasted.min(now - entry.streamed.1));
             if slot.is_gone || quiet_for < SUSPICIOUS_SILENCE {
                 heard.insert(&entry.description.server);
             } else if activity.map_or(slot.phase != Phase::Idle, |activity| activity.doing == Doing::Running) {

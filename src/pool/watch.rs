@@ -20,6 +20,8 @@ const SUSPECTS_NAMED: usize = 3;
 const AVERAGING_PERIOD: Duration = Duration::from_secs(60);
 /// A source that does not answer is given up on sooner, so a connect this old is waiting for the server.
 const SILENT_CONNECT: Duration = Duration::from_secs(3);
+/// When a pause first says whom it waits for, and how often after that.
+const PAUSE_TOLD: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(30)];
 
 /// One second of a pool's life.
 #[derive(Debug, Clone, Copy, Default, serde::Serialize)]
@@ -55,6 +57,7 @@ pub(super) struct Watch {
     last_second: (Instant, Totals),
     samples: u32,
     most_waiting: usize,
+    pause_told_at: Option<Instant>,
 }
 
 impl Watch {
@@ -69,6 +72,7 @@ impl Watch {
             last_second: start,
             samples: 0,
             most_waiting: 0,
+            pause_told_at: None,
         }
     }
 
@@ -114,6 +118,7 @@ impl<C: Connector> Pool<C> {
             ..state.survey_holders(watch.diagnostician.slow(), now)
         };
         let max_size = state.ledger.limits().max_size;
+        state.tell_who_blocks_pause(self.name(), &mut watch.pause_told_at, now);
         drop(state);
         let is_still = sample.is_still() && waiting == 0;
         for ago in (1..=skipped).rev() {
@@ -186,6 +191,22 @@ impl<C: Connector> State<C> {
         suspects.sort_by_key(|(_, lasted, _)| std::cmp::Reverse(*lasted));
         sample.suspects = suspects.iter().take(SUSPECTS_NAMED).map(|(.., borrower)| borrower.to_string()).collect();
         sample
+    }
+
+    fn tell_who_blocks_pause(&self, pool: &str, told_at: &mut Option<Instant>, now: Instant) {
+        let Some(paused_at) = self.ledger.paused_at() else { return *told_at = None };
+        let count = self.holders().count();
+        if count == 0 || now < told_at.map_or(paused_at + PAUSE_TOLD[0], |at| at + PAUSE_TOLD[1]) {
+            return;
+        }
+        *told_at = Some(now);
+        let named = self.entries.iter().filter_map(|(slot, entry)| {
+            let borrower = entry.borrower.as_ref()?;
+            let pin = self.ledger.slots()[slot].pin.map(|reason| format!(", pinned by {reason}")).unwrap_or_default();
+            Some(format!("{borrower}: {}{pin}", borrower.activity(now).doing.label()))
+        });
+        let clients = named.take(SUSPECTS_NAMED).collect::<Vec<_>>().join("; ");
+        warn!(pool, count, clients, "a pause is waiting for clients; KILL_CLIENT ends one");
     }
 
     fn outage(&self, now: Instant) -> Option<Outage> {

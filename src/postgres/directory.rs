@@ -29,6 +29,7 @@ impl TlsRequired {
 pub struct DoorRules {
     pub max_clients: usize,
     pub max_pending_logins: usize,
+    pub max_statement_bytes: usize,
     pub login_timeout: Duration,
     pub stall_timeout: Duration,
     pub tls_required: TlsRequired,

@@ -1,7 +1,11 @@
 //! Accepts connections, and gives each a task that logs it in and then relays for it.
 
 use std::{
-    sync::Arc,
+    io::ErrorKind,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -21,9 +25,10 @@ use super::{
     link::Link,
     login::{self, Admitted, Purpose, REJECTION_REASONS, Rejection, reject, startup::Cancel},
     peers::Peers,
-    registry::{Membership, Registry},
+    registry::{MOST_AT_CONSOLE, Membership, Registry},
     relay::{Arrival, End, Relay},
     replication,
+    state::StatementMemory,
     wire::sqlstate,
 };
 use crate::{
@@ -41,8 +46,8 @@ const ACCEPTS_A_TURN: usize = 8;
 /// startup packet, and a cancel request deserves to be served.
 const MOST_SURPLUS: usize = 32;
 const SURPLUS_PATIENCE: Duration = Duration::from_secs(1);
-/// Anyone can cause a failed login, so they must not be able to fill the log. All are counted.
-const REJECTIONS_LOGGED_A_SECOND: u32 = 20;
+/// Failures that no probe is excused for, whatever it calls itself.
+const AUTHENTICATION: [&str; 4] = ["user", "network", "certificate", "password"];
 
 pub struct Door {
     directory: Mutex<Arc<Directory>>,
@@ -53,13 +58,10 @@ pub struct Door {
     peers: Peers,
     pending: Semaphore,
     surplus: Semaphore,
-    rejections: Mutex<Rejections>,
-}
-
-struct Rejections {
-    tally: Tally,
-    second_began: Instant,
-    in_second: u32,
+    /// How many connections the process has file descriptors for.
+    room: AtomicUsize,
+    statement_memory: Arc<StatementMemory>,
+    rejections: Mutex<Tally>,
 }
 
 struct LoggedIn {
@@ -71,6 +73,9 @@ struct LoggedIn {
 }
 
 impl Door {
+    /// How many connections it may have beyond its room.
+    pub const BEYOND_ROOM: usize = MOST_SURPLUS + ACCEPTS_A_TURN + MOST_AT_CONSOLE;
+
     /// Clients of the console come out of the receiver.
     pub fn new(
         directory: Directory,
@@ -78,7 +83,6 @@ impl Door {
         timers: Timers,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<console::Session>) {
         let (consoles, at_console) = mpsc::unbounded_channel();
-        let rejections = Rejections { tally: Tally::of(REJECTION_REASONS), second_began: Instant::now(), in_second: 0 };
         let door = Self {
             pending: Semaphore::new(directory.rules.max_pending_logins),
             directory: Mutex::new(Arc::new(directory)),
@@ -88,7 +92,9 @@ impl Door {
             peers: Peers::default(),
             consoles,
             surplus: Semaphore::new(MOST_SURPLUS),
-            rejections: Mutex::new(rejections),
+            room: AtomicUsize::new(usize::MAX),
+            statement_memory: Arc::default(),
+            rejections: Mutex::new(Tally::of(REJECTION_REASONS)),
         };
         (Arc::new(door), at_console)
     }
@@ -99,6 +105,7 @@ impl Door {
 
     /// Tells the clients that it no longer admits to leave between transactions, and returns them.
     pub fn switch_to(&self, directory: Directory) -> Vec<Arc<Borrower>> {
+        self.statement_memory.set_limit(directory.rules.max_statement_bytes);
         let directory = Arc::new(directory);
         *self.directory.lock() = directory.clone();
         let members = self.registry.members().into_iter();
@@ -146,7 +153,7 @@ impl Door {
         let enrolment = route.pool.enrol(&admitted.membership.borrower);
         let greeted = match admitted.startup.replication {
             Some(kind) => replication::serve(&route, &admitted, kind, &mut link).await.map(|()| None),
-            None => admitted.greet(&route, &mut link).await.map(Some),
+            None => admitted.greet(&route, &mut link, &self.statement_memory).await.map(Some),
         };
         let (membership, stall_timeout) = (admitted.membership, self.directory().rules.stall_timeout);
         match greeted {
@@ -155,7 +162,12 @@ impl Door {
                 return Some(LoggedIn { route, membership, enrolment, arrival });
             }
             Ok(None) => {}
-            Err(complaint) => self.turn_away(Rejection { complaint, reason: "backend" }, peer, &mut link.outbox),
+            Err(complaint) => self.turn_away(
+                Rejection { complaint, reason: "backend" },
+                peer,
+                admitted.startup.is_probe,
+                &mut link.outbox,
+            ),
         }
         link.hang_up().await;
         None
@@ -165,34 +177,40 @@ impl Door {
     async fn let_in(&self, mut stream: Stream, peer: Peer) -> Option<(Link, Admitted)> {
         let directory = self.directory();
         let rules = &directory.rules;
+        let is_full = self.registry.members_count() + self.pending_logins() >= self.room.load(Ordering::Relaxed);
         let too_many = || {
-            let text = format!("too many clients are logging in: max_pending_logins = {}", rules.max_pending_logins);
+            let text = match is_full {
+                true => {
+                    "too many clients: leasepool has no file descriptor to spare; raise its limit (ulimit -Hn)".into()
+                }
+                false => format!("too many clients are logging in: max_pending_logins = {}", rules.max_pending_logins),
+            };
             reject("limit", sqlstate::TOO_MANY_CONNECTIONS, text)
         };
-        let (_place, is_surplus) = match self.pending.try_acquire().map_err(|_| self.surplus.try_acquire()) {
-            Ok(place) => (place, false),
-            Err(Ok(place)) => (place, true),
-            Err(Err(_)) => {
-                let mut error = Vec::new();
-                self.turn_away(too_many(), peer, &mut error);
-                timeout(ACCEPT_PAUSE, stream.write_all(&error)).await.ok();
-                return None;
-            }
+        let place = if is_full { None } else { self.pending.try_acquire().ok() };
+        let is_surplus = place.is_none();
+        let Some(_place) = place.or_else(|| self.surplus.try_acquire().ok()) else {
+            let mut error = Vec::new();
+            self.turn_away(too_many(), peer, false, &mut error);
+            timeout(ACCEPT_PAUSE, stream.write_all(&error)).await.ok();
+            return None;
         };
         let deadline = Instant::now() + if is_surplus { SURPLUS_PATIENCE } else { rules.login_timeout };
         let (mut link, purpose) = match login::open(self, stream, deadline).await {
             Ok(opened) => opened,
             Err(error) => {
-                self.turn_away(
-                    reject("tls", sqlstate::PROTOCOL_VIOLATION, format!("the TLS handshake failed: {error}")),
-                    peer,
-                    &mut Vec::new(),
-                );
+                let is_probe = matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset);
+                let text = format!("the TLS handshake failed: {error}");
+                self.turn_away(reject("tls", sqlstate::PROTOCOL_VIOLATION, text), peer, is_probe, &mut Vec::new());
                 return None;
             }
         };
+        let is_probe = link.bytes_read == 0 || matches!(&purpose, Ok(Purpose::Login(startup, _)) if startup.is_probe);
+        // The console has descriptors of its own, so that an operator can look into a pooler that is full.
+        let is_excused =
+            is_full && matches!(&purpose, Ok(Purpose::Login(startup, _)) if directory.is_console(&startup.database));
         let outcome = match purpose {
-            Ok(Purpose::Login(..)) | Err(_) if is_surplus => Err(too_many()),
+            Ok(Purpose::Login(..)) | Err(_) if is_surplus && !is_excused => Err(too_many()),
             Ok(Purpose::Login(startup, secured)) => {
                 let admitting = self.timers.timeout_at(deadline, login::admit(self, &mut link, peer, startup, secured));
                 admitting.await.unwrap_or_else(|_| Err(login::too_slow()))
@@ -210,24 +228,25 @@ impl Door {
             Ok(admitted) => return Some((link, admitted)),
             // A health check or port scan, or psql going off to ask for a password.
             Err(rejection) if rejection.complaint.code == sqlstate::CONNECTION_FAILURE => return None,
-            Err(rejection) => self.turn_away(rejection, peer, &mut link.outbox),
+            Err(rejection) => self.turn_away(rejection, peer, is_probe, &mut link.outbox),
         }
         link.hang_up().await;
         None
     }
 
-    fn turn_away(&self, Rejection { complaint, reason }: Rejection, peer: Peer, out: &mut Vec<u8>) {
+    fn turn_away(&self, Rejection { complaint, reason }: Rejection, peer: Peer, is_probe: bool, out: &mut Vec<u8>) {
         complaint.write_fatal(out);
-        let mut rejections = self.rejections.lock();
-        rejections.tally.count(reason);
-        if rejections.second_began.elapsed().as_secs() > 0 {
-            (rejections.second_began, rejections.in_second) = (Instant::now(), 0);
-        }
-        rejections.in_second = rejections.in_second.saturating_add(1);
-        if rejections.in_second <= REJECTIONS_LOGGED_A_SECOND {
-            drop(rejections);
+        self.rejections.lock().count(reason);
+        if is_probe && !AUTHENTICATION.contains(&reason) {
+            debug!(%peer, reason, error = complaint.text, "turned a probe away");
+        } else {
             warn!(%peer, reason, error = complaint.text, "login failed");
         }
+    }
+
+    /// Connections past this many are turned away, but for those of the console and the few that are being told so.
+    pub fn set_room(&self, connections: usize) {
+        self.room.store(connections, Ordering::Relaxed);
     }
 
     /// Ends each client when it is between transactions, and returns when none is left.
@@ -245,9 +264,11 @@ impl Door {
     }
 
     pub fn report(&self, scrape: &mut Scrape) {
-        let rejections = self.rejections.lock().tally.clone();
+        let rejections = self.rejections.lock().clone();
         scrape.gauge("clients", "Clients that are logged in.", &[], self.registry.clients() as f64);
         scrape.gauge("pending_logins", "Connections that have not logged in yet.", &[], self.pending_logins() as f64);
+        let remembered = self.statement_memory.bytes() as f64;
+        scrape.gauge("statement_bytes", "Statement text remembered for clients.", &[], remembered);
         scrape.counter("logins_total", "Clients let in.", &[], self.registry.admitted());
         scrape.tally("login_failures_total", "Logins refused.", &[], "reason", &rejections);
         self.directory().routes.iter().for_each(|route| route.report(scrape));

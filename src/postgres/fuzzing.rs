@@ -46,7 +46,7 @@ fn assert_stays_in_its_pool(startup: &Startup) {
     let kind = startup.replication.map(|kind| if kind == Replication::Logical { &b"database"[..] } else { b"true" });
     let mut take = |name: &str| values.remove(name.as_bytes()).flatten();
     assert_eq!(["user", "database", "replication"].map(&mut take), [Some(&b"own"[..]), Some(b"own"), kind]);
-    ["application_name", "client_encoding", "wal_sender_timeout"].map(take);
+    ["application_name", "client_encoding", "wal_sender_timeout"].into_iter().for_each(|name| _ = take(name));
     assert!(values.is_empty(), "a client has named a parameter");
 }
 
@@ -82,7 +82,7 @@ pub fn conversation(mut input: &[u8]) {
         statements_per_backend: 2,
         statement_bytes_per_client: 700,
     };
-    let mut client = Client::new(1, 1, Arc::default(), Arc::default());
+    let mut client = Client::new(1, 1, Arc::default(), Arc::default(), Arc::default());
     let mut servers = [1, 2].map(|id| Server::new(id, Arc::default()));
     let (mut requests, mut replies, mut edited) = (Vec::new(), Vec::new(), Vec::new());
     while let Some((&[choice, tag, length], rest)) = input.split_first_chunk() {

@@ -24,5 +24,6 @@ pub use directory::{Access, Directory, DoorRules, TlsRequired};
 pub use door::Door;
 pub use login::{Password, User, UserRules, Users};
 pub use route::Route;
+pub use state::DEFAULT_STATEMENT_BYTES;
 pub use tracker::{Isolation, Mode, Rules};
 pub use wire::{Complaint, LONGEST_NAME, sqlstate};

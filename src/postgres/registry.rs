@@ -118,6 +118,10 @@ impl Registry {
         self.state.lock().clients()
     }
 
+    pub fn members_count(&self) -> usize {
+        self.state.lock().members.len()
+    }
+
     pub fn admitted(&self) -> u64 {
         self.state.lock().admitted
     }

@@ -2,6 +2,7 @@
 
 use std::{
     future::poll_fn,
+    io,
     num::NonZeroUsize,
     sync::{
         Arc,
@@ -14,12 +15,13 @@ use parking_lot::Mutex;
 
 use super::{
     backend::{Connector, Failure, Profile},
+    sql::IDENTITIES,
     state::{Parameters, Settings},
     tracker::{PIN_REASONS, Rules},
     wire::{Complaint, sqlstate},
 };
 use crate::{
-    pool::{Borrower, CloseReason, Denial, Loan, Pool, Refusal, Ring},
+    pool::{Borrower, CloseReason, Connector as _, Denial, Loan, Pool, Refusal, Ring},
     telemetry::Scrape,
 };
 
@@ -120,7 +122,7 @@ impl Route {
                 loan.release();
                 return Ok(welcome);
             }
-            match loan.apply(&asked).await {
+            match self.apply(&mut loan, &asked).await {
                 Ok(spelled) => {
                     let settings = Arc::new(spelled);
                     loan.server.settings = settings.clone();
@@ -133,7 +135,7 @@ impl Route {
                     loan.release();
                     return Ok(welcome);
                 }
-                Err(failure @ Failure::Sql(..)) => {
+                Err(failure @ (Failure::Sql(..) | Failure::TempBuffersFixed)) => {
                     loan.release();
                     return Err(failure.complaint());
                 }
@@ -148,6 +150,25 @@ impl Route {
         }
     }
 
+    /// Puts `settings` in force. If the backend cannot take their `temp_buffers`, it alone is replaced.
+    pub(super) async fn apply(
+        &self,
+        loan: &mut Loan<'_, Connector>,
+        settings: &Arc<Settings>,
+    ) -> Result<Settings, Failure> {
+        match loan.apply(settings).await {
+            Err(Failure::TempBuffersFixed) => {}
+            outcome => return outcome,
+        }
+        // A client that is going to be refused anyway must not cost the pool a backend.
+        let mut others = settings.values().clone();
+        others.remove(&b"temp_buffers"[..]);
+        loan.apply(&Arc::new(Settings::new(others))).await?;
+        let reopened = loan.reopen(|conninfo| async move { self.pool.connector().connect(&conninfo).await }).await;
+        reopened.map_err(|cause| Failure::Broken(io::Error::other(cause)))?;
+        loan.apply(settings).await
+    }
+
     fn recall_welcome(&self, asked: &Settings) -> Option<Welcome> {
         let defaults = self.pool.connector().defaults()?;
         let mut logins = self.logins.lock();
@@ -157,10 +178,14 @@ impl Route {
         } else {
             logins.get_mut(&asked.fingerprint)?
         };
-        // After a rotation or an upgrade, what the parameters changed is laid over the new defaults.
+        // When the defaults have changed, what the parameters set is laid over the new ones.
         if known.defaults.fingerprint != defaults.fingerprint {
             let mut parameters = Parameters::clone(&defaults);
-            for (name, value) in known.parameters.changed_since(&known.defaults) {
+            let is_set = |name: &[u8]| match name {
+                b"is_superuser" => IDENTITIES.iter().any(|identity| asked.get(identity).is_some()),
+                _ => asked.get(&name.to_ascii_lowercase()).is_some(),
+            };
+            for (name, value) in known.parameters.iter().filter(|(name, _)| is_set(name)) {
                 parameters.set(name, value).ok()?;
             }
             (known.parameters, known.defaults) = (Arc::new(parameters), defaults);

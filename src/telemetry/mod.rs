@@ -2,6 +2,7 @@
 
 mod counts;
 pub mod logs;
+mod rate_limit;
 mod scrape;
 
 pub use counts::{Histogram, Tally};

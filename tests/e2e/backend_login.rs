@@ -1,5 +1,8 @@
 //! Logging in to PostgreSQL: each method, and each `sslmode`.
 
+use aws_lc_rs::{digest, hmac};
+use base64::{Engine, prelude::BASE64_STANDARD};
+
 use crate::support::{
     certificates::Authority,
     free_port,
@@ -97,4 +100,37 @@ fn large_results_and_cancels_pass_over_tls() {
     first_column(client.until(b'Z')).unwrap_err().assert_error("ERROR", "57014", "");
     (0..50).for_each(|_| drop(client.value("SELECT 1")));
     assert_eq!(pooler.metric("connections_closed_total", &[]), 0.0);
+}
+
+#[test]
+fn a_password_may_be_hashed_many_times() {
+    let postgres = Postgres::start();
+    let salted = pgwire::api::auth::sasl::scram::gen_salted_password(APP_PASSWORD, b"salt", 150_000);
+    let sign = |text: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &salted), text.as_bytes());
+    let stored = digest::digest(&digest::SHA256, sign("Client Key").as_ref());
+    let [salt, stored, server] =
+        [b"salt", stored.as_ref(), sign("Server Key").as_ref()].map(|bytes| BASE64_STANDARD.encode(bytes));
+    postgres.sql(&format!("ALTER ROLE app PASSWORD 'SCRAM-SHA-256$150000:{salt}${stored}:{server}'"));
+    assert_eq!(Pooler::for_shop(&postgres, "").connect("shop").value("SELECT 1"), "1");
+}
+
+#[test]
+fn a_secret_can_be_taken_for_its_login_alone_and_check_warns_when_it_is_not() {
+    let (postgres, secret) = (Postgres::start(), crate::support::folder());
+    for (field, value) in
+        [("username", "app"), ("password", APP_PASSWORD), ("host", "localhost"), ("dbname", "postgres")]
+    {
+        std::fs::write(secret.path().join(field), value).unwrap();
+    }
+    for (key, database) in [("", "postgres"), (", login_only = true", "shop")] {
+        let credentials = format!("credentials = {{ source = 'file', path = {:?}{key} }}", secret.path());
+        let config = format!("[pools.shop]\nurl = 'postgres://127.0.0.1:{}/shop'\n{credentials}", postgres.port);
+        let report = String::from_utf8(crate::support::pooler::check(&config, &["--connect"]).stdout).unwrap();
+        assert_eq!(
+            report.contains("the secret overrides what `url` gives as host, dbname"),
+            key.is_empty(),
+            "{report}"
+        );
+        assert_eq!(Pooler::start(&config).connect("shop").value("SELECT current_database()"), database);
+    }
 }

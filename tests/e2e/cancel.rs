@@ -9,6 +9,18 @@ use crate::support::{free_port, pooler::Pooler, postgres::Postgres, wire::*};
 
 const SLEEP: &str = "SELECT pg_sleep(600)";
 
+/// The query is surely running from before `attempt` until well after it.
+fn assert_is_not_cancelled(postgres: &Postgres, client: &mut Client, attempt: impl FnOnce(&mut Client)) {
+    const BLOCKED: &str = "SELECT pg_advisory_xact_lock(1)";
+    let mut blocker = postgres.superuser("shop");
+    blocker.value("SELECT pg_advisory_lock(1)");
+    client.send(&[&query(BLOCKED)]);
+    postgres.wait_until_running(BLOCKED);
+    attempt(client);
+    blocker.value("SELECT pg_sleep(0.3), pg_advisory_unlock(1)");
+    first_column(client.until(b'Z')).unwrap();
+}
+
 #[test]
 fn a_running_query_is_cancelled_with_either_length_of_key() {
     let postgres = Postgres::start();
@@ -21,11 +33,13 @@ fn a_running_query_is_cancelled_with_either_length_of_key() {
         assert!(i32::from_be_bytes(client.key[..4].try_into().unwrap()) > 1 << 22);
         pooler.connect("shop").value("SELECT 1");
 
-        client.send(&[&query("SELECT pg_sleep(0.5)")]);
-        client.key[5] ^= 1;
-        client.cancel();
-        client.key[5] ^= 1;
-        assert!(first_column(client.until(b'Z')).is_ok(), "a wrong key cancelled it");
+        for place in [4, key_length - 1] {
+            assert_is_not_cancelled(&postgres, &mut client, |client| {
+                client.key[place] ^= 1;
+                client.cancel();
+                client.key[place] ^= 1;
+            });
+        }
 
         client.send(&[&query(SLEEP)]);
         postgres.wait_until_running(SLEEP);
@@ -51,6 +65,45 @@ fn a_queued_request_is_cancelled_and_never_runs() {
     holder.cancel();
     holder.until(b'Z');
     assert_eq!(waiter.value("SELECT count(*) FROM items"), "0");
+}
+
+#[test]
+fn a_queued_begin_that_is_cancelled_leaves_a_failed_transaction() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1\nacquire_timeout = '60s'");
+    let (mut holder, mut waiter) = (pooler.connect("shop"), pooler.connect_with("shop", &[("work_mem", "7MB")]));
+    let mut direct = postgres.superuser("shop");
+    let batch = |parts: &[&str]| [parts.iter().flat_map(|sql| extended(sql, &[])).collect(), SYNC.to_vec()].concat();
+    let cancelled = [query("begin; select 1"), batch(&["BEGIN", "SELECT 1"])];
+    // What comes first is answered while the pool is still full.
+    let sequels = [
+        (vec![query("select 1"), SYNC.to_vec(), query("COMMIT")], vec![]),
+        (vec![], vec![batch(&["CREATE TABLE never ()"]), query("ROLLBACK TO a"), batch(&["ROLLBACK"])]),
+        (vec![], vec![query("ROLLBACK; SELECT 2")]),
+    ];
+    for (request, (while_full, afterwards)) in
+        cancelled.iter().flat_map(|one| sequels.iter().map(move |other| (one, other)))
+    {
+        holder.value("BEGIN");
+        waiter.send(&[request]);
+        pooler.wait_for_metric("pool_waiting_clients", &[], 1);
+        waiter.cancel();
+        let replies = waiter.until(b'Z');
+        replies[0].assert_error("ERROR", "57014", "user request");
+        assert_eq!(replies[1].essence(), "Z E");
+        direct.error("BEGIN; SELECT 1 / 0");
+        let mut compare = |request: &Vec<u8>| {
+            let [pooled, direct] = [&mut waiter, &mut direct].map(|client| {
+                client.send(&[request]);
+                format!("{:?}", client.until(b'Z'))
+            });
+            assert_eq!(pooled, direct);
+        };
+        while_full.iter().for_each(&mut compare);
+        holder.value("COMMIT");
+        afterwards.iter().for_each(compare);
+        assert_eq!(waiter.value("SHOW work_mem"), "7MB");
+    }
 }
 
 #[test]
@@ -100,9 +153,7 @@ fn a_cancel_that_reaches_another_replica_is_passed_on_once() {
         assert_eq!(carrier.receive().tag, 0);
     };
     let (plain, forwarded) = (80_877_102, 1234 << 16 | 0x4C50);
-    client.send(&[&query("SELECT pg_sleep(0.5)")]);
-    cancel_at(other.port, forwarded, &client.key);
-    assert!(first_column(client.until(b'Z')).is_ok(), "it took a second hop");
+    assert_is_not_cancelled(&postgres, &mut client, |client| cancel_at(other.port, forwarded, &client.key));
 
     client.send(&[&query(SLEEP)]);
     postgres.wait_until_running(SLEEP);

@@ -100,8 +100,22 @@ fn completions_and_man_pages_cover_every_option() {
     let complete = "source \"$0\"; COMP_WORDS=(leasepool run --wor); COMP_CWORD=2; _leasepool leasepool --wor run; echo $COMPREPLY";
     assert_eq!(run(Command::new("bash").args(["-c", complete]).arg(script)), "--workers\n");
     run(binary().arg("man").arg(folder.path().join("man1")));
-    let page = |name| fs::read_to_string(folder.path().join("man1").join(name)).unwrap();
-    assert!(page("leasepool.1").contains("Examples:") && page("leasepool-run.1").contains("workers"));
+    let page =
+        |name: &str| fs::read_to_string(folder.path().join(format!("man1/{name}.1"))).unwrap().replace("\\-", "-");
+    let help = run(binary().arg("--help"));
+    let listed = help.split_once("Commands:\n").unwrap().1.lines().map_while(|line| line.split_whitespace().next());
+    let mut options = 0;
+    for command in listed.filter(|command| *command != "help") {
+        assert!(page("leasepool").contains(&format!("leasepool-{command}(1)")), "{command}");
+        let (help, page) = (run(binary().args([command, "-h"])), page(&format!("leasepool-{command}")));
+        let described = page.split_once(".SH OPTIONS").unwrap().1;
+        for line in help.lines().filter(|line| line.trim_start().starts_with('-')) {
+            let option = line.split_whitespace().find(|word| word.starts_with("--")).unwrap();
+            assert!(described.contains(&format!("\\fB{option}\\fR")), "the page of {command} lacks {option}");
+            options += 1;
+        }
+    }
+    assert!(options > 15 && page("leasepool").contains("leasepool run --config leasepool.toml"));
 }
 
 #[test]

@@ -191,3 +191,13 @@ fn prefer_standby_falls_back_to_the_primary_and_returns() {
     replica.resume();
     wait_for_spread(&[&primary, &replica], &[0, 2]);
 }
+
+#[test]
+fn a_server_that_is_streaming_rows_is_not_taken_for_silent() {
+    let postgres = Postgres::start();
+    let other = Shim::to(postgres.port);
+    let pooler = pool(&[postgres.port, other.port], "target_session_attrs=read-write", "max_size = 1");
+    let (mut client, before) = (pooler.connect("shop"), other.accepted());
+    client.value("SELECT repeat('x', 10000), pg_sleep(0.05) FROM generate_series(1, 80)");
+    assert_eq!(other.accepted(), before, "it looked for another primary");
+}

@@ -2,13 +2,13 @@
 
 use std::{
     io::Read,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     thread,
 };
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use crate::support::{pooler::Pooler, postgres::Postgres, wire::query};
+use crate::support::{pooler::Pooler, postgres::Postgres, wait_for, wire::query};
 
 #[test]
 fn an_idle_client_takes_under_two_kibibytes() {
@@ -37,16 +37,27 @@ fn small_queries_go_on_beside_an_endless_copy() {
     let (mut bulk, mut small) = (pooler.connect("shop"), pooler.connect("shop"));
     bulk.send(&[&query("COPY (SELECT repeat('x', 100000), generate_series(1, 1000000000)) TO STDOUT")]);
     bulk.until(b'd');
-    let is_done = AtomicBool::new(false);
+    let (is_done, copied) = (AtomicBool::new(false), AtomicUsize::new(0));
     thread::scope(|scope| {
         scope.spawn(|| {
             let mut sink = vec![0; 1 << 20];
             while !is_done.load(Relaxed) {
-                assert!(bulk.socket.read(&mut sink).unwrap() > 0, "the COPY has ended");
+                copied.fetch_add(bulk.socket.read(&mut sink).unwrap(), Relaxed);
             }
         });
-        let answers: Vec<_> = (0..100).map(|number| small.try_value(&format!("SELECT {number}")).ok()).collect();
+        // Counted in the COPY's bytes, so that a slow machine changes nothing.
+        let mut overtaken_by: Vec<_> = (0..100)
+            .map(|number| {
+                let before = copied.load(Relaxed);
+                wait_for("the COPY to go on", || copied.load(Relaxed) > before + (1 << 20));
+                let before = copied.load(Relaxed);
+                (small.try_value(&format!("SELECT {number}")).ok() == Some(number.to_string()))
+                    .then(|| copied.load(Relaxed) - before)
+            })
+            .collect();
         is_done.store(true, Relaxed);
-        assert_eq!(answers, (0..100).map(|number| Some(number.to_string())).collect::<Vec<_>>());
+        overtaken_by.sort_unstable();
+        println!("{overtaken_by:?}");
+        assert!(overtaken_by[0].is_some() && overtaken_by[50] < Some(8 << 20), "{overtaken_by:?}");
     });
 }

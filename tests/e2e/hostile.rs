@@ -163,7 +163,7 @@ fn running_out_of_descriptors_neither_spins_nor_crashes() {
     inside.value("SELECT pg_sleep(2)");
     assert!(cpu_ticks() - before < 20, "it spins");
     drop(crowd);
-    assert_eq!(pooler.connect("shop").value("SELECT 1"), "1");
+    wait_for("room", || pooler.try_connect("shop", &[]).is_ok_and(|mut client| client.value("SELECT 1") == "1"));
 }
 
 #[test]
@@ -234,6 +234,16 @@ fn a_servers_bytes_are_not_trusted_either() {
     }
     for reply in [&b"Z\0\0\0\x04"[..], b"2\0\0\0\x04", b"D\xff\xff\xff\xff", b"S\0\0\0\x05x"] {
         let mut socket = accept(&[&ok, &ready]);
+        // The pool's own errands end with a Sync, and the client's query does not.
+        let (mut errands, ready, mut heard) = (socket.try_clone().unwrap(), ready.clone(), [0; 4096]);
+        std::thread::spawn(move || {
+            while let Ok(count @ 1..) = errands.read(&mut heard) {
+                if heard[..count].ends_with(SYNC) {
+                    errands.write_all(&ready).ok();
+                }
+            }
+            errands.shutdown(Shutdown::Both).ok();
+        });
         pooler.wait_for_metric("pool_connections", &["idle"], 1);
         let mut client = pooler.connect("shop");
         client.send(&[&query("SELECT 1")]);

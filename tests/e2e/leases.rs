@@ -214,7 +214,7 @@ fn an_expired_lease_whose_role_cannot_be_dropped_still_ends() {
     let postgres = Postgres::start();
     let vault = Vault::start(&postgres, 3600, 3600);
     vault.revoke_without_ending_backends();
-    let pooler = start(&postgres, &vault, "", "");
+    let pooler = start(&postgres, &vault, "check_interval = '2s'", "");
     let mut client = pooler.connect("orders");
     let old = client.value(&format!("SET ROLE NONE; CREATE TEMP TABLE blocker (); {USER}"));
     vault.write(
@@ -282,4 +282,19 @@ fn without_a_role_only_the_connection_whose_lease_is_revoked_ends() {
     });
     first.receive().assert_error("FATAL", "57P01", "revoked");
     second.value("COMMIT");
+}
+
+#[test]
+fn a_dropped_role_is_noticed_while_a_full_pool_stays_in_transactions() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 3600, 3600);
+    let budget = "budget = { name = 'all', connections = 9 }";
+    for (credentials, keys) in [("", ""), ("lease = 'per-connection'", ""), ("", budget)] {
+        let pooler = start(&postgres, &vault, credentials, &format!("max_size = 2\n{keys}"));
+        let mut clients = [(); 2].map(|()| pooler.connect("orders"));
+        let [user, _] = clients.each_mut().map(|client| client.value(&format!("BEGIN; {USER}")));
+        postgres.sql(&format!("DROP ROLE \"{user}\""));
+        wait_within(NOTICED_WITHIN, "the audit", || !pooler.logged("the login role was dropped").is_empty());
+        clients[0].receive().assert_error("FATAL", "57P01", "its role was dropped");
+    }
 }

@@ -1,6 +1,8 @@
 //! leasepool's binary against real PostgreSQL, Vault and drivers.
 
+mod at_rest;
 mod backend_login;
+mod baseline;
 mod budget;
 mod cancel;
 mod command_line;
@@ -15,10 +17,13 @@ mod held_state;
 mod hostile;
 mod leaks;
 mod leases;
+mod logging;
 mod login;
 mod manual;
 mod monitoring;
+mod neighbours;
 mod outages;
+mod pausing;
 mod pooling;
 mod prepared;
 mod relay;

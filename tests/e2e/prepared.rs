@@ -218,3 +218,19 @@ fn a_long_query_may_name_a_statement_near_its_start() {
         [client]
     });
 }
+
+#[test]
+fn a_portal_that_exists_is_reported_before_a_statement_that_no_longer_fits() {
+    compare(|stage| {
+        let mut client = stage.connect();
+        for change in ["ALTER TABLE items ADD m int", "DROP TABLE items"] {
+            stage.aside("DROP TABLE IF EXISTS items; CREATE TABLE items (n int)");
+            client.batch(&[&close('S', "old"), &parse("old", "TABLE items")]);
+            stage.displace("SELECT 1");
+            stage.aside(change);
+            client.batch(&[&parse("", "SELECT 1"), &bind("taken", "", &[]), &bind("taken", "old", &[])]);
+            client.batch(&[&bind("free", "old", &[])]);
+        }
+        [client]
+    });
+}

@@ -11,6 +11,7 @@ use crate::support::{
     run, tool,
     vault::{Vault, dynamic_pool},
     wait_for,
+    wire::{first_column, query},
 };
 
 fn pool(postgres: &Postgres, name: &str, keys: &str) -> String {
@@ -150,4 +151,63 @@ fn a_password_does_not_outlast_its_source_while_the_new_one_is_down() {
     pooler.reload(&(config("password_vault = { path = 'secret/data/web' }\npassword_overlap = '0s'") + vault));
     assert_eq!(pooler.metric("config_last_reload_successful", &[]), 1.0);
     pooler.log_in("web", "leaked", "shop").unwrap_err().assert_error("FATAL", "28P01", "web");
+}
+
+#[test]
+fn a_login_that_does_not_work_is_reported_and_the_old_one_keeps_serving() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 600, 600);
+    let good = vault.table(json!({})) + &users(&["orders"]) + &dynamic_pool(&postgres, "", "max_size = 3");
+    let pooler = Pooler::start(&good);
+    let (mut client, mut console, leases) = (pooler.connect("orders"), pooler.console(), vault.leases());
+    let user = client.value("SELECT session_user");
+    for (right, typo, cause) in [
+        ("creds/orders", "creds/odrers", "odrers"),
+        ("role = 'orders_owner'", "role = 'odrers_owner'", "odrers_owner"),
+        ("/orders'\nrole", "/odrers'\nrole", "does not exist"),
+    ] {
+        pooler.rewrite(&good.replace(right, typo));
+        console.error("RELOAD").assert_error("ERROR", "F0000", cause);
+        assert_eq!(pooler.metric("config_last_reload_successful", &[]), 0.0);
+        assert!(pooler.status()["reload_error"].as_str().unwrap().contains("keeps its old login"));
+        console.value("RECONNECT; WAIT_CLOSE");
+        assert_eq!(client.value("SELECT session_user || current_user"), format!("{user}orders_owner"));
+    }
+    pooler.reload(&good);
+    assert_eq!(pooler.metric("config_last_reload_successful", &[]), 1.0);
+    wait_for("the trial's lease to go", || vault.leases() == leases);
+}
+
+#[test]
+fn a_reload_while_vault_is_sealed_keeps_the_lease_and_is_finished_afterwards() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 600, 600);
+    let table = vault.table(json!({}));
+    let config = |credentials| table.clone() + &dynamic_pool(&postgres, credentials, "max_size = 3");
+    let pooler = Pooler::start(&config(""));
+    let load = Load::light(&postgres, &pooler);
+    vault.seal();
+    pooler.reload(&config("expired_grace = '1m'\ncheck_interval = '5s'"));
+    assert_eq!(pooler.metric("config_last_reload_successful", &[]), 1.0);
+    pooler.reload(&config("").replace("/orders'\nrole", "/orders?connect_timeout=3'\nrole"));
+    assert!(pooler.logged("reload failed")[0]["error"].as_str().unwrap().contains("sealed"));
+    load.wait_for_more_rows();
+    vault.unseal();
+    pooler.wait_for_metric("config_last_reload_successful", &[], 1);
+    load.wait_for_users(2);
+    load.finish().assert_flawless(3);
+}
+
+#[test]
+fn a_paused_pool_never_goes_back_to_its_old_server() {
+    let postgres = Postgres::start();
+    let config = users(&["shop"]) + &pool(&postgres, "shop", "");
+    let pooler = Pooler::start(&config);
+    let (mut client, mut console) = (pooler.connect("shop"), pooler.console());
+    pooler.rewrite(&config.replace("/shop?", "/moved?"));
+    console.value("PAUSE; RELOAD; RESUME");
+    client.send(&[&query("SELECT current_database()")]);
+    wait_for("an attempt", || pooler.metric("connect_failures_total", &[]) > 0.0);
+    postgres.sql("CREATE DATABASE moved");
+    assert_eq!(first_column(client.until(b'Z')).unwrap(), "moved");
 }

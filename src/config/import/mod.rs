@@ -3,7 +3,7 @@
 mod databases;
 mod files;
 mod listen;
-mod reasons;
+pub(super) mod reasons;
 mod servers;
 #[cfg(test)]
 mod tests;

@@ -174,7 +174,7 @@ impl Generation {
 
     pub fn term(&self, rules: &Rules) -> Term {
         let lease_end = self.lease.as_ref().map(Lease::ends_at);
-        let audit_every = lease_end.map(|_| rules.check_interval);
+        let audit_every = lease_end.map(|_| rules.audit_interval());
         let term = Term { audit_every, ..Term::OPEN_ENDED };
         match self.phase {
             Phase::Candidate | Phase::Current => {

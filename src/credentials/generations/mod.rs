@@ -2,6 +2,7 @@
 
 mod chronicle;
 mod generation;
+mod rules;
 mod supply;
 mod upkeep;
 
@@ -13,8 +14,8 @@ use std::{
 
 use slotmap::{SlotMap, new_key_type};
 
-pub use self::chronicle::Record;
 use self::generation::{Generation, Lease, Phase};
+pub use self::{chronicle::Record, rules::Rules};
 use super::{
     Conninfo, CredentialError, Ending, Term,
     lifetime::{Lifetime, VAULT_RETRY},
@@ -30,27 +31,6 @@ const WITHDRAWAL_GRACE: Duration = Duration::from_secs(10);
 
 new_key_type! { pub struct GenerationId; }
 pub type RequestId = u64;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Rules {
-    pub per_connection: bool,
-    /// How often to look for an early revocation or a changed secret.
-    pub check_interval: Duration,
-    pub expired_grace: Duration,
-    /// How long open transactions may go on after a revocation.
-    pub revocation_grace: Duration,
-}
-
-impl Default for Rules {
-    fn default() -> Self {
-        Self {
-            per_connection: false,
-            check_interval: Duration::from_secs(2),
-            expired_grace: Duration::ZERO,
-            revocation_grace: Duration::ZERO,
-        }
-    }
-}
 
 #[derive(Debug)]
 pub enum Action {
@@ -147,8 +127,9 @@ impl Generations {
         self.fetch_retry.reset();
         self.failure = None;
         self.leased = fetched.lease.is_some();
-        self.reread_at = (!self.leased && !self.constant).then(|| now + self.rules.check_interval);
-        let lease = fetched.lease.map(|(life, token)| Lease::new(life, token, now + self.rules.check_interval));
+        self.reread_at = (!self.leased && !self.constant).then(|| now + self.rules.look_interval(1));
+        let leases = if self.is_per_connection() { self.live_leases() + 1 } else { 1 };
+        let lease = fetched.lease.map(|(life, token)| Lease::new(life, token, now + self.rules.look_interval(leases)));
 
         let replaces_all = !self.is_per_connection();
         let mut unchanged = false;
@@ -269,6 +250,14 @@ impl Generations {
         self.all.values().any(|known| known.is_unwanted && known.is_in_service())
     }
 
+    /// A shorter interval holds at once, and a longer one from the next look.
+    pub fn handle_rules(&mut self, rules: Rules, now: Instant) {
+        self.rules = rules;
+        let latest = now + self.rules.look_interval(self.live_leases());
+        let looks = self.all.values_mut().filter_map(|known| Some(&mut known.lease.as_mut()?.look_up_at));
+        looks.chain(&mut self.reread_at).for_each(|at| *at = latest.min(*at));
+    }
+
     pub fn handle_stop(&mut self) {
         self.stopping = true;
     }
@@ -320,7 +309,7 @@ impl Generations {
     pub fn covered_until(&self, now: Instant) -> Option<Instant> {
         let in_service = self.all.values().filter(|known| known.is_in_service());
         let latest = in_service.filter_map(|known| known.lease.as_ref()).map(Lease::ends_at).max();
-        let is_at_rest = self.is_per_connection() && latest.is_none() && self.failure.is_none();
+        let is_at_rest = latest.is_none() && (self.is_unused() || self.is_per_connection() && self.failure.is_none());
         (self.leased && !is_at_rest).then(|| latest.unwrap_or(now))
     }
 

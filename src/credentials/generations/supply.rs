@@ -69,7 +69,15 @@ impl Generations {
         })
     }
 
+    /// Whether the pool needs no credentials until its next client comes.
+    pub(super) fn is_unused(&self) -> bool {
+        self.rules.on_demand && self.requests.is_empty() && self.all.values().all(|known| known.users == 0)
+    }
+
     fn wants_fetch(&self, now: Instant) -> bool {
+        if self.is_unused() {
+            return false;
+        }
         if self.is_per_connection() {
             return self.lacks_own_leases(now);
         }
@@ -93,14 +101,12 @@ impl Generations {
         self.all.values().filter(|known| known.phase == Phase::Current && known.is_stale(now)).count()
     }
 
-    /// Lets go of leases that were minted for a connection which is no longer wanted.
+    /// Lets go of leases that no connection is going to need.
     pub(super) fn retire_spares(&mut self, now: Instant) {
-        if !self.is_per_connection() || self.stale_currents(now) > 0 {
-            return;
-        }
-        for spare in self.all.values_mut().filter(|known| known.is_unclaimed_candidate()) {
-            if spare.last_used + SPARE_KEPT <= now {
-                spare.drain(now);
+        let (is_unused, has_spares) = (self.is_unused(), self.is_per_connection() && self.stale_currents(now) == 0);
+        for known in self.all.values_mut().filter(|known| known.is_in_service() && known.lease.is_some()) {
+            if (is_unused || has_spares && known.is_unclaimed_candidate()) && known.last_used + SPARE_KEPT <= now {
+                known.drain(now);
             }
         }
     }
@@ -108,7 +114,7 @@ impl Generations {
     pub(super) fn supply_deadlines(&self) -> impl Iterator<Item = Option<Instant>> {
         let oldest = self.requests.front().map(|request| request.since);
         let of_generations = self.all.values().filter(|known| known.is_in_service()).flat_map(|known| {
-            let spare_until = known.is_unclaimed_candidate().then(|| known.last_used + SPARE_KEPT);
+            let spare_until = (known.users == 0).then(|| known.last_used + SPARE_KEPT);
             [known.stale_at(), known.proof_retry.retry_at(), spare_until, doubt_ends_at(known)]
         });
         of_generations.chain([SLOW_READ, LONGEST_WAIT].map(|wait| oldest.map(|since| since + wait)))

@@ -32,6 +32,7 @@ impl Generations {
     /// Takes Vault's answer to a `Renew`, `LookUp` or `Revoke`.
     pub fn handle_answer(&mut self, action: &Action, answer: Answer, now: Instant) {
         let (Action::Renew(id, _) | Action::LookUp(id) | Action::Revoke(id)) = *action else { return };
+        let look_interval = self.rules.look_interval(if self.is_per_connection() { self.live_leases() } else { 1 });
         let Some(lease) = self.all.get_mut(id).and_then(|known| known.lease.as_mut()) else { return };
         let Some(asked_at) = lease.asked_at.take() else { return };
         lease.doubted_at.take_if(|at| *at <= asked_at || answer == Answer::Unavailable);
@@ -42,7 +43,7 @@ impl Generations {
             return lease.retry.fail(asked_at, &mut self.rng);
         }
         lease.retry.reset();
-        lease.look_up_at = asked_at + self.rules.check_interval;
+        lease.look_up_at = asked_at + look_interval;
         match (action, answer) {
             (Action::Revoke(_), _) => lease.gone = true,
             (_, Answer::Gone) => self.lose(id, now),

@@ -141,7 +141,10 @@ impl<C: Connector> Keeper<C> {
     async fn connect(&self, at_hand: Option<Grant>) -> Option<Control<C>> {
         let (pool, began) = (&self.pool, Instant::now());
         let outdated = self.with_pool(|state| {
-            let is_needed = state.ledger.is_in_service() || !state.ledger.slots().is_empty();
+            let is_needed = state.takes_part() || !state.ledger.slots().is_empty();
+            if !is_needed {
+                state.membership = state.budget.as_ref().map(Membership::new);
+            }
             is_needed.then(|| state.control_outdated.clone())
         })?;
         let broker = pool.broker();
@@ -220,6 +223,9 @@ impl<C: Connector> Keeper<C> {
 
     /// PostgreSQL keeps serving a role that was dropped.
     async fn audit(&self, control: &mut Control<C>) -> Result<(), String> {
+        if self.with_pool(|state| state.ledger.claim_starved_audit(Instant::now())) {
+            self.pool.audit(&mut control.connection).await?;
+        }
         if control.grant.term().audit_every.is_some_and(|every| control.audited_at.elapsed() >= every) {
             control.audited_at = Instant::now();
             let login = [C::describe(&control.connection).login];
@@ -265,8 +271,8 @@ impl<C: Connector> Keeper<C> {
 
     fn measure_need(&mut self) -> Need {
         let (connections, most, peak) = self.with_pool(|state| {
-            let (ledger, connections) = (&mut state.ledger, state.budget.as_ref().map(|budget| budget.connections));
-            (connections, ledger.limits().max_size, ledger.is_in_service().then(|| ledger.take_peak_demand()))
+            let peak = state.takes_part().then(|| state.ledger.take_peak_demand());
+            (state.budget.as_ref().map(|budget| budget.connections), state.ledger.limits().max_size, peak)
         });
         self.peaks.truncate(DEMAND_ROUNDS - 1);
         self.peaks.push_front(peak.unwrap_or(0));

@@ -111,6 +111,11 @@ impl<C: Connector> State<C> {
         self.membership.as_ref().filter(|_| self.ledger.is_held_by_budget())
     }
 
+    /// A pool that is stopping, paused or unused leaves its budget.
+    fn takes_part(&self) -> bool {
+        self.ledger.is_in_service() && !self.ledger.is_dormant(std::time::Instant::now())
+    }
+
     pub(super) fn set_budget(&mut self, budget: Option<Budget>) {
         let place = |budget: &Option<Budget>| budget.clone().map(|budget| (budget.name, budget.database));
         if place(&self.budget) != place(&budget) {

@@ -39,7 +39,7 @@ impl Ledger {
     }
 
     pub fn is_in_service(&self) -> bool {
-        !self.stopping && !self.is_paused
+        !self.stopping && !self.is_paused()
     }
 
     pub(super) fn demand(&self) -> usize {

@@ -1,5 +1,7 @@
 //! Changes that come from outside the flow of borrows and returns. The next tick acts on them.
 
+use std::time::Instant;
+
 use super::{Breaker, CloseReason, Ledger, Limits, Phase, SlotId};
 
 impl Ledger {
@@ -18,15 +20,36 @@ impl Ledger {
         self.wants_tick = true;
     }
 
-    pub fn handle_pause(&mut self) {
-        self.is_paused = true;
+    pub fn handle_pause(&mut self, now: Instant) {
+        self.paused_at.get_or_insert(now);
         self.handle_fresh_start();
         self.handle_doom(CloseReason::Paused, |_| true);
     }
 
-    pub fn handle_resume(&mut self) {
-        self.is_paused = false;
+    pub fn handle_resume(&mut self, now: Instant) {
+        if self.paused_at.take().is_some() {
+            self.resumed_at = Some(now);
+        }
         self.wants_tick = true;
+    }
+
+    /// Keeps room for one connection beside the pool, until [`handle_unreserve`](Self::handle_unreserve).
+    pub fn handle_reserve(&mut self) {
+        self.reserved += 1;
+        if self.slots.values().filter(|slot| slot.doom.is_none() && slot.phase != Phase::Closing).count()
+            > self.capacity()
+        {
+            self.handle_doom_one(CloseReason::Reconnect, |_| true);
+        }
+    }
+
+    pub fn handle_unreserve(&mut self) {
+        self.reserved -= 1;
+        self.wants_tick = true;
+    }
+
+    pub fn is_within_capacity(&self) -> bool {
+        self.slots.len() <= self.capacity()
     }
 
     /// Earlier failures to connect say nothing of the next attempt.

@@ -3,6 +3,7 @@
 mod allowance;
 mod breaker;
 mod controls;
+mod refresh;
 mod slot;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use std::{
 
 pub use allowance::Allowance;
 use breaker::{Breaker, PROBE_PATIENCE};
+use refresh::Refresh;
 pub use slot::{CloseReason, Phase, Slot};
 use slotmap::{SlotMap, new_key_type};
 
@@ -37,6 +39,8 @@ pub struct Limits {
     /// `None` is all but one of the pool, and at least one.
     pub max_pinned: Option<usize>,
     pub acquire_timeout: Duration,
+    /// In its place while the pool is paused.
+    pub pause_timeout: Duration,
     pub idle_timeout: Option<Duration>,
     pub max_lifetime: Option<Duration>,
     /// A connection that has been idle for longer is checked before it is lent.
@@ -58,6 +62,8 @@ pub enum Denial {
 pub enum Chore {
     Check,
     Reset,
+    /// Read the server's defaults again.
+    Refresh,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -81,6 +87,8 @@ pub enum Action {
     Evict(SlotId, CloseReason),
     /// Ask the borrower to run the audit, since no connection is free for it.
     AskForAudit(SlotId),
+    /// Run the audit on a brief connection beside the pool, since all of its own stay in transactions.
+    AuditAside,
 }
 
 /// The slots and the queue of one pool.
@@ -109,7 +117,13 @@ pub struct Ledger {
     audit_asked_at: Option<Instant>,
     breaker: Breaker,
     times_queued: u64,
-    is_paused: bool,
+    paused_at: Option<Instant>,
+    resumed_at: Option<Instant>,
+    /// When a client last logged in, borrowed or gave back.
+    used_at: Option<Instant>,
+    refresh: Refresh,
+    /// Room that is kept free for connections beside the pool.
+    reserved: usize,
     planned_tick: Option<Instant>,
     wants_tick: bool,
     stopping: bool,
@@ -134,7 +148,11 @@ impl Ledger {
             audit_asked_at: None,
             breaker: Breaker::default(),
             times_queued: 0,
-            is_paused: false,
+            paused_at: None,
+            resumed_at: None,
+            used_at: None,
+            refresh: Refresh::default(),
+            reserved: 0,
             planned_tick: None,
             wants_tick: false,
             stopping: false,
@@ -144,6 +162,7 @@ impl Ledger {
 
     /// Answered by exactly one `Lend` or `Deny`, at once if a trusted connection is idle.
     pub fn handle_borrow(&mut self, waiter: WaiterId, now: Instant) {
+        self.used_at = Some(now);
         if let Some(denial) = self.reason_to_deny(now) {
             return self.actions.push_back(Action::Deny { waiter, denial, waited: Duration::ZERO });
         }
@@ -185,11 +204,11 @@ impl Ledger {
     pub fn handle_release(&mut self, id: SlotId, needs_reset: bool, now: Instant) {
         self.handle_unpin(id);
         let slot = &mut self.slots[id];
-        (slot.used_at, slot.verified_at) = (now, now);
+        (slot.used_at, slot.verified_at, self.used_at) = (now, now, Some(now));
         match slot.due_for_retirement(now) {
             Some(reason) => self.close(id, reason),
-            None if needs_reset => self.tend(id, Chore::Reset),
-            None if self.claim_audit(now) => self.tend(id, Chore::Check),
+            None if needs_reset => self.tend(id, Chore::Reset, now),
+            None if self.claim_audit(now) => self.tend(id, Chore::Check, now),
             None => self.park(id),
         }
         self.serve(now);
@@ -207,7 +226,10 @@ impl Ledger {
         self.breaker.handle_success();
         let jitter = 1.0 - LIFETIME_JITTER * self.rng.f64();
         let lifetime_ends_at = self.limits.max_lifetime.map(|lifetime| now + lifetime.mul_f64(jitter));
-        self.slots[id] = Slot { lifetime_ends_at, doom: self.slots[id].doom, ..Slot::new(now) };
+        // A rotation opens connections too, and that must not keep an unused pool from emptying.
+        let used_at = self.used_at.filter(|_| self.limits.min_size == 0).unwrap_or(now);
+        let Slot { doom, refreshed_at, .. } = self.slots[id];
+        self.slots[id] = Slot { lifetime_ends_at, doom, refreshed_at, used_at, ..Slot::new(now) };
         self.handle_term(id, term, now);
         self.handle_tended(id, now);
     }
@@ -218,6 +240,7 @@ impl Ledger {
         if slot.doom.is_none() {
             self.breaker.handle_failure(slot.opened_at, open, now, &mut self.rng);
         }
+        self.refresh.give_up();
         if is_server_full {
             self.breaker.handle_server_full(open, now);
         }
@@ -229,9 +252,10 @@ impl Ledger {
 
     pub fn handle_tended(&mut self, id: SlotId, now: Instant) {
         self.slots[id].verified_at = now;
+        self.refresh.handle_tended(&self.slots[id]);
         match self.slots[id].due_for_retirement(now) {
             Some(reason) => self.close(id, reason),
-            None if !self.waiters.is_empty() => self.lend(id, now),
+            None if !self.waiters.is_empty() && !self.refresh.is_due_for(&self.slots[id]) => self.lend(id, now),
             None => {
                 // Idle order is by last use, so that a check does not keep a spare connection alive.
                 self.enter(id, Phase::Idle);
@@ -287,12 +311,20 @@ impl Ledger {
             && let Some(&id) = self.idle.last()
         {
             let slot = &self.slots[id];
-            match slot.due_for_retirement(now) {
-                Some(reason) => self.close(id, reason),
-                None if now <= slot.verified_at + self.limits.check_after => self.lend(id, now),
-                None if self.count(Phase::Tending) < self.waiters.len() => self.tend(id, Chore::Check),
-                None => break,
+            let needs_check = slot.verified_at + self.limits.check_after < now;
+            let chore =
+                if self.refresh.is_due_for(slot) { Some(Chore::Refresh) } else { needs_check.then_some(Chore::Check) };
+            match (slot.due_for_retirement(now), chore) {
+                (Some(reason), _) => self.close(id, reason),
+                (None, None) => self.lend(id, now),
+                (None, Some(chore)) if self.count(Phase::Tending) < self.waiters.len() => self.tend(id, chore, now),
+                _ => break,
             }
+        }
+        if self.lacks_refresh(now)
+            && let Some(&id) = self.idle.last()
+        {
+            self.tend(id, Chore::Refresh, now);
         }
         while self.wants_connection(now) && self.may_connect(now) {
             let id = self.slots.insert(Slot::new(now));
@@ -300,7 +332,7 @@ impl Ledger {
             self.actions.push_back(Action::Connect(id));
         }
         if let Some((_, since)) = self.waiters.front() {
-            self.wants_tick |= self.planned_tick.is_none_or(|at| *since + self.longest_wait() < at);
+            self.wants_tick |= self.planned_tick.is_none_or(|at| self.deadline_of(*since) < at);
         }
     }
 
@@ -309,26 +341,34 @@ impl Ledger {
         connecting + self.count(Phase::Tending) < self.waiters.len()
             || connecting + self.open() < self.limits.min_size
             || connecting < self.proofs_wanted
+            || self.lacks_refresh(now)
             || connecting == 0 && (self.is_audit_starved(now) || self.breaker.is_failing() && self.open() == 0)
     }
 
     fn may_connect(&self, now: Instant) -> bool {
         let at_once = if self.breaker.is_failing() { 1 } else { MOST_CONNECTING };
         self.is_in_service()
+            && !self.is_dormant(now)
             && self.allowance.is_none_or(|allowance| allowance.may_open)
             && self.slots.len() < self.capacity()
             && self.count(Phase::Connecting) < at_once
             && self.breaker.allows_connect(now)
     }
 
-    /// Its size, or less while the server is known to have no room for that many.
+    /// Its size, or less while the server is known to have no room for that many, or some is kept free.
     fn capacity(&self) -> usize {
-        self.breaker.ceiling().map_or(self.size(), |ceiling| ceiling.min(self.size()))
+        let size = self.breaker.ceiling().map_or(self.size(), |ceiling| ceiling.min(self.size()));
+        size.saturating_sub(self.reserved).max(size.min(1))
     }
 
-    fn longest_wait(&self) -> Duration {
-        let timeout = self.limits.acquire_timeout;
-        if self.breaker.is_tripped() { timeout.min(PROBE_PATIENCE) } else { timeout }
+    /// When a waiter that came at `since` is denied. One that has sat out a pause starts to count at its end.
+    fn deadline_of(&self, since: Instant) -> Instant {
+        let timeout = match self.limits.acquire_timeout {
+            _ if self.is_paused() => return since + self.limits.pause_timeout,
+            timeout if self.breaker.is_tripped() => timeout.min(PROBE_PATIENCE),
+            timeout => timeout,
+        };
+        self.resumed_at.map_or(since, |at| at.max(since)) + timeout
     }
 
     fn unlent(&self) -> usize {
@@ -352,7 +392,10 @@ impl Ledger {
         self.idle.push(id);
     }
 
-    fn tend(&mut self, id: SlotId, chore: Chore) {
+    fn tend(&mut self, id: SlotId, chore: Chore, now: Instant) {
+        if chore == Chore::Refresh {
+            self.slots[id].refreshed_at = now;
+        }
         self.enter(id, Phase::Tending);
         self.actions.push_back(Action::Tend(id, chore));
     }
@@ -407,7 +450,11 @@ impl Ledger {
     }
 
     pub fn is_paused(&self) -> bool {
-        self.is_paused
+        self.paused_at.is_some()
+    }
+
+    pub fn paused_at(&self) -> Option<Instant> {
+        self.paused_at
     }
 
     pub fn is_server_full(&self) -> bool {

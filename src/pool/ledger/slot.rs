@@ -97,6 +97,8 @@ pub struct Slot {
     /// When it was last lent, or else last returned.
     pub used_at: Instant,
     pub verified_at: Instant,
+    /// When it last set out to read the server's defaults.
+    pub refreshed_at: Instant,
     pub lifetime_ends_at: Option<Instant>,
     pub term: Term,
     /// A random moment up to the term's `retire_by`, so that a rotation moves connections one by one.
@@ -116,6 +118,7 @@ impl Slot {
             opened_at: now,
             used_at: now,
             verified_at: now,
+            refreshed_at: now,
             lifetime_ends_at: None,
             term: Term::OPEN_ENDED,
             retires_at: None,

@@ -22,6 +22,7 @@ struct World {
     terms: BTreeMap<SlotId, Term>,
     is_down: bool,
     lent: usize,
+    last_login: Option<Instant>,
 }
 
 impl World {
@@ -34,6 +35,7 @@ impl World {
             max_waiters: rng.usize(0..12),
             max_pinned: None,
             acquire_timeout: MILLISECOND * rng.u32(10..5000),
+            pause_timeout: MILLISECOND * rng.u32(10..20_000),
             idle_timeout: Some(MILLISECOND * rng.u32(10..5000)),
             max_lifetime: Some(MILLISECOND * rng.u32(100..20_000)),
             check_after: MILLISECOND * rng.u32(..500),
@@ -51,6 +53,15 @@ impl World {
             terms: BTreeMap::new(),
             is_down: false,
             lent: 0,
+            last_login: None,
+        }
+    }
+
+    fn deadline_of(&self, since: Instant) -> Instant {
+        let limits = &self.ledger.limits;
+        match (self.ledger.paused_at, self.ledger.resumed_at) {
+            (Some(_), _) => since + limits.pause_timeout,
+            (None, resumed_at) => resumed_at.unwrap_or(since).max(since) + limits.acquire_timeout,
         }
     }
 
@@ -77,18 +88,21 @@ impl World {
                         "lent past its lifetime"
                     );
                     assert!(self.now <= state.verified_at + self.ledger.limits.check_after, "lent unchecked");
-                    assert!(!self.ledger.is_paused && state.doom.is_none(), "lent against the operator's word");
+                    assert!(!self.ledger.is_paused() && state.doom.is_none(), "lent against the operator's word");
+                    let is_current = |login: Instant| login <= state.refreshed_at + MILLISECOND * 5000;
+                    assert!(self.last_login.is_none_or(is_current), "lent with defaults from long before a login");
                     self.start(slot, &[Phase::Idle], Phase::Lent, 600);
                     self.lent += 1;
                 }
                 Action::Deny { waiter, denial, .. } => {
                     let place =
                         self.waiting.iter().position(|(waiting, _)| *waiting == waiter).expect("answered twice");
-                    let deadline = self.waiting.remove(place).1 + self.ledger.limits.acquire_timeout;
-                    assert!(denial != Denial::TimedOut || deadline == self.now);
+                    let since = self.waiting.remove(place).1;
+                    assert!(denial != Denial::TimedOut || self.deadline_of(since) <= self.now);
                 }
                 Action::Evict(id, _) => self.start(id, &[Phase::Lent], Phase::Lent, 1),
                 Action::Recall(id) | Action::AskForAudit(id) => assert_eq!(self.real[&id].0, Phase::Lent),
+                Action::AuditAside => assert!(self.real.values().any(|(phase, _)| *phase == Phase::Lent)),
             }
         }
         if self.ledger.wants_tick() {
@@ -138,10 +152,7 @@ impl World {
             }
             self.carry_out();
         }
-        assert!(
-            self.waiting.iter().all(|(_, since)| self.now < *since + self.ledger.limits.acquire_timeout),
-            "a deadline was missed"
-        );
+        assert!(self.waiting.iter().all(|(_, since)| self.now < self.deadline_of(*since)), "a deadline was missed");
         for (id, (phase, _)) in self.real.iter().filter(|(_, (phase, _))| matches!(phase, Phase::Idle | Phase::Lent)) {
             assert!(self.terms[id].ends_at.is_none_or(|at| self.now < at), "{phase:?} past the end of its term");
         }
@@ -171,8 +182,12 @@ impl World {
                 let (waiter, _) = self.waiting.remove(self.rng.usize(..self.waiting.len()));
                 self.ledger.handle_gave_up(waiter);
             }
-            (14, _) if self.rng.u8(..3) == 0 => self.ledger.handle_pause(),
-            (15..20, _) => self.ledger.handle_resume(),
+            (14, _) if self.rng.u8(..3) == 0 => self.ledger.handle_pause(self.now),
+            (15..20, _) => self.ledger.handle_resume(self.now),
+            (21..30, _) => {
+                self.last_login = Some(self.now);
+                self.ledger.handle_login(self.now);
+            }
             (20, _) => self.ledger.handle_doom(CloseReason::Reconnect, |_| true),
             (8..14, Some(id)) => _ = self.ledger.handle_pin(id, "test"),
             _ => self.borrow(),
@@ -202,7 +217,7 @@ fn no_slot_is_lost_or_lent_twice_and_every_waiter_is_answered_once() {
         assert!(world.lent > 0);
 
         world.is_down = false;
-        world.ledger.handle_resume();
+        world.ledger.handle_resume(world.now);
         world.carry_out();
         world.run_for(MILLISECOND * 30_000);
         let warm = (0..100).map(|_| (world.run_for(MILLISECOND * 100), world.ledger.open()).1);
@@ -252,4 +267,15 @@ fn an_outage_trips_the_breaker_and_one_probe_at_a_time_ends_it() {
         world.run_for(MILLISECOND * 3000);
         assert!(!world.ledger.breaker.is_tripped(), "it takes no client to find that the server is back");
     }
+}
+
+#[test]
+fn an_unused_pool_that_keeps_nothing_warm_stops_trying_to_connect() {
+    let mut world = World::new(0);
+    (world.ledger.limits.min_size, world.is_down) = (0, true);
+    world.borrow();
+    world.run_for(MILLISECOND * 9000);
+    assert!(world.ledger.is_failing());
+    world.run_for(MILLISECOND * 1200);
+    assert!(!world.ledger.is_failing() && world.real.is_empty() && world.next_tick.is_none());
 }

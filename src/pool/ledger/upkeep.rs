@@ -12,12 +12,16 @@ use crate::{
 const ROOM_PATIENCE: Duration = Duration::from_millis(250);
 /// How long an audit waits for a free connection before borrowers are asked. After twice this, one is opened.
 const AUDIT_PATIENCE: Duration = Duration::from_millis(400);
+const DORMANT_AFTER: Duration = Duration::from_secs(10);
 
 impl Ledger {
     /// Does what is due, and returns when to tick next. `proofs_wanted` credentials await a first login.
     pub fn handle_tick(&mut self, proofs_wanted: usize, now: Instant) -> Option<Instant> {
         self.proofs_wanted = proofs_wanted;
         self.breaker.handle_tick(now);
+        if self.is_dormant(now) {
+            self.handle_fresh_start();
+        }
         self.expire_waiters(now);
         self.shed_surplus();
         self.make_room_for_proofs(now);
@@ -40,13 +44,21 @@ impl Ledger {
         }
         let has_no_share = self.size() == 0 && !self.breaker.is_failing();
         let denial =
-            if self.open() == 0 && !self.is_paused && !has_no_share { Denial::Unreachable } else { Denial::TimedOut };
-        let (timeout, actions) = (self.longest_wait(), &mut self.actions);
-        self.waiters.retain(|&(waiter, since)| {
-            let is_due = since + timeout <= now;
-            actions.extend(is_due.then(|| Action::Deny { waiter, denial, waited: now - since }));
+            if self.open() == 0 && !self.is_paused() && !has_no_share { Denial::Unreachable } else { Denial::TimedOut };
+        let mut waiters = std::mem::take(&mut self.waiters);
+        waiters.retain(|&(waiter, since)| {
+            let is_due = self.deadline_of(since) <= now;
+            self.actions.extend(is_due.then(|| Action::Deny { waiter, denial, waited: now - since }));
             !is_due
         });
+        self.waiters = waiters;
+    }
+
+    /// Whether it keeps nothing warm and has had no client of late. Then it opens nothing, even to end an outage.
+    pub fn is_dormant(&self, now: Instant) -> bool {
+        self.limits.min_size == 0
+            && self.open() + self.waiters.len() == 0
+            && self.used_at.is_none_or(|at| at + DORMANT_AFTER <= now)
     }
 
     fn shed_surplus(&mut self) {
@@ -89,7 +101,7 @@ impl Ledger {
             (Phase::Idle, _) => match slot.due_for_retirement(now) {
                 Some(reason) => self.close(id, reason),
                 None if is_spare && has_idled_out => self.close(id, CloseReason::Idle),
-                None if slot.verified_at + self.limits.validation_interval <= now => self.tend(id, Chore::Check),
+                None if slot.verified_at + self.limits.validation_interval <= now => self.tend(id, Chore::Check, now),
                 None => {}
             },
             (Phase::Lent, Some(reason)) if is_over && !slot.is_evicted => {
@@ -110,8 +122,10 @@ impl Ledger {
         let due_at = *self.audit_at.get_or_insert(now + every);
         if let Some(&oldest) = self.idle.iter().min_by_key(|id| self.slots[**id].verified_at) {
             if self.claim_audit(now) {
-                self.tend(oldest, Chore::Check);
+                self.tend(oldest, Chore::Check, now);
             }
+        } else if self.allowance.is_none() && self.claim_starved_audit(now) {
+            self.actions.push_back(Action::AuditAside);
         } else if due_at.max(self.audit_asked_at.unwrap_or(due_at)) + AUDIT_PATIENCE <= now {
             self.audit_asked_at = Some(now);
             let lent = self.slots.iter().filter(|(_, slot)| slot.phase == Phase::Lent);
@@ -132,6 +146,15 @@ impl Ledger {
         is_due
     }
 
+    /// Whether an audit of leased logins is overdue, with no room to open a connection for it. Then the caller must run it.
+    pub fn claim_starved_audit(&mut self, now: Instant) -> bool {
+        self.is_audit_starved(now)
+            && self.is_in_service()
+            && self.count(Phase::Lent) >= self.capacity()
+            && self.slots.values().any(|slot| slot.term.ends_at.is_some())
+            && self.claim_audit(now)
+    }
+
     pub(super) fn is_audit_starved(&self, now: Instant) -> bool {
         self.idle.is_empty() && self.audit_at.is_some_and(|at| at + AUDIT_PATIENCE * 2 <= now)
     }
@@ -145,9 +168,11 @@ impl Ledger {
             let checked_at = Some(verified_at + self.limits.validation_interval);
             [slot.retires_at, slot.term.ends_at, slot.lifetime_ends_at, idles_out_at, checked_at]
         });
-        let oldest_waiter = self.waiting_since().map(|since| since + self.longest_wait());
+        let oldest_waiter = self.waiting_since().map(|since| self.deadline_of(since));
         let audit = self.audit_at.map(|at| if at > now { at } else { now + AUDIT_PATIENCE });
         let room = self.room_made_at.filter(|_| awaits_proof).map(|at| at + ROOM_PATIENCE);
-        earlier(next_after(now, of_slots), next_after(now, [oldest_waiter, audit, room, self.breaker.next_wake(now)]))
+        let dormancy = self.used_at.filter(|_| self.is_failing()).map(|at| at + DORMANT_AFTER);
+        let own = [oldest_waiter, audit, room, dormancy, self.breaker.next_wake(now)];
+        earlier(next_after(now, of_slots), next_after(now, own))
     }
 }

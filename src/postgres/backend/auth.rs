@@ -4,16 +4,18 @@ use std::io;
 
 use postgres_protocol::authentication::{
     md5_hash,
-    sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256},
+    sasl::{SCRAM_SHA_256, SCRAM_SHA_256_PLUS},
 };
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 
+use super::scram::{Binding, Exchange};
 use crate::{
     credentials::Conninfo,
     net::{Stream, tls},
     pool::{ConnectError, Obstacle},
     postgres::{
         link::Link,
+        login::random,
         state::Parameters,
         wire::{Complaint, Fields, Violation, sqlstate, write},
     },
@@ -92,17 +94,22 @@ async fn expect(link: &mut Link, wanted: i32) -> Result<Vec<u8>, ConnectError> {
 async fn authenticate(link: &mut Link, conninfo: &Conninfo) -> Result<(), ConnectError> {
     let (code, data) = challenge(link).await?;
     let binding = conninfo.get("channel_binding").unwrap_or("prefer");
-    let password = conninfo.password().map(|password| password.expose_secret().as_bytes());
+    let password = conninfo.password();
     let reply = match (code, password) {
-        (10, Some(password)) => return scram(link, password, &data, binding).await,
+        (10, Some(password)) => return scram(link, password.clone(), &data, binding).await,
         (0 | 3 | 5, _) if binding == "require" => return Err(unbound()),
         (0, _) => return Ok(()),
-        (3, Some(password)) => password.to_vec(),
+        (3, Some(password)) => password.expose_secret().as_bytes().to_vec(),
         (5, Some(password)) => {
             let salt = data.try_into().map_err(|_| Violation("the server sent a malformed MD5 salt"))?;
             // The server has cut the name, and salted the stored hash with what was left.
             let user = conninfo.user().unwrap_or_default().as_bytes();
-            md5_hash(&user[..user.len().min(crate::postgres::wire::LONGEST_NAME)], password, salt).into_bytes()
+            md5_hash(
+                &user[..user.len().min(crate::postgres::wire::LONGEST_NAME)],
+                password.expose_secret().as_bytes(),
+                salt,
+            )
+            .into_bytes()
         }
         (3 | 5 | 10, None) => {
             return Err(ConnectError {
@@ -120,7 +127,7 @@ fn unbound() -> ConnectError {
     io::Error::other("channel_binding=require needs TLS and SCRAM-SHA-256-PLUS, which the server did not offer").into()
 }
 
-async fn scram(link: &mut Link, password: &[u8], mechanisms: &[u8], binding: &str) -> Result<(), ConnectError> {
+async fn scram(link: &mut Link, password: SecretString, mechanisms: &[u8], binding: &str) -> Result<(), ConnectError> {
     let offers = |mechanism: &str| mechanisms.split(|byte| *byte == 0).any(|offered| offered == mechanism.as_bytes());
     let end_point = match &link.stream {
         Stream::Tls(secured) if binding != "disable" => {
@@ -129,19 +136,20 @@ async fn scram(link: &mut Link, password: &[u8], mechanisms: &[u8], binding: &st
         _ => None,
     };
     let (mechanism, channel) = match end_point {
-        Some(hash) if offers(SCRAM_SHA_256_PLUS) => (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash)),
+        Some(hash) if offers(SCRAM_SHA_256_PLUS) => (SCRAM_SHA_256_PLUS, Binding::EndPoint(hash)),
         _ if binding == "require" => return Err(unbound()),
         _ if !offers(SCRAM_SHA_256) => return Err(io::Error::other("it does not offer SCRAM-SHA-256").into()),
-        Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
-        None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
+        Some(_) => (SCRAM_SHA_256, Binding::NotOffered),
+        None => (SCRAM_SHA_256, Binding::Unsupported),
     };
-    let mut scram = ScramSha256::new(password, channel);
-    let length = (scram.message().len() as u32).to_be_bytes();
-    write::message(&mut link.outbox, b'p', &[mechanism.as_bytes(), b"\0", &length, scram.message()]);
+    let exchange = Exchange::new(channel, &random::<18>()?);
+    let first = exchange.first_message();
+    let length = (first.len() as u32).to_be_bytes();
+    write::message(&mut link.outbox, b'p', &[mechanism.as_bytes(), b"\0", &length, first.as_bytes()]);
     let server_first = expect(link, 11).await?;
-    let hashing = tokio::task::spawn_blocking(move || scram.update(&server_first).map(|()| scram));
-    let mut scram = hashing.await.map_err(io::Error::from)??;
-    write::message(&mut link.outbox, b'p', &[scram.message()]);
-    scram.finish(&expect(link, 12).await?)?;
+    let hashing = tokio::task::spawn_blocking(move || exchange.last_message(password.expose_secret(), &server_first));
+    let (last, signature) = hashing.await.map_err(io::Error::from)??;
+    write::message(&mut link.outbox, b'p', &[last.as_bytes()]);
+    signature.verify(&expect(link, 12).await?)?;
     expect(link, 0).await.map(drop)
 }

@@ -6,13 +6,13 @@ use tokio::time::timeout;
 
 use super::Backend;
 use crate::postgres::{
-    state::Settings,
-    wire::{Complaint, Fields, LARGEST_INSPECTED, Script, Violation, sqlstate, write},
+    state::{OwnName, Settings},
+    wire::{Complaint, Fields, LARGEST_INSPECTED, Script, Violation, error_field, sqlstate, write},
 };
 
 const CHORE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A waiter may depend on a check, and a healthy server answers one at once.
-const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 /// A client's short `statement_timeout`, or its late cancel, can hit a chore. It rarely does twice.
 const ATTEMPTS: usize = 20;
 const MOST_ROWS: usize = 16 * 1024;
@@ -25,13 +25,22 @@ pub type Rows = Vec<Option<Vec<u8>>>;
 pub enum Failure {
     /// The body of the server's error, and how many rows came before it. The backend is still sound.
     Sql(Vec<u8>, usize),
+    /// The backend is sound, but has used a temporary table, after which `temp_buffers` cannot change.
+    TempBuffersFixed,
     Broken(io::Error),
 }
 
 impl Failure {
+    pub(super) fn is_forbidden(&self) -> bool {
+        self.complaint().code == sqlstate::INSUFFICIENT_PRIVILEGE
+    }
+
     pub fn complaint(&self) -> Complaint {
         match self {
             Self::Sql(body, _) => Complaint::from_server(body),
+            Self::TempBuffersFixed => {
+                Complaint::new(sqlstate::INVALID_PARAMETER_VALUE, "temp_buffers cannot be changed on this backend")
+            }
             Self::Broken(error) => {
                 Complaint::new(sqlstate::CONNECTION_FAILURE, format!("the backend was lost: {error}"))
             }
@@ -128,22 +137,37 @@ impl Backend {
         .await?;
         self.server.handle_reset();
         self.notifications = Vec::new();
-        Ok(())
+        self.repair(&Settings::default()).await
+    }
+
+    /// Leaves the backend in a transaction that has failed.
+    pub async fn fail_transaction(&mut self) -> Result<(), Failure> {
+        let doomed = |script: &mut Script| {
+            script.run("BEGIN");
+            script.describe(OwnName::new(0).as_bytes());
+        };
+        match timeout(CHORE_TIMEOUT, self.exchange(&doomed)).await.map_err(|late| Failure::Broken(late.into()))? {
+            Err(Failure::Sql(..)) if self.server.is_in_transaction() => Ok(()),
+            Err(broken @ Failure::Broken(_)) => Err(broken),
+            _ => Err(Violation("the server did not fail the transaction").into()),
+        }
     }
 
     /// Puts `settings` in force, and returns them as the server spells them.
     pub async fn apply(&mut self, settings: &Arc<Settings>) -> Result<Settings, Failure> {
-        let before = self.server.settings.clone();
-        let spelled = match self.run(|script| settings.replay(&before, script)).await {
-            Err(Failure::Sql(..)) if self.server.has_served && settings.get(b"temp_buffers").is_some() => {
-                return Err(Failure::Broken(io::Error::other(
-                    "it may have used a temporary table, which fixes temp_buffers",
-                )));
+        let (before, wanted) = (self.server.settings.clone(), settings.over(&self.server.repairs));
+        let spelled = match self.run(|script| wanted.replay(&before, script)).await {
+            // A bad value has no detail.
+            Err(Failure::Sql(error, row))
+                if wanted.in_order().nth(row).is_some_and(|(name, _)| name == b"temp_buffers")
+                    && error_field(&error, b'D').is_some() =>
+            {
+                return Err(Failure::TempBuffersFixed);
             }
             outcome => outcome?,
         };
         self.server.settings = settings.clone();
-        let pairs = settings.in_order().zip(spelled);
+        let pairs = wanted.in_order().zip(spelled).filter(|((name, _), _)| settings.get(name).is_some());
         Ok(Settings::new(
             pairs.map(|((name, given), spelled)| (name.into(), spelled.as_deref().unwrap_or(given).into())).collect(),
         ))
@@ -174,19 +198,27 @@ impl Backend {
         Ok(names.into_iter().flatten().map(|name| String::from_utf8_lossy(&name).into_owned()).collect())
     }
 
-    /// A round trip, which also finds those of `logins` that are no longer roles.
+    /// A round trip, which also finds those of `logins` that are no longer roles, or may no longer log in.
     pub(super) async fn find_dropped(&mut self, logins: &[String]) -> Result<Vec<String>, Failure> {
+        const IF_BARRED: &str = "SELECT $1 WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_roles WHERE rolcanlogin \
+            AND rolname OPERATOR(pg_catalog.=) pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding())::pg_catalog.name)";
         const IF_DROPPED: &str = "SELECT $1 WHERE pg_catalog.to_regrole(pg_catalog.quote_ident(\
             pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()))) IS NULL";
-        let check = self.run(|script| {
-            if !logins.is_empty() {
-                script.run(BEGIN);
-                script.prepare(IF_DROPPED, 1);
-                logins.iter().for_each(|login| script.execute(&[login.as_bytes()]));
-                script.run("COMMIT");
+        let dropped = loop {
+            let sql = if self.may_read_roles { IF_BARRED } else { IF_DROPPED };
+            let check = self.run(|script| {
+                if !logins.is_empty() {
+                    script.run(BEGIN);
+                    script.prepare(sql, 1);
+                    logins.iter().for_each(|login| script.execute(&[login.as_bytes()]));
+                    script.run("COMMIT");
+                }
+            });
+            match timeout(CHECK_TIMEOUT, check).await.map_err(|late| Failure::Broken(late.into()))? {
+                Err(failure) if failure.is_forbidden() && self.may_read_roles => self.may_read_roles = false,
+                outcome => break outcome?,
             }
-        });
-        let dropped = timeout(CHECK_TIMEOUT, check).await.map_err(|late| Failure::Broken(late.into()))??;
+        };
         Ok(dropped.into_iter().flatten().map(|login| String::from_utf8_lossy(&login).into_owned()).collect())
     }
 }

@@ -1,10 +1,12 @@
 //! A connection to PostgreSQL, and how the pool opens, tends and closes one.
 
 mod auth;
+mod baseline;
 mod chores;
 mod claims;
 mod dial;
 mod probe;
+mod scram;
 mod search;
 mod sites;
 pub(super) mod startup;
@@ -41,7 +43,7 @@ use super::{
 use crate::{
     credentials::Conninfo,
     net::Endpoint,
-    pool::{self, Budget, Chore, Claim, ConnectError, Description, Succession},
+    pool::{self, Budget, Chore, Claim, ConnectError, Description, Obstacle, Succession},
 };
 
 /// How long a server may take to close its end, with nothing running and with a query to stop.
@@ -57,13 +59,17 @@ const LONGEST_RECANCEL: Duration = Duration::from_secs(2);
 pub struct Backend {
     pub link: Link,
     pub server: Server,
-    /// What it announced at login.
+    /// What it announces while no client has set anything.
     pub defaults: Arc<Parameters>,
     /// Arrived during a chore, and belong to the client that holds it.
     pub notifications: Vec<u8>,
     canceller: Canceller,
     target: Target,
     may_rebalance: bool,
+    /// Digests of the defaults that were stored for its login and database when it logged in.
+    stored_defaults: chores::Rows,
+    is_outdated: bool,
+    may_read_roles: bool,
     _presence: Presence,
 }
 
@@ -74,13 +80,25 @@ struct Canceller {
 }
 
 /// What a pool adds to each login.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Profile {
     /// The database where neither the URL nor the secret names one.
     pub database: String,
     /// These two go in the startup packet, so that RESET and DISCARD ALL return to them.
     pub role: Option<String>,
     pub settings: Vec<(String, String)>,
+}
+
+/// A custom setting may well hold a key, so only the names are shown.
+impl std::fmt::Debug for Profile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let names: Vec<_> = self.settings.iter().map(|(name, _)| name).collect();
+        f.debug_struct("Profile")
+            .field("database", &self.database)
+            .field("role", &self.role)
+            .field("settings", &names)
+            .finish()
+    }
 }
 
 /// Opens one pool's backends.
@@ -110,7 +128,7 @@ impl Connector {
         *self.profile.lock() = profile;
     }
 
-    /// What the newest backend announced at login.
+    /// As a backend last gave them.
     pub fn defaults(&self) -> Option<Arc<Parameters>> {
         self.defaults.lock().clone()
     }
@@ -133,8 +151,20 @@ impl Connector {
             canceller: Canceller { dial, key: login.key },
             target,
             may_rebalance: search::is_balanced(conninfo) || Target::of(conninfo) == Target::PreferStandby,
+            stored_defaults: Vec::new(),
+            is_outdated: false,
+            may_read_roles: true,
             _presence: presence,
         })
+    }
+
+    async fn refresh(&self, backend: &mut Backend) -> Result<(), Failure> {
+        let reading = timeout(chores::CHECK_TIMEOUT, backend.refresh());
+        backend.is_outdated = reading.await.map_err(|late| Failure::Broken(late.into()))??;
+        if !(backend.is_outdated || <Self as pool::Connector>::is_misplaced(backend)) {
+            *self.defaults.lock() = Some(backend.defaults.clone());
+        }
+        Ok(())
     }
 }
 
@@ -142,7 +172,13 @@ impl pool::Connector for Connector {
     type Connection = Backend;
 
     async fn connect(&self, conninfo: &Conninfo) -> Result<Backend, ConnectError> {
-        let backend = self.open(conninfo, Purpose::Queries).await?;
+        let (profile, mut backend) = (self.profile(), self.open(conninfo, Purpose::Queries).await?);
+        if let Err(failure) = backend.establish(&profile).await {
+            let obstacle = if matches!(failure, Failure::Sql(..)) { Obstacle::Declined } else { Obstacle::Other };
+            let text =
+                format!("PostgreSQL at {}: cannot set up a new backend: {failure}", backend.canceller.dial.endpoint);
+            return Err(ConnectError { obstacle, text });
+        }
         *self.defaults.lock() = Some(backend.defaults.clone());
         Ok(backend)
     }
@@ -151,6 +187,7 @@ impl pool::Connector for Connector {
         let outcome = match chore {
             Chore::Check => backend.find_dropped(logins).await,
             Chore::Reset => backend.reset().await.map(|()| Vec::new()),
+            Chore::Refresh => self.refresh(backend).await.map(|()| Vec::new()),
         };
         outcome.map_err(|failure| failure.to_string())
     }
@@ -229,6 +266,10 @@ impl pool::Connector for Connector {
 
     fn is_misplaced(backend: &Backend) -> bool {
         backend.target != Target::Any && backend.target.is_left_by(&backend.server, &backend.defaults)
+    }
+
+    fn is_outdated(backend: &Backend) -> bool {
+        backend.is_outdated
     }
 
     /// A server says nothing to an idle connection but goodbye.

@@ -11,7 +11,7 @@ use super::{
 use crate::postgres::{
     sql::{Effects, Flags, IDENTITIES, MOST_SETTINGS, Name},
     state::{SET_CONFIG, Settings},
-    wire::{Script, sqlstate},
+    wire::Script,
 };
 
 /// A client with a longer setting, or too many, keeps its backend.
@@ -58,7 +58,8 @@ impl Backend {
         let Inquiry { suspected, startup, recorded, has_seen_error } = inquiry;
         let mut wanted = suspected.clone();
         if wanted.flags.intersects(Flags::RESETS_ALL | Flags::SETS_ANY) {
-            recorded.values().keys().chain(startup.values().keys()).for_each(|name| wanted.add_setting(name, false));
+            let known = [&**recorded, startup, &*self.server.repairs];
+            known.iter().flat_map(|settings| settings.values().keys()).for_each(|name| wanted.add_setting(name, false));
         }
         if wanted.flags.contains(Flags::SETS_ANY) {
             wanted.add_setting(b"session_authorization", false);
@@ -85,6 +86,9 @@ impl Backend {
         for reading in readings {
             let is_reset = may_be_reset(&reading) && !explicit.contains(&reading.name);
             let Reading { name, value, default } = reading;
+            let repair = self.server.repairs.get(&name);
+            let is_pools = repair.is_some()
+                && (repair == value.as_deref() || value == default && may_have_reset(suspected, &name));
             // A custom setting that was ever set reads as empty, where otherwise it would be an error.
             let is_defined = name.contains(&b'.') && value.as_deref() == Some(b"") && !has_seen_error;
             let follows_user = *name == *b"role" && values.contains_key(&b"session_authorization"[..]);
@@ -93,6 +97,7 @@ impl Backend {
                     restored.insert(name.clone(), given.into());
                     values.insert(name, given.into())
                 }
+                (None, _) if is_pools && !follows_user => values.remove(&name),
                 (_, Some(value)) if value.len() > LONGEST_VALUE => {
                     pins |= Flags::UNREADABLE;
                     None
@@ -106,13 +111,16 @@ impl Backend {
             };
         }
         self.restore(&Settings::new(restored)).await?;
+        if !self.server.repairs.values().is_empty() {
+            self.repair(&Settings::new(values.clone())).await?;
+        }
         if values.len() > MOST_SETTINGS {
             return Ok((pins | Flags::UNREADABLE, recorded.clone()));
         }
         Ok((pins, if values == *recorded.values() { recorded.clone() } else { Arc::new(Settings::new(values)) }))
     }
 
-    async fn restore(&mut self, settings: &Settings) -> Result<(), Failure> {
+    pub(super) async fn restore(&mut self, settings: &Settings) -> Result<(), Failure> {
         if !settings.values().is_empty() {
             self.run(|script| {
                 script.run(BEGIN);
@@ -144,7 +152,7 @@ impl Backend {
                 // A setting that this user may not even read is one whose SET has failed.
                 Err(failure @ Failure::Sql(_, before))
                     if inquiry.has_seen_error
-                        && failure.complaint().code == sqlstate::INSUFFICIENT_PRIVILEGE
+                        && failure.is_forbidden()
                         && (holdings.len()..holdings.len() + names.len()).contains(&before) =>
                 {
                     names.remove(before - holdings.len());

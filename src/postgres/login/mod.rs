@@ -16,7 +16,7 @@ use super::{
     Access, Directory, Door, Route,
     link::Link,
     registry::{Applicant, Crowd, MOST_AT_CONSOLE, Membership},
-    state::Parameters,
+    state::{Parameters, StatementMemory},
     tracker::Client,
     wire::{Complaint, Violation, sqlstate, write},
 };
@@ -75,7 +75,7 @@ pub fn too_slow() -> Rejection {
     reject("timeout", sqlstate::QUERY_CANCELED, "the login took longer than login_timeout")
 }
 
-fn random<const N: usize>() -> io::Result<[u8; N]> {
+pub(super) fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes).map_err(io::Error::other)?;
     Ok(bytes)
@@ -213,11 +213,20 @@ async fn sasl_message(link: &mut Link) -> Result<Vec<u8>, Complaint> {
 }
 
 impl Admitted {
-    pub async fn greet(&mut self, route: &Route, link: &mut Link) -> Result<Client, Complaint> {
+    pub async fn greet(
+        &mut self,
+        route: &Route,
+        link: &mut Link,
+        memory: &Arc<StatementMemory>,
+    ) -> Result<Client, Complaint> {
+        if !self.startup.is_probe {
+            route.pool.await_defaults().await;
+        }
         let asked = std::mem::take(&mut self.startup.settings);
         let welcome = route.welcome(asked, &self.membership.borrower).await?;
         self.announce(&welcome.parameters, link);
-        let mut client = Client::new(self.membership.borrower.id, self.user, welcome.settings, welcome.parameters);
+        let mut client =
+            Client::new(self.membership.borrower.id, self.user, welcome.settings, welcome.parameters, memory.clone());
         client.pid = self.membership.pid;
         Ok(client)
     }

@@ -30,7 +30,7 @@ pub fn sign(key: &[u8], text: &[u8]) -> Key {
     tag.as_ref().try_into().unwrap_or_default()
 }
 
-fn hash(bytes: &[u8]) -> Key {
+pub fn hash(bytes: &[u8]) -> Key {
     digest::digest(&digest::SHA256, bytes).as_ref().try_into().unwrap_or_default()
 }
 

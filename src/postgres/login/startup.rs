@@ -41,6 +41,8 @@ pub struct Startup {
     pub database: Vec<u8>,
     pub replication: Option<Replication>,
     pub settings: Settings,
+    /// It says that it is pg_isready, which wants any answer and runs nothing.
+    pub is_probe: bool,
     minor: u16,
     unknown_extensions: Vec<Vec<u8>>,
 }
@@ -95,7 +97,9 @@ impl Startup {
             startup.database = startup.user.clone();
         }
         from_options.append(&mut direct);
+        drop_inert(&mut from_options)?;
         startup.settings = Settings::new(from_options);
+        startup.is_probe = startup.settings.get(b"application_name") == Some(b"pg_isready");
         Ok(startup)
     }
 
@@ -128,10 +132,7 @@ fn parse_replication(value: &[u8]) -> Result<Option<Replication>, Complaint> {
     if value == b"database" {
         return Ok(Some(Replication::Logical));
     }
-    let is_on = parse_boolean(value).ok_or_else(|| {
-        let text = format!("invalid value for parameter \"replication\": \"{}\"", String::from_utf8_lossy(value));
-        Complaint::new(sqlstate::INVALID_PARAMETER_VALUE, text)
-    })?;
+    let is_on = parse_boolean(value).ok_or_else(|| invalid_value("replication", value))?;
     Ok(is_on.then_some(Replication::Physical))
 }
 
@@ -153,6 +154,32 @@ fn parse_boolean(value: &[u8]) -> Option<bool> {
 }
 
 type Values = BTreeMap<Box<[u8]>, Box<[u8]>>;
+
+/// At a login the server checks these and then ignores them, while `SET` would act on them.
+fn drop_inert(values: &mut Values) -> Result<(), Complaint> {
+    type Check = fn(&str) -> bool;
+    const INERT: [(&str, Check); 4] = [
+        ("seed", |value| value.trim().parse().is_ok_and(|seed: f64| seed.abs() <= 1.0)),
+        ("transaction_read_only", |value| parse_boolean(value.as_bytes()).is_some()),
+        ("transaction_deferrable", |value| parse_boolean(value.as_bytes()).is_some()),
+        ("transaction_isolation", |value| {
+            let levels = ["serializable", "repeatable read", "read committed", "read uncommitted"];
+            levels.iter().any(|level| level.eq_ignore_ascii_case(value))
+        }),
+    ];
+    for (name, is_valid) in INERT {
+        let Some(value) = values.remove(name.as_bytes()) else { continue };
+        if !str::from_utf8(&value).is_ok_and(is_valid) {
+            return Err(invalid_value(name, &value));
+        }
+    }
+    Ok(())
+}
+
+fn invalid_value(name: &str, value: &[u8]) -> Complaint {
+    let text = format!("invalid value for parameter \"{name}\": \"{}\"", String::from_utf8_lossy(value));
+    Complaint::new(sqlstate::INVALID_PARAMETER_VALUE, text)
+}
 
 /// `-c name=value` and `--name=value`, split at spaces that no backslash escapes.
 fn parse_options(options: &[u8]) -> Result<Values, Complaint> {

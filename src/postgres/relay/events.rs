@@ -53,11 +53,13 @@ impl Relay<'_> {
         let Hold::Backend(loan) = &mut self.hold else { return Ok(()) };
         let outcome = if needs_reset { loan.reset().await } else { Ok(()) };
         let outcome = match outcome {
-            Ok(()) => loan.apply(&self.client.settings).await.map(drop),
+            Ok(()) => self.route.apply(loan, &self.client.settings).await.map(drop),
             failed => failed,
         };
+        let is_failed = self.client.is_in_failed_transaction();
+        let outcome = if is_failed && outcome.is_ok() { loan.fail_transaction().await } else { outcome };
         match outcome {
-            Err(failure @ Failure::Sql(..)) => {
+            Err(failure @ (Failure::Sql(..) | Failure::TempBuffersFixed)) => {
                 let Complaint { code, text } = failure.complaint();
                 let text = format!("cannot restore this session's settings on another backend: {text}");
                 Err(End::Fatal(Complaint { code, text }))
@@ -65,6 +67,14 @@ impl Relay<'_> {
             // Nothing of the client's was sent, so another backend will do.
             Err(Failure::Broken(_)) => {
                 self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
+                Ok(())
+            }
+            // From here on the backend has the client's transaction, so a cancel must not give it back.
+            Ok(()) if is_failed => {
+                let backend = &mut **loan;
+                Tracker { client: &mut self.client, server: &mut backend.server, rules: &self.rules }
+                    .start(&mut backend.link.outbox);
+                self.stop = Stop::NeedsBytes;
                 Ok(())
             }
             Ok(()) => Ok(()),

@@ -9,7 +9,7 @@ use crate::{
         backend::Connector,
         link::consume,
         scratch::{Scratch, with_scratch},
-        tracker::{Fault, Mode, Stop, Tracker},
+        tracker::{Fault, LARGEST_UNSERVED, Mode, Stop, Tracker},
         wire::{Complaint, Pipe, sqlstate},
     },
 };
@@ -179,7 +179,9 @@ impl<'r> Relay<'r> {
             return Err(Event::Review);
         }
         let is_recalled = tracker.server.is_recalled();
+        let is_receiving = self.stop == Stop::NeedsBytes && self.link.inbox.len() >= LARGEST_UNSERVED;
         match (tracker.can_move(), rules.mode) {
+            (true, Mode::Transaction) if is_receiving && !is_recalled => Ok(()),
             (true, Mode::Transaction) => {
                 tracker.finish();
                 self.take_loan().into_iter().for_each(|loan| loan.release());
@@ -202,11 +204,12 @@ impl<'r> Relay<'r> {
         {
             self.accept(outcome);
         }
-        let backend_is_full = match &mut self.hold {
-            Hold::Backend(loan) => loan.link.poll_flush(cx).is_pending(),
-            _ => false,
+        let (is_blocked, read_size) = match &mut self.hold {
+            Hold::Backend(loan) => {
+                (loan.link.poll_flush(cx).is_pending() || self.link.outbox.len() > MOST_UNSENT, scratch.read.len())
+            }
+            _ => (self.link.outbox.len() > LARGEST_UNSERVED, LARGEST_UNSERVED),
         };
-        let is_blocked = backend_is_full || self.link.outbox.len() > MOST_UNSENT;
         if !is_blocked && std::mem::take(&mut self.may_resume) {
             let has_own = self.tracker().is_some_and(|tracker| tracker.has_something_to_send());
             if has_own || !self.link.inbox.is_empty() {
@@ -225,7 +228,7 @@ impl<'r> Relay<'r> {
         if self.has_hung_up || !is_hungry && self.link.inbox.len() >= READ_AHEAD {
             return Ok(false);
         }
-        match self.link.poll_read(cx, &mut scratch.read) {
+        match self.link.poll_read(cx, &mut scratch.read[..read_size]) {
             Poll::Pending => return Ok(false),
             Poll::Ready(Ok(read)) if is_hungry && self.link.inbox.is_empty() => {
                 let (consumed, outcome) = self.take_requests(cx, read, &mut scratch.edited);

@@ -1,4 +1,4 @@
-//! Recognises the one kind of statement that is known to parse without asking a server.
+//! Recognises the few statements whose answer is known without asking a server.
 
 const LONGEST: usize = 100;
 const OPENINGS: [&str; 4] = ["begin transaction ", "begin work ", "begin ", "start transaction "];
@@ -13,10 +13,27 @@ const MODES: [&str; 8] = [
     "not deferrable ",
 ];
 
-pub fn is_plain_begin(sql: &[u8]) -> bool {
-    let Some(sql) = str::from_utf8(sql).ok().filter(|sql| sql.len() <= LONGEST) else { return false };
+/// The words of a short statement, in lower case and each with a space after it.
+fn spaced(sql: &[u8]) -> String {
+    let sql = str::from_utf8(sql).ok().filter(|sql| sql.len() <= LONGEST).unwrap_or_default();
     let words = sql.trim_ascii_end().trim_end_matches(';').split_ascii_whitespace();
-    let spaced: String = words.map(|word| word.to_ascii_lowercase() + " ").collect();
+    words.map(|word| word.to_ascii_lowercase() + " ").collect()
+}
+
+pub fn is_plain_end(sql: &[u8]) -> bool {
+    let spaced = spaced(sql);
+    let rest = ["rollback ", "abort ", "commit ", "end "].iter().find_map(|verb| spaced.strip_prefix(verb));
+    matches!(rest, Some("" | "work " | "transaction "))
+}
+
+/// Whether a failed transaction surely refuses it.
+pub fn starts_with_query(sql: &[u8]) -> bool {
+    let first = sql.trim_ascii_start().split(u8::is_ascii_whitespace).next().unwrap_or_default();
+    ["select", "insert", "update", "delete", "with"].iter().any(|verb| verb.as_bytes().eq_ignore_ascii_case(first))
+}
+
+pub fn is_plain_begin(sql: &[u8]) -> bool {
+    let spaced = spaced(sql);
     let Some(mut rest) = OPENINGS.iter().find_map(|opening| spaced.strip_prefix(opening)) else { return false };
     while let Some(after) = MODES.iter().find_map(|mode| rest.strip_prefix(mode)) {
         rest = after;

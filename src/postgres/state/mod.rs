@@ -1,14 +1,16 @@
 //! What a client would have on a connection of its own, and what a backend has now. Pure.
 
 mod cache;
+mod memory;
 mod parameters;
 mod settings;
 mod statements;
 
 pub use cache::{Cached, OwnName, StatementCache};
+pub use memory::{DEFAULT_LIMIT as DEFAULT_STATEMENT_BYTES, StatementMemory, Ticket};
 pub use parameters::Parameters;
 pub use settings::{SET_CONFIG, SET_LOCALLY, Settings};
-pub use statements::{Named, Statement, Statements, row_shape};
+pub use statements::{Named, Statement, Statements, Text, row_shape};
 
 /// Stands for some text when deciding what clients may share, so it must be safe against forgery. Nothing is zero.
 fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u128 {

@@ -44,9 +44,12 @@ impl Parameters {
         Ok(())
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.values.iter().map(|(name, value)| (&**name, &**value))
+    }
+
     pub fn changed_since<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
-        let all = self.values.iter().map(|(name, value)| (&**name, &**value));
-        all.filter(|(name, value)| before.get(name) != Some(value))
+        self.iter().filter(|(name, value)| before.get(name) != Some(value))
     }
 
     /// Brings up to date a client that was told `before`.

@@ -1,6 +1,6 @@
 //! The settings in which a session differs from a fresh backend, and how to put them in force.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use super::fingerprint;
 use crate::postgres::{
@@ -66,6 +66,14 @@ impl Settings {
 
     pub fn get(&self, name: &[u8]) -> Option<&[u8]> {
         self.values.get(name).map(|value| &**value)
+    }
+
+    /// These, and those of `base` that they leave out.
+    pub fn over(&self, base: &Self) -> Cow<'_, Self> {
+        if base.values.is_empty() {
+            return Cow::Borrowed(self);
+        }
+        Cow::Owned(Self::new(base.values.clone().into_iter().chain(self.values.clone()).collect()))
     }
 
     /// Turns a backend that has `before` into one that has these. It commits, so that the request

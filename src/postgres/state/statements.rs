@@ -3,10 +3,14 @@
 use std::{
     collections::{HashMap, HashSet},
     hash::{DefaultHasher, Hash, Hasher},
+    ops::Deref,
     sync::Arc,
 };
 
-use super::{Parameters, fingerprint};
+use super::{
+    Parameters, StatementMemory, fingerprint,
+    memory::{Forgettable, Shared},
+};
 use crate::postgres::{
     sql::{Effects, Name, Verb},
     wire::{Fields, Violation},
@@ -18,9 +22,35 @@ const MOST_EXPANSIONS: usize = 4096;
 /// One statement names at most itself and another.
 const MOST_INNER: usize = 2;
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug)]
+pub enum Text {
+    /// An unnamed statement's, or the start of it.
+    Own(Vec<u8>),
+    Shared(Shared),
+}
+
+impl Default for Text {
+    fn default() -> Self {
+        Self::Own(Vec::new())
+    }
+}
+
+impl Deref for Text {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Own(text) => text,
+            Self::Shared(text) => text,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
 pub struct Statement {
-    pub sql: Vec<u8>,
+    pub sql: Text,
+    /// Present where `sql` is only the start.
+    pub whole_sql: Option<Forgettable>,
     /// As declared, until the server says how it resolved them.
     pub types: Vec<u8>,
     pub has_resolved_types: bool,
@@ -31,7 +61,7 @@ pub struct Statement {
     pub parsed_under: Option<Arc<Parameters>>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct Named {
     pub statement: Statement,
     key: u128,
@@ -49,7 +79,11 @@ pub struct Named {
 
 impl Named {
     pub fn new(statement: Statement, literals: Option<u128>) -> Self {
-        let key = fingerprint([&statement.sql[..], &statement.types, &literals.unwrap_or(0).to_le_bytes()]);
+        let text = match &statement.sql {
+            Text::Own(text) => fingerprint([&text[..]]),
+            Text::Shared(text) => text.fingerprint(),
+        };
+        let key = fingerprint([&text.to_le_bytes()[..], &statement.types, &literals.unwrap_or(0).to_le_bytes()]);
         let cost = statement.sql.len() + statement.types.len() + OVERHEAD;
         Self { statement, key, literals, salt: fastrand::u128(..), pending: None, is_closing: false, cost }
     }
@@ -70,7 +104,7 @@ impl Named {
 impl Statement {
     /// What the server would say of its parameters, if we know.
     pub fn known_types(&self) -> Option<&[u8]> {
-        (self.has_resolved_types || !self.sql.contains(&b'$')).then_some(&self.types)
+        (self.has_resolved_types || self.whole_sql.is_none() && !self.sql.contains(&b'$')).then_some(&self.types)
     }
 
     pub fn resolve_types(&mut self, description: &[u8]) {
@@ -138,6 +172,11 @@ impl Statements {
             }
         }
         effects
+    }
+
+    /// `None` if the pooler has no room for it.
+    pub fn share_text(&self, text: &[u8], memory: &Arc<StatementMemory>) -> Option<Text> {
+        memory.share(text, self.cost).map(Text::Shared)
     }
 
     /// Whether a Parse of this length may be remembered under `name`.

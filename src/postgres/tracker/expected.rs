@@ -38,13 +38,20 @@ pub enum Expected {
         purpose: Purpose,
     },
     /// A Describe that is meant to fail, so that the server really aborts.
-    StaleShape,
+    Raise(Raised),
     /// After a failed COPY, an unknown number of ReadyForQuery, then ours, then a CloseComplete.
     Resync {
         is_sent: bool,
         withheld: Option<u8>,
         has_forwarded: bool,
     },
+}
+
+/// What the client is told in place of the server's error.
+#[derive(Debug, Clone, Copy)]
+pub enum Raised {
+    StaleShape,
+    Forgotten,
 }
 
 #[derive(Debug)]

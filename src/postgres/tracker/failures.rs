@@ -1,6 +1,6 @@
 //! An error from the backend: what the client is told, and what it undoes.
 
-use super::{Expected, Fault, Mode, Purpose, Tracker, Unnamed};
+use super::{Expected, Fault, Mode, Purpose, Tracker, Unnamed, expected::Raised};
 use crate::postgres::{
     sql::Flags,
     state::OwnName,
@@ -9,6 +9,8 @@ use crate::postgres::{
 
 const SEQUENCE_ADVICE: &[u8] = b" (leasepool: transaction pooling keeps currval and lastval only within a \
     transaction; use RETURNING, or put both statements in one transaction)";
+const FORGOTTEN: &[u8] = b"unnamed prepared statement does not exist: leasepool forgot its text to stay within \
+    listen.max_statement_bytes; parse it again, or give it a name";
 
 impl Tracker<'_> {
     /// Returns whether the error is forwarded as it is.
@@ -46,7 +48,10 @@ impl Tracker<'_> {
             _ if self.server.hold.is_timed_out && is(sqlstate::QUERY_CANCELED) => {
                 rewrite_error(pipe.inject(), body, &[(b'M', b"canceling statement due to leasepool's query_timeout")]);
             }
-            Some(Expected::StaleShape) if is(sqlstate::UNKNOWN_STATEMENT) => {
+            Some(Expected::Raise(Raised::Forgotten)) if is(sqlstate::UNKNOWN_STATEMENT) => {
+                rewrite_error(pipe.inject(), body, &[(b'M', FORGOTTEN)]);
+            }
+            Some(Expected::Raise(Raised::StaleShape)) if is(sqlstate::UNKNOWN_STATEMENT) => {
                 // asyncpg retries only if the routine is this one.
                 let changes: [(_, &[u8]); 3] = [
                     (b'C', sqlstate::FEATURE_NOT_SUPPORTED.as_bytes()),

@@ -20,10 +20,11 @@ use std::{collections::VecDeque, sync::Arc};
 
 use expected::{Expected, Purpose};
 pub use review::PIN_REASONS;
+pub use unserved::LARGEST_UNSERVED;
 
 use super::{
     sql::{Effects, Flags, Name, Scanner},
-    state::{Parameters, Settings, Statement, StatementCache, Statements},
+    state::{Parameters, Settings, Statement, StatementCache, StatementMemory, Statements, Ticket},
     wire::{Complaint, Script, Violation, write},
 };
 
@@ -99,7 +100,12 @@ pub struct Client {
     pub settings: Arc<Settings>,
     told: Arc<Parameters>,
     statements: Statements,
+    memory: Arc<StatementMemory>,
     unnamed: Unnamed,
+    /// The text of the last unnamed Parse, if it is large and no Bind has used it yet.
+    unused_text: Option<Ticket>,
+    /// A cancel has failed a transaction that no backend has begun.
+    is_failed: bool,
     /// The rest of a message too long to be looked at whole.
     tail: Option<Tail>,
     refusal: Option<Box<unserved::Refusal>>,
@@ -132,6 +138,8 @@ pub struct Server {
     id: u64,
     pub pid: i32,
     pub settings: Arc<Settings>,
+    /// Those of the pool's own settings that a reset would lose. There are none on most servers.
+    pub repairs: Arc<Settings>,
     pub parameters: Arc<Parameters>,
     cache: StatementCache,
     expected: VecDeque<Expected>,
@@ -211,7 +219,13 @@ pub struct Tracker<'a> {
 }
 
 impl Client {
-    pub fn new(id: u64, user: u64, startup: Arc<Settings>, told: Arc<Parameters>) -> Self {
+    pub fn new(
+        id: u64,
+        user: u64,
+        startup: Arc<Settings>,
+        told: Arc<Parameters>,
+        memory: Arc<StatementMemory>,
+    ) -> Self {
         Self {
             id,
             user,
@@ -220,7 +234,10 @@ impl Client {
             startup,
             told,
             statements: Statements::default(),
+            memory,
             unnamed: Unnamed::None,
+            unused_text: None,
+            is_failed: false,
             tail: None,
             refusal: None,
             last_server: 0,
@@ -248,6 +265,7 @@ impl Server {
             id,
             pid: 0,
             settings: Arc::default(),
+            repairs: Arc::default(),
             parameters,
             cache: StatementCache::default(),
             expected: VecDeque::new(),
@@ -350,7 +368,9 @@ impl Tracker<'_> {
     /// Whether the backend must be readied by chores that can be retried.
     pub fn needs_careful_start(&self) -> bool {
         let (wanted, present) = (&self.client.settings, &self.server.settings);
-        (wanted.needs_care || present.needs_care) && (wanted.fingerprint != present.fingerprint || self.needs_reset())
+        self.client.is_failed
+            || (wanted.needs_care || present.needs_care)
+                && (wanted.fingerprint != present.fingerprint || self.needs_reset())
     }
 
     /// Writes what makes the backend this client's. The request follows it with no round trip.
@@ -366,10 +386,12 @@ impl Tracker<'_> {
         }
         (server.last_client, server.last_user, client.last_server) = (client.id, client.user, server.id);
         (server.hold.is_started, server.has_served) = (true, true);
+        client.is_failed = false;
         server.last_statement.clear();
 
-        let needs_replay = server.settings.fingerprint != client.settings.fingerprint;
-        let shares_sequences = client.reads_sequences && !server.has_private_sequences;
+        let needs_replay = server.settings.fingerprint != client.settings.fingerprint
+            || needs_reset && !server.repairs.values().is_empty();
+        let shares_sequences = client.reads_sequences && !server.has_private_sequences && server.status == IDLE;
         if !(needs_reset || needs_replay || shares_sequences) {
             return;
         }
@@ -382,7 +404,7 @@ impl Tracker<'_> {
             server.has_private_sequences = true;
         }
         if needs_replay {
-            client.settings.replay(&server.settings, &mut script);
+            client.settings.over(&server.repairs).replay(&server.settings, &mut script);
             server.settings = client.settings.clone();
         }
         server.expected.push_back(Expected::Own { closes: script.end(), purpose: Purpose::Replay });

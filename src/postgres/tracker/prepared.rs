@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
-use super::{Expected, Tracker, Unnamed, expected::Renamed, requests::Step};
+use super::{
+    Expected, Tracker, Unnamed,
+    expected::{Raised, Renamed},
+    requests::Step,
+};
 use crate::postgres::{
     sql::{self, Effects, Flags},
-    state::{Named, OwnName, Statement},
+    state::{Named, OwnName, Statement, Text},
     wire::{Fields, Message, Pipe, Violation, write},
 };
 
 const MOST_NOTED_PORTALS: usize = 64;
-/// A larger buffer is not kept for the next unnamed statement.
-const LARGEST_SPARE: usize = 1024;
+/// An unnamed statement up to this size needs no allocation, and a longer one counts toward the pooler's limit.
+const SMALL: usize = 1024;
 
 /// Where a Bind or Describe should point.
 pub(super) enum Target {
@@ -21,6 +25,16 @@ pub(super) enum Target {
     Own(u64),
     /// It would give other columns than the client was told of.
     Stale,
+    /// It is not on this backend, and its text had to make room.
+    Forgotten,
+}
+
+/// What a Bind says besides its statement's name.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Binding<'a> {
+    pub portal: &'a [u8],
+    /// How many parameters it has.
+    pub supplied: Option<usize>,
 }
 
 impl Tracker<'_> {
@@ -38,32 +52,44 @@ impl Tracker<'_> {
             self.parse_native(name, fields.0, message, pipe);
             return Ok(Step::Taken);
         }
+        let rest = fields.0;
         let (text, types) = (fields.text()?, fields.0);
+        let shared = if name.is_empty() { None } else { self.client.statements.share_text(text, &self.client.memory) };
+        if shared.is_none() && !name.is_empty() {
+            self.parse_native(name, rest, message, pipe);
+            return Ok(Step::Taken);
+        }
         let effects = self.scan(text);
         if self.stage_aliases(&effects, false, pipe) == Step::Wait {
             return Ok(Step::Wait);
         }
-        let told = &self.client.told;
-        if name.is_empty() {
-            let mut statement = self.server.spare_statement.take().unwrap_or_default();
-            text.clone_into(&mut statement.sql);
-            types.clone_into(&mut statement.types);
-            statement.has_resolved_types = false;
-            (statement.rows, statement.effects) = (None, effects.clone());
-            // Clients share these parameters, so workers would fight over the reference count.
-            if !statement.parsed_under.as_ref().is_some_and(|known| Arc::ptr_eq(known, told)) {
-                statement.parsed_under = Some(told.clone());
-            }
-            pipe.pass(message.seen());
-            self.expect_unnamed(Expected::ParseUnnamed(Some(statement)), effects);
-        } else {
+        if let Some(sql) = shared {
             pipe.skip(message.seen());
-            let parsed_under = Some(told.clone());
-            let statement =
-                Statement { sql: text.to_vec(), types: types.to_vec(), effects, parsed_under, ..Statement::default() };
+            let parsed_under = Some(self.client.told.clone());
+            let statement = Statement { sql, types: types.to_vec(), effects, parsed_under, ..Statement::default() };
             self.parse_named(name, statement, pipe.inject());
+        } else {
+            pipe.pass(message.seen());
+            self.parse_unnamed(text, types, effects);
         }
         Ok(Step::Taken)
+    }
+
+    fn parse_unnamed(&mut self, text: &[u8], types: &[u8], effects: Effects) {
+        let (mut statement, told) = (self.server.spare_statement.take().unwrap_or_default(), &self.client.told);
+        if let Text::Own(start) = &mut statement.sql {
+            text[..text.len().min(SMALL)].clone_into(start);
+        }
+        statement.whole_sql = (text.len() > SMALL).then(|| self.client.memory.keep_for_now(text));
+        self.client.unused_text = statement.whole_sql.as_ref().map(|whole| whole.ticket());
+        types.clone_into(&mut statement.types);
+        statement.has_resolved_types = false;
+        (statement.rows, statement.effects) = (None, effects.clone());
+        // Clients share these parameters, so workers would fight over the reference count.
+        if !statement.parsed_under.as_ref().is_some_and(|known| Arc::ptr_eq(known, told)) {
+            statement.parsed_under = Some(told.clone());
+        }
+        self.expect_unnamed(Expected::ParseUnnamed(Some(statement)), effects);
     }
 
     /// It is always really parsed, even if the backend has it: the client is owed today's errors and columns.
@@ -122,7 +148,8 @@ impl Tracker<'_> {
         server.has_clients_unnamed = !matches!(new, Unnamed::None);
         server.hold.needs_review |= matches!(new, Unnamed::Native) || matches!(self.client.unnamed, Unnamed::Native);
         if let Unnamed::Remembered(old) = std::mem::replace(&mut self.client.unnamed, new)
-            && old.sql.capacity() + old.types.capacity() <= LARGEST_SPARE
+            && old.whole_sql.is_none()
+            && old.types.capacity() <= SMALL
         {
             server.spare_statement = Some(old);
         }
@@ -139,9 +166,11 @@ impl Tracker<'_> {
         if notable.as_ref().is_some_and(|effects| self.stage(effects, false, pipe) == Step::Wait) {
             return Ok(Step::Wait);
         }
-        let renamed = match self.find(name, skip_to_parameters(&mut fields.clone()).ok(), pipe) {
+        let binding = Binding { portal, supplied: skip_to_parameters(&mut fields.clone()).ok() };
+        let renamed = match self.find(name, binding, pipe) {
             Target::Wait => return Ok(Step::Wait),
-            Target::Stale => return Ok(self.raise_stale_shape(message, pipe)),
+            Target::Stale => return Ok(self.raise(Raised::StaleShape, message, pipe)),
+            Target::Forgotten => return Ok(self.raise(Raised::Forgotten, message, pipe)),
             Target::Native => {
                 self.client.forward(message, pipe);
                 None
@@ -157,6 +186,9 @@ impl Tracker<'_> {
             }
         };
         self.expect(Expected::Bind(renamed));
+        if let Some(text) = self.client.unused_text.take_if(|_| name.is_empty()) {
+            self.client.memory.mark_used(text);
+        }
         if let Some(statement) =
             self.client.statement(name).filter(|_| !(name.is_empty() && self.server.hold.batch_sets_unnamed))
         {
@@ -225,15 +257,16 @@ impl Tracker<'_> {
         if self.notable_effects(name).is_some_and(|effects| self.stage_aliases(&effects, false, pipe) == Step::Wait) {
             return Ok(Step::Wait);
         }
-        let renamed = match self.find(name, None, pipe) {
+        let renamed = match self.find(name, Binding::default(), pipe) {
             Target::Wait => return Ok(Step::Wait),
+            Target::Forgotten => return Ok(self.raise(Raised::Forgotten, message, pipe)),
             Target::Stale => {
                 // The server describes the parameters before it finds that the rows have changed.
                 self.client
                     .statement(name)
                     .iter()
                     .for_each(|statement| write::message(to_client, b't', &[&statement.types]));
-                return Ok(self.raise_stale_shape(message, pipe));
+                return Ok(self.raise(Raised::StaleShape, message, pipe));
             }
             Target::Native => {
                 pipe.pass(message.seen());
@@ -302,10 +335,10 @@ impl Tracker<'_> {
             .map(|effects| self.client.statements.expand(effects.clone()))
     }
 
-    fn raise_stale_shape(&mut self, message: &Message, pipe: &mut Pipe) -> Step {
+    fn raise(&mut self, error: Raised, message: &Message, pipe: &mut Pipe) -> Step {
         self.client.discard(message, pipe);
         write::describe_statement(pipe.inject(), OwnName::new(0).as_bytes());
-        self.expect(Expected::StaleShape);
+        self.expect(Expected::Raise(error));
         Step::Taken
     }
 }

@@ -10,6 +10,8 @@ use crate::postgres::{
 const LARGEST_SMALL: usize = 10_000;
 /// An endless pipeline is drained this often, so that others get their turn.
 const MOST_PIPELINED: u32 = 256;
+/// Each reply that is owed takes memory, and one batch may have any length.
+const MOST_OWED: usize = 2048;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Step {
@@ -18,12 +20,16 @@ pub(super) enum Step {
     Wait,
 }
 
-/// The next message, once enough of it is there.
-pub(super) fn peek_request(bytes: &[u8], largest_parse: usize) -> Result<Option<Message<'_>>, Violation> {
+/// The next message, once it is there whole, or else its first `inspected` bytes.
+pub(super) fn peek_request(
+    bytes: &[u8],
+    largest_parse: usize,
+    inspected: usize,
+) -> Result<Option<Message<'_>>, Violation> {
     Message::peek(bytes, |tag, length| match tag {
         b'd' => Ok(0),
         b'P' if length <= largest_parse => Ok(length),
-        b'Q' | b'P' | b'B' | b'F' => Ok(LARGEST_INSPECTED),
+        b'Q' | b'P' | b'B' | b'F' => Ok(inspected),
         b'S' | b'H' if length == 0 => Ok(0),
         b'D' | b'E' | b'C' | b'c' | b'f' | b'X' if length <= LARGEST_SMALL => Ok(length),
         b'S' | b'H' | b'D' | b'E' | b'C' | b'c' | b'f' | b'X' => Err(Violation("invalid message length")),
@@ -100,7 +106,8 @@ impl Tracker<'_> {
                 None => {}
             }
             self.resync_after_copy(pipe);
-            let Some(message) = peek_request(pipe.rest(), self.rules.statement_bytes_per_client)? else {
+            let Some(message) = peek_request(pipe.rest(), self.rules.statement_bytes_per_client, LARGEST_INSPECTED)?
+            else {
                 return Ok(Stop::NeedsBytes);
             };
             if message.tag == b'X' && self.is_settled() {
@@ -124,6 +131,11 @@ impl Tracker<'_> {
             return Ok(Step::Wait);
         }
         match message.tag {
+            b'S' | b'Q' | b'F' | b'P' | b'B' | b'D' | b'E' | b'C'
+                if self.server.expected.len() >= MOST_OWED && !self.is_settled() =>
+            {
+                return Ok(Step::Wait);
+            }
             b'S' => self.sync(message, pipe),
             b'H' => {
                 self.server.hold.is_unflushed = false;

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use super::{
     DISCARD_SEQUENCES, Expected, IDLE, Tracker, Unnamed,
     expected::{Placement, Purpose},
-    prepared::Target,
+    prepared::{Binding, Target},
     requests::Step,
 };
 use crate::postgres::{
@@ -142,10 +142,9 @@ impl Tracker<'_> {
     }
 
     /// Finds the client's statement on the backend, preparing it there first if need be.
-    /// A Bind says how many parameters it has `supplied`.
-    pub(super) fn find(&mut self, name: &[u8], supplied: Option<usize>, pipe: &mut Pipe) -> Target {
+    pub(super) fn find(&mut self, name: &[u8], binding: Binding, pipe: &mut Pipe) -> Target {
         if name.is_empty() {
-            return self.find_unnamed(supplied, pipe);
+            return self.find_unnamed(binding, pipe);
         }
         let (literals, path) = (self.literals(), self.client.settings.path);
         let Some(named) = self.client.statements.get(name) else {
@@ -164,7 +163,7 @@ impl Tracker<'_> {
             return Target::Own(number);
         }
         let text_length = named.statement.sql.len();
-        if self.is_miscounted(name, supplied) {
+        if self.is_miscounted(name, binding.supplied) {
             let number = self.server.cache.next_number();
             self.prepare_stand_in(name, OwnName::new(number).as_bytes(), pipe);
             self.server.cache.discard(number);
@@ -173,8 +172,7 @@ impl Tracker<'_> {
         if self.server.hold.staged.rows.is_some() {
             return Target::Stale;
         }
-        self.prepare_again(name, Some(Placement { key, number: 0, text_length }), pipe);
-        Target::Wait
+        self.prepare_again(name, Some(Placement { key, number: 0, text_length }), binding.portal, pipe)
     }
 
     fn is_miscounted(&self, name: &[u8], supplied: Option<usize>) -> bool {
@@ -189,11 +187,11 @@ impl Tracker<'_> {
         self.expect(Expected::Own { closes: script.end(), purpose: Purpose::Aliases });
     }
 
-    fn find_unnamed(&mut self, supplied: Option<usize>, pipe: &mut Pipe) -> Target {
+    fn find_unnamed(&mut self, binding: Binding, pipe: &mut Pipe) -> Target {
         if self.has_unnamed() {
             return Target::Native;
         }
-        if self.is_miscounted(b"", supplied) {
+        if self.is_miscounted(b"", binding.supplied) {
             self.prepare_stand_in(b"", b"", pipe);
             return Target::Native;
         }
@@ -205,10 +203,7 @@ impl Tracker<'_> {
                 self.server.has_clients_unnamed = true;
                 Target::Native
             }
-            (Unnamed::Remembered(_), None) => {
-                self.prepare_again(b"", None, pipe);
-                Target::Wait
-            }
+            (Unnamed::Remembered(_), None) => self.prepare_again(b"", None, binding.portal, pipe),
             _ => {
                 write::close_statement(pipe.inject(), b"");
                 self.expect(Expected::Garbage(Box::default()));
@@ -217,14 +212,18 @@ impl Tracker<'_> {
         }
     }
 
-    fn prepare_again(&mut self, name: &[u8], mut cached: Option<Placement>, pipe: &mut Pipe) {
-        let Some(statement) = self.client.statement(name) else { return };
+    fn prepare_again(&mut self, name: &[u8], mut cached: Option<Placement>, portal: &[u8], pipe: &mut Pipe) -> Target {
+        let Some(statement) = self.client.statement(name) else { return Target::Native };
+        let whole_sql = match statement.whole_sql.as_ref().map(|whole| whole.recall()) {
+            Some(None) => return Target::Forgotten,
+            recalled => recalled.flatten(),
+        };
         let now = &*self.client.told;
         let then = statement.parsed_under.as_deref().unwrap_or(now);
         let is_plannable = statement.effects.flags.contains(Flags::PLANNABLE);
         let may_differ = self.server.hold.has_unannounced_literals || changed_literals(then, now).next().is_some();
         if is_plannable && may_differ && !self.is_settled() {
-            return;
+            return Target::Wait;
         }
         // The switch takes a snapshot, which only a plannable statement would have taken anyway.
         let switches = is_plannable && !self.server.hold.has_unannounced_literals;
@@ -240,12 +239,17 @@ impl Tracker<'_> {
                 script.execute(&[name, value]);
             }
         };
+        // The server finds a portal's name taken before it finds that a statement no longer fits the schema.
+        if !portal.is_empty() && (is_plannable || statement.rows.is_some_and(|rows| rows != 0)) {
+            script.try_portal(portal);
+        }
         switch(&mut script, then, now);
-        script.prepare_as(own, &statement.sql, &statement.types);
+        script.prepare_as(own, whole_sql.as_deref().unwrap_or(&statement.sql), &statement.types);
         switch(&mut script, now, then);
         script.describe(own);
         self.server.hold.batch_has_execute |= switches && may_differ;
         self.expect_script(script.end(), Purpose::Prepare { cached, types: Vec::new(), rows: 0 }, false);
+        Target::Wait
     }
 }
 

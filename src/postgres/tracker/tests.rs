@@ -127,7 +127,7 @@ fn deliver(from: &mut Vec<u8>, to: &mut Vec<u8>, most: usize) {
 
 /// What the client receives. It is moved to another of two backends whenever it is idle.
 fn play(mut unsent: Vec<u8>, mut chunk: impl FnMut(usize) -> usize) -> Vec<u8> {
-    let mut client = Client::new(1, 1, Arc::default(), Arc::default());
+    let mut client = Client::new(1, 1, Arc::default(), Arc::default(), Arc::default());
     let mut backends = [1, 2].map(|id| (Server::new(id, Arc::default()), Sketch::default()));
     let (mut requests, mut replies, mut received, mut edited) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for _ in 0..100_000 {
@@ -186,7 +186,8 @@ fn the_client_gets_the_servers_own_replies_however_the_bytes_are_cut() {
 
 #[test]
 fn an_ordinary_exchange_is_neither_copied_nor_changed() {
-    let (mut client, mut server) = (Client::new(1, 1, Arc::default(), Arc::default()), Server::new(1, Arc::default()));
+    let (mut client, mut server) =
+        (Client::new(1, 1, Arc::default(), Arc::default(), Arc::default()), Server::new(1, Arc::default()));
     let mut tracker = Tracker { client: &mut client, server: &mut server, rules: &RULES };
     let (mut request, mut sketch, mut edited) = (Vec::new(), Sketch::default(), Vec::new());
     write::message(&mut request, b'Q', &[b"select 1\0"]);

@@ -4,8 +4,12 @@ use super::{Client, Fault, IDLE, Rules, Stop, Unnamed, requests::peek_request};
 use crate::postgres::{
     sql::{self, Effects, Flags},
     state::{Named, Statement},
-    wire::{Complaint, Fields, Message, Pipe, Violation, write},
+    wire::{Complaint, Fields, Message, Pipe, Violation, sqlstate, write},
 };
+
+/// A longer message takes a backend before the rest is read, so that only as many are buffered as there are backends.
+pub const LARGEST_UNSERVED: usize = 32 * 1024;
+const FAILED: u8 = b'E';
 
 /// The request at hand is being thrown away, up to its end.
 pub struct Refusal {
@@ -41,7 +45,7 @@ impl Client {
             if self.refusal.as_ref().is_some_and(|refusal| refusal.is_query) {
                 self.tell_refusal(true, to_client)?;
             }
-            let Some(message) = peek_request(pipe.rest(), rules.statement_bytes_per_client)? else {
+            let Some(message) = peek_request(pipe.rest(), 0, LARGEST_UNSERVED)? else {
                 return Ok(Stop::NeedsBytes);
             };
             match message.tag {
@@ -57,7 +61,10 @@ impl Client {
         let mut fields = Fields(message.body);
         match message.tag {
             b'H' | b'd' | b'c' | b'f' => {}
-            b'S' => write::ready(to_client, IDLE),
+            b'S' => write::ready(to_client, self.status()),
+            b'Q' if self.is_failed && message.beyond == 0 => {
+                return Ok(self.answer_in_failed(fields.text()?, to_client));
+            }
             b'C' => {
                 match (fields.byte()?, fields.name()?) {
                     (b'S', b"") => self.drop_unnamed(),
@@ -69,27 +76,48 @@ impl Client {
             }
             // pgbench prepares BEGIN with a blocking call, on the thread that its other clients need
             // to finish their transactions. Waiting for a backend here would wait for ever.
-            b'P' if message.beyond == 0 && message.body.first() != Some(&0) => {
+            b'P' if !self.is_failed && message.beyond == 0 && message.body.first() != Some(&0) => {
                 let (name, text) = (fields.name()?, fields.text()?);
                 let is_free = self.statements.get(name).is_none()
                     && self.statements.can_remember(name, message.body.len(), rules.statement_bytes_per_client);
                 if !(is_free && fields.0 == write::NO_TYPES && sql::is_plain_begin(text)) {
                     return Ok(false);
                 }
+                let Some(sql) = self.statements.share_text(text, &self.memory) else { return Ok(false) };
                 let effects = sql::scan(text, self.told.dialect);
-                let statement = Statement {
-                    sql: text.to_vec(),
-                    types: fields.0.to_vec(),
-                    rows: Some(0),
-                    effects,
-                    ..Statement::default()
-                };
+                let statement =
+                    Statement { sql, types: fields.0.to_vec(), rows: Some(0), effects, ..Statement::default() };
                 self.statements.insert(name, Named::new(statement, Some(self.settings.literals)));
                 to_client.extend_from_slice(write::PARSE_COMPLETE);
             }
             _ => return Ok(false),
         }
         Ok(true)
+    }
+
+    /// Whether it must get a backend whose transaction has failed.
+    pub fn is_in_failed_transaction(&self) -> bool {
+        self.is_failed
+    }
+
+    fn status(&self) -> u8 {
+        if self.is_failed { FAILED } else { IDLE }
+    }
+
+    /// What clients usually send after an error needs no backend, which matters as the pool was just full.
+    fn answer_in_failed(&mut self, sql: &[u8], to_client: &mut Vec<u8>) -> bool {
+        if sql::is_plain_end(sql) {
+            write::message(to_client, b'C', &[b"ROLLBACK\0"]);
+            self.is_failed = false;
+        } else if sql::starts_with_query(sql) {
+            let text = "current transaction is aborted, commands ignored until end of transaction block";
+            Complaint::new(sqlstate::IN_FAILED_TRANSACTION, text).write_error(to_client);
+        } else {
+            return false;
+        }
+        self.drop_unnamed();
+        write::ready(to_client, self.status());
+        true
     }
 
     fn drop_unnamed(&mut self) {
@@ -137,14 +165,15 @@ impl Client {
     fn tell_refusal(&mut self, is_end: bool, to_client: &mut Vec<u8>) -> Result<(), Fault> {
         let Some(refusal) = &mut self.refusal else { return Ok(()) };
         // What the client sends next would otherwise run outside the transaction that it thinks is open.
-        if refusal.begins {
+        if refusal.begins && refusal.complaint.code != sqlstate::QUERY_CANCELED {
             return Err(Fault::Client(refusal.complaint.clone()));
         }
         if !std::mem::replace(&mut refusal.is_told, true) {
             refusal.complaint.write_error(to_client);
         }
         if is_end {
-            write::ready(to_client, IDLE);
+            self.is_failed |= refusal.begins;
+            write::ready(to_client, self.status());
             self.refusal = None;
         }
         Ok(())

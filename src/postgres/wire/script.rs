@@ -53,6 +53,14 @@ impl<'a> Script<'a> {
         self.close_portal();
     }
 
+    /// Fails as a Bind would if the portal exists, and otherwise leaves none.
+    pub fn try_portal(&mut self, name: &[u8]) {
+        self.prepare("", 0);
+        write::message(self.out, b'B', &[name, b"\0", OWN, b"\0", &[0; 6]]);
+        write::message(self.out, b'C', &[b"P", name, b"\0"]);
+        self.closes += 1;
+    }
+
     fn close_portal(&mut self) {
         write::message(self.out, b'C', &[b"P", OWN, b"\0"]);
         self.closes += 1;

@@ -97,7 +97,14 @@ impl Pooler {
         wait_for("leasepool to be ready", || self.get("/readyz").0 == 200);
     }
 
+    /// All that it has logged so far. Its writer thread sleeps only once the queue is empty.
     pub fn log(&self) -> String {
+        wait_for("the log to be written", || {
+            let threads =
+                fs::read_dir(format!("/proc/{}/task", self.process.child.id())).into_iter().flatten().flatten();
+            let mut states = threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok());
+            !states.any(|stat| stat.contains("(logs) R") || stat.contains("(logs) D"))
+        });
         fs::read_to_string(self.folder.path().join("log")).unwrap()
     }
 

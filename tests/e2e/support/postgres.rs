@@ -22,8 +22,12 @@ pub struct Postgres {
     pub folder: TempDir,
 }
 
+/// A program of the server. `POSTGRES_BIN` names the folder of another version.
 fn unprivileged(name: &str) -> Command {
-    let mut command = tool(name);
+    let mut command = match std::env::var_os("POSTGRES_BIN") {
+        Some(folder) => tool(Path::new(&folder).join(name).to_str().unwrap()),
+        None => tool(name),
+    };
     if geteuid().is_root() {
         command.uid(NOBODY).gid(NOBODY);
     }

@@ -1,0 +1,48 @@
+//! What an operator is told who tries to change a key at the console, as PgBouncer allows.
+
+use super::{Config, import};
+
+/// PgBouncer's keys that have an equivalent.
+const EQUIVALENTS: &[(&[&str], &str)] = &[
+    (&["max_client_conn"], "`max_clients` in [listen]"),
+    (&["default_pool_size", "pool_size", "max_db_connections", "max_user_connections"], "the pool's `max_size`"),
+    (&["min_pool_size"], "the pool's `min_size`"),
+    (&["pool_mode"], "the pool's `mode`"),
+    (&["query_wait_timeout"], "the pool's `acquire_timeout`"),
+    (&["idle_transaction_timeout"], "the pool's `idle_in_transaction_timeout`"),
+    (&["server_idle_timeout"], "the pool's `idle_timeout`"),
+    (&["server_lifetime"], "the pool's `max_lifetime`"),
+    (&["server_check_delay"], "the pool's `check_after`"),
+    (&["server_connect_timeout"], "`connect_timeout` in the pool's `url`"),
+    (&["server_tls_sslmode", "server_tls_ca_file", "server_tls_cert_file", "server_tls_key_file"], "the pool's `url`"),
+    (&["client_tls_sslmode", "client_tls_ca_file", "client_tls_cert_file", "client_tls_key_file"], "`tls` in [listen]"),
+    (&["client_login_timeout"], "`login_timeout` in [listen]"),
+    (&["listen_addr", "listen_port", "unix_socket_dir", "unix_socket_mode"], "`address` in [listen]"),
+    (&["so_reuseport"], "`reuse_port` in [listen]"),
+    (&["max_user_client_connections"], "the user's `max_clients`"),
+    (&["admin_users", "stats_users"], "the user's `admin`"),
+    (&["auth_type", "auth_file"], "[users.NAME]"),
+];
+/// Keys of PgBouncer's that neither list has.
+const OTHERS: [&str; 3] = ["cancel_wait_timeout", "query_wait_notify", "scram_iterations"];
+/// PostgreSQL has settings of these names too, and drivers send them.
+const OF_SESSIONS: [&str; 4] = ["role", "tcp_keepalives_", "tcp_user_timeout", "password_encryption"];
+
+impl Config {
+    /// `None` if `key` is neither PgBouncer's nor ours.
+    pub(crate) fn how_to_change(&self, key: &str) -> Option<String> {
+        if OF_SESSIONS.iter().any(|start| key.starts_with(start)) {
+            return None;
+        }
+        let in_file = |what: &str| format!("change {what} in the config file, and send RELOAD");
+        let is_ours =
+            |known: &str| known.strip_suffix(key).is_some_and(|table| table.is_empty() || table.ends_with('.'));
+        match EQUIVALENTS.iter().find(|(keys, _)| keys.contains(&key)) {
+            Some((_, ours)) => Some(in_file(ours)),
+            None if self.describe().iter().any(|setting| is_ours(&setting.key)) => Some(in_file("it")),
+            None => {
+                (import::reasons::is_known(key) || OTHERS.contains(&key)).then(|| import::reasons::of_key(key).into())
+            }
+        }
+    }
+}

@@ -100,3 +100,48 @@ groups:
         annotations:
           summary: leasepool on {{ $labels.instance }} could not reload its config, and runs on the old one.
           runbook: docs/runbook.md#leasepoolreloadfailed
+
+      # A pool that has left its budget keeps the values that it saw last, so these three pass over a paused one.
+      - alert: LeasepoolBudgetStandingBack
+        expr: leasepool_budget_standing_back == 1 unless ignoring (budget) leasepool_pool_paused == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Budget {{ $labels.budget }} has no room for pool {{ $labels.pool }} on {{ $labels.instance }}.
+          runbook: docs/runbook.md#leasepoolbudgetstandingback
+
+      # An unused pool with min_size = 0 leaves its budget on purpose, so there must be a sign that it needs one.
+      - alert: LeasepoolBudgetNotJoined
+        expr: |
+          (leasepool_budget_joined == 0 unless leasepool_budget_standing_back == 1)
+          and ignoring (budget) (
+            sum without (state) (leasepool_pool_connections) > 0
+            or
+            leasepool_pool_waiting_clients > 0
+            or
+            rate(leasepool_connect_failures_total[3m]) > 0
+          )
+          unless ignoring (budget) leasepool_pool_paused == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Pool {{ $labels.pool }} on {{ $labels.instance }} cannot consult budget {{ $labels.budget }},
+            and so cannot grow.
+          runbook: docs/runbook.md#leasepoolbudgetnotjoined
+
+      # Members disagree during every rollout that changes the number, so this waits longer.
+      - alert: LeasepoolBudgetDisputed
+        expr: |
+          (leasepool_budget_disputed == 1 and leasepool_budget_joined == 1)
+          unless ignoring (budget) leasepool_pool_paused == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Pool {{ $labels.pool }} on {{ $labels.instance }} sees members give budget {{ $labels.budget }}
+            different sizes.
+          runbook: docs/runbook.md#leasepoolbudgetdisputed

@@ -263,3 +263,132 @@ tests:
             exp_annotations:
               summary: leasepool on a could not reload its config, and runs on the old one.
               runbook: docs/runbook.md#leasepoolreloadfailed
+
+  - name: standing back fires, and not for a rollout, a paused pool or an unused one
+    interval: 1m
+    input_series:
+      - series: leasepool_budget_standing_back{instance="a", pool="surplus", budget="all"}
+        values: 1x20
+      - series: leasepool_pool_paused{instance="a", pool="surplus"}
+        values: 0x20
+      - series: leasepool_budget_standing_back{instance="paused", pool="surplus", budget="all"}
+        values: 1x20
+      - series: leasepool_pool_paused{instance="paused", pool="surplus"}
+        values: 1x20
+      - series: leasepool_budget_standing_back{instance="a", pool="rollout", budget="all"}
+        values: 1x3 0x16
+      - series: leasepool_budget_joined{instance="a", pool="unused", budget="all"}
+        values: 0x20
+      - series: leasepool_budget_standing_back{instance="a", pool="unused", budget="all"}
+        values: 0x20
+    alert_rule_test:
+      - { alertname: LeasepoolBudgetStandingBack, eval_time: 4m, exp_alerts: [] }
+      - alertname: LeasepoolBudgetStandingBack
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, pool: surplus, budget: all }
+            exp_annotations:
+              summary: Budget all has no room for pool surplus on a.
+              runbook: docs/runbook.md#leasepoolbudgetstandingback
+
+  - name: a pool outside its budget fires by any sign of need, and not if unused, paused, standing back or soon back
+    interval: 1m
+    input_series:
+      - series: leasepool_budget_joined{instance="a", pool="holding", budget="all"}
+        values: 0x20
+      - series: leasepool_budget_standing_back{instance="a", pool="holding", budget="all"}
+        values: 0x20
+      - series: leasepool_pool_paused{instance="a", pool="holding"}
+        values: 0x20
+      - series: leasepool_pool_connections{instance="a", pool="holding", state="idle"}
+        values: 1x20
+      - series: leasepool_budget_joined{instance="a", pool="waited_for", budget="all"}
+        values: 0x20
+      - series: leasepool_pool_waiting_clients{instance="a", pool="waited_for"}
+        values: 2x20
+      - series: leasepool_budget_joined{instance="a", pool="failing", budget="all"}
+        values: 0x20
+      - series: leasepool_connect_failures_total{instance="a", pool="failing"}
+        values: 0+20x20
+      - series: leasepool_budget_joined{instance="a", pool="unused", budget="all"}
+        values: 0x20
+      - series: leasepool_budget_standing_back{instance="a", pool="unused", budget="all"}
+        values: 0x20
+      - series: leasepool_pool_paused{instance="a", pool="unused"}
+        values: 0x20
+      - series: leasepool_pool_connections{instance="a", pool="unused", state="idle"}
+        values: 0x20
+      - series: leasepool_pool_waiting_clients{instance="a", pool="unused"}
+        values: 0x20
+      - series: leasepool_connect_failures_total{instance="a", pool="unused"}
+        values: 0x20
+      - series: leasepool_budget_joined{instance="a", pool="failed_once", budget="all"}
+        values: 0x20
+      - series: leasepool_connect_failures_total{instance="a", pool="failed_once"}
+        values: 0 4x19
+      - series: leasepool_budget_joined{instance="a", pool="paused", budget="all"}
+        values: 0x20
+      - series: leasepool_pool_paused{instance="a", pool="paused"}
+        values: 1x20
+      - series: leasepool_pool_waiting_clients{instance="a", pool="paused"}
+        values: 2x20
+      - series: leasepool_budget_joined{instance="a", pool="surplus", budget="all"}
+        values: 0x20
+      - series: leasepool_budget_standing_back{instance="a", pool="surplus", budget="all"}
+        values: 1x20
+      - series: leasepool_pool_waiting_clients{instance="a", pool="surplus"}
+        values: 2x20
+      - series: leasepool_budget_joined{instance="a", pool="rejoined", budget="all"}
+        values: 0x3 1x16
+      - series: leasepool_pool_connections{instance="a", pool="rejoined", state="idle"}
+        values: 1x20
+    alert_rule_test:
+      - { alertname: LeasepoolBudgetNotJoined, eval_time: 4m, exp_alerts: [] }
+      - alertname: LeasepoolBudgetNotJoined
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, pool: holding, budget: all }
+            exp_annotations:
+              summary: Pool holding on a cannot consult budget all, and so cannot grow.
+              runbook: docs/runbook.md#leasepoolbudgetnotjoined
+          - exp_labels: { severity: warning, instance: a, pool: waited_for, budget: all }
+            exp_annotations:
+              summary: Pool waited_for on a cannot consult budget all, and so cannot grow.
+              runbook: docs/runbook.md#leasepoolbudgetnotjoined
+          - exp_labels: { severity: warning, instance: a, pool: failing, budget: all }
+            exp_annotations:
+              summary: Pool failing on a cannot consult budget all, and so cannot grow.
+              runbook: docs/runbook.md#leasepoolbudgetnotjoined
+
+  - name: a lasting dispute fires, and not during a rollout, or in a pool that is paused or has left
+    interval: 1m
+    input_series:
+      - series: leasepool_budget_joined{instance="a", pool="member", budget="all"}
+        values: 1x20
+      - series: leasepool_budget_disputed{instance="a", pool="member", budget="all"}
+        values: 1x20
+      - series: leasepool_pool_paused{instance="a", pool="member"}
+        values: 0x20
+      - series: leasepool_budget_joined{instance="a", pool="rollout", budget="all"}
+        values: 1x20
+      - series: leasepool_budget_disputed{instance="a", pool="rollout", budget="all"}
+        values: 1x9 0x10
+      - series: leasepool_budget_joined{instance="a", pool="paused", budget="all"}
+        values: 1x20
+      - series: leasepool_budget_disputed{instance="a", pool="paused", budget="all"}
+        values: 1x20
+      - series: leasepool_pool_paused{instance="a", pool="paused"}
+        values: 1x20
+      - series: leasepool_budget_joined{instance="a", pool="unused", budget="all"}
+        values: 0x20
+      - series: leasepool_budget_disputed{instance="a", pool="unused", budget="all"}
+        values: 1x20
+    alert_rule_test:
+      - { alertname: LeasepoolBudgetDisputed, eval_time: 14m, exp_alerts: [] }
+      - alertname: LeasepoolBudgetDisputed
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, pool: member, budget: all }
+            exp_annotations:
+              summary: Pool member on a sees members give budget all different sizes.
+              runbook: docs/runbook.md#leasepoolbudgetdisputed

@@ -85,7 +85,9 @@ fn queries_in(value: &Value) -> Vec<&str> {
 fn the_metrics_are_well_formed_and_every_dashboard_query_returns_data() {
     let (postgres, files, port) = (Postgres::start(), folder(), free_port());
     let vault = Vault::start(&postgres, 4, 8);
-    let pooler = Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "", "max_size = 4")));
+    // Only a pool with a budget has the budget's series.
+    let pool = dynamic_pool(&postgres, "", "max_size = 4\nbudget = { name = 'all', connections = 9 }");
+    let pooler = Pooler::start(&(vault.table(json!({})) + &pool));
     let load = Load::light(&postgres, &pooler);
     let (metrics, config) = (files.path().join("metrics"), files.path().join("prometheus.yml"));
     fs::write(&metrics, pooler.get("/metrics").1).unwrap();

@@ -41,10 +41,12 @@ spec:
               value: "10"
           ports:
             - { name: leasepool-http, containerPort: 9432 }
-          # Holds the app back until a backend is open. There is no readiness probe, since a
-          # database outage would then take every pod of the app out of its Service.
+          # Holds later containers back until the port is open. /readyz would wait for Vault, which
+          # may be out of reach until one of them, a service mesh's proxy, has started.
+          # There is no readiness probe, since a database outage would then take every pod of the
+          # app out of its Service.
           startupProbe:
-            httpGet: { path: /readyz, port: 9432 }
+            httpGet: { path: /healthz, port: 9432 }
             periodSeconds: 1
             failureThreshold: 120
           livenessProbe:

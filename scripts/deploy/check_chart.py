@@ -30,6 +30,9 @@ def installs(cleanup: ExitStack, cluster: Cluster, backends: Backends) -> None:
     cluster.helm("lint", "--strict", CHART, *EXAMPLE)
     pod = Pod(cleanup, cluster, backends, install(cluster))
     pod.check("--connect")
+    # A mesh's proxy may start after leasepool, so only readiness may wait for Vault.
+    for probe in pod.container.keys() & {"startupProbe", "livenessProbe"}:
+        assert pod.container[probe]["httpGet"]["path"] == "/healthz", probe
 
     listen = tomllib.loads(pod.files["leasepool.toml"])["listen"]
     port = listen["address"].removeprefix("0.0.0.0:")

@@ -1,11 +1,13 @@
 """deploy/kubernetes."""
 
+import socket
 from contextlib import ExitStack
 
 import psycopg
 from backends import DEPLOY, Backends, eventually
 from cluster import Cluster
 from containers import Pod
+from servers import free_port
 
 
 def serves_its_app(cleanup: ExitStack, cluster: Cluster, backends: Backends) -> None:
@@ -30,6 +32,17 @@ def serves_its_app(cleanup: ExitStack, cluster: Cluster, backends: Backends) -> 
         pod.terminate()
         assert pod.process.wait(pod.spec["terminationGracePeriodSeconds"]) == 0
         eventually("the lease was revoked", lambda: backends.leased_users() == 0)
+
+
+def starts_before_the_network(cleanup: ExitStack, cluster: Cluster, backends: Backends) -> None:
+    """A mesh's proxy in a later container starts only after the startup probe, and Vault is out of reach till then."""
+    for kind, name in (("deployment", "orders"), ("job", "orders-migrate")):
+        pod = Pod(cleanup, cluster, backends, cluster.get(kind, name))
+        pod.local["LEASEPOOL__VAULT__ADDRESS"] = f"https://127.0.0.1:{free_port()}"
+        pod.start(pod.probe_path("startupProbe", pod.variables["LEASEPOOL_HTTP"]))
+        pod.get(pod.probe_path("livenessProbe", pod.variables["LEASEPOOL_HTTP"]))
+        # The app starts next, and must find the port open.
+        socket.create_connection(("127.0.0.1", pod.port)).close()
 
 
 def token_ends_with_its_pod(cleanup: ExitStack, cluster: Cluster, backends: Backends) -> None:

@@ -42,6 +42,7 @@ def main() -> None:
         for test in (
             compose_settings_work,
             check_sidecar.serves_its_app,
+            check_sidecar.starts_before_the_network,
             check_sidecar.token_ends_with_its_pod,
             check_chart.installs,
             check_chart.replicas_share_a_budget,

@@ -1,6 +1,9 @@
-//! The SQL in `deploy/vault`, run by a superuser and by the kind of admin that a managed service gives.
+//! Files in `deploy`: Vault's SQL, run by a superuser and by a managed service's admin, and the systemd unit.
 
-use std::process::{Command, Stdio};
+use std::{
+    fs,
+    process::{Command, Stdio},
+};
 
 use serde_json::json;
 
@@ -65,4 +68,14 @@ fn a_setup_that_lacks_the_password_fails_and_can_be_run_again() {
     let output = setup(&postgres, "admin").output().unwrap();
     assert_eq!(output.status.code(), Some(3), "{output:?}");
     run(setup(&postgres, "admin").arg(PASSWORD));
+}
+
+#[test]
+fn the_systemd_unit_allows_sockets_in_tmp() {
+    let unit = fs::read_to_string(project_file("deploy/systemd/leasepool.service")).unwrap();
+    // DynamicUser implies PrivateTmp.
+    assert!(!unit.lines().any(|line| line.starts_with("PrivateTmp=") || line.starts_with("DynamicUser=")));
+    for setting in ["ProtectSystem=strict", "ReadWritePaths=/tmp"] {
+        assert!(unit.lines().any(|line| line == setting), "the unit lacks {setting}");
+    }
 }

@@ -145,3 +145,13 @@ groups:
             Pool {{ $labels.pool }} on {{ $labels.instance }} sees members give budget {{ $labels.budget }}
             different sizes.
           runbook: docs/runbook.md#leasepoolbudgetdisputed
+
+      # A log that nobody reads cannot report its own loss. A burst of one message is over before `for` has passed.
+      - alert: LeasepoolLogLinesDropped
+        expr: rate(leasepool_log_lines_dropped_total[5m]) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: leasepool on {{ $labels.instance }} keeps dropping log lines.
+          runbook: docs/runbook.md#leasepoolloglinesdropped

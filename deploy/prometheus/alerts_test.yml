@@ -392,3 +392,20 @@ tests:
             exp_annotations:
               summary: Pool member on a sees members give budget all different sizes.
               runbook: docs/runbook.md#leasepoolbudgetdisputed
+
+  - name: lasting loss of log lines fires, and one burst does not
+    interval: 1m
+    input_series:
+      - series: leasepool_log_lines_dropped_total{instance="a"}
+        values: 0+100x20
+      - series: leasepool_log_lines_dropped_total{instance="burst"}
+        values: 0 5000x19
+    alert_rule_test:
+      - { alertname: LeasepoolLogLinesDropped, eval_time: 15m, exp_alerts: [] }
+      - alertname: LeasepoolLogLinesDropped
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: leasepool on a keeps dropping log lines.
+              runbook: docs/runbook.md#leasepoolloglinesdropped

@@ -8,6 +8,7 @@ mod cancel;
 mod command_line;
 mod confinement;
 mod console;
+mod deployed_files;
 mod diagnosis;
 mod differential;
 mod drivers;

@@ -94,12 +94,19 @@ impl Twins {
         // a Bind or Describe may bring an Execute of the pooler's with it.
         let mut synced = Vec::new();
         for message in messages {
+            let mut message = message.clone();
+            // In that release a later rollback brings back a role that DISCARD ALL has dropped.
+            if let Some(place) = memchr::memmem::find(&message, b"DISCARD ALL")
+                && self.both[0].parameters["server_version"] == "16.4"
+            {
+                message[place..place + 7].copy_from_slice(b"RESET  ");
+            }
             if message[0] == b'Q' && self.has_unsynced_use {
                 synced.push(SYNC.to_vec());
             }
             self.has_unsynced_use =
                 b"BDE".contains(&message[0]) || self.has_unsynced_use && !b"SQ".contains(&message[0]);
-            synced.push(message.clone());
+            synced.push(message);
         }
         let (bytes, messages) = (synced.concat(), synced);
         self.history.push(bytes.escape_ascii().to_string().replace("\\x00", "."));

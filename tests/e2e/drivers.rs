@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::support::{
     folder,
     pooler::Pooler,
-    postgres::Postgres,
+    postgres::{Postgres, server_tool},
     project_file, run, tool,
     vault::{Vault, dynamic_pool},
     wait_for,
@@ -86,8 +86,10 @@ fn psql_pg_dump_and_pg_restore() {
         ];
         let before = psql(&contents);
         wait_for("two rotations", || {
-            run(tool("pg_dump").args(["-Fc", url, "-f"]).arg(files.path().join("dump")));
-            run(tool("pg_restore").args(["--clean", "--exit-on-error", "-d", url]).arg(files.path().join("dump")));
+            run(server_tool("pg_dump").args(["-Fc", url, "-f"]).arg(files.path().join("dump")));
+            run(server_tool("pg_restore")
+                .args(["--clean", "--exit-on-error", "-d", url])
+                .arg(files.path().join("dump")));
             assert_eq!(psql(&contents), before);
             pooler.metric("credential_rotations_total", &[]) >= 2.0
         });

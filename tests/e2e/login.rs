@@ -28,7 +28,10 @@ fn login_gives_what_the_server_would() {
         {
             stage.note(stage.try_connect(&[refused]).unwrap_err());
         }
-        for (minor, extension) in [(0, "_pq_.new"), (2, "geqo"), (2, "_pq_.new"), (7, "geqo")] {
+        // Older servers stop at protocol 3.0.
+        let newest = if stage.postgres.sql("SHOW server_version_num").as_str() < "18" { 0 } else { u16::MAX };
+        let offers = [(0, "_pq_.new"), (2, "geqo"), (2, "_pq_.new"), (7, "geqo")];
+        for (minor, extension) in offers.into_iter().filter(|(minor, _)| *minor <= newest) {
             let mut client = Client::open(stage.port()).unwrap();
             client.send(&[&startup(minor, &[("user", "app"), ("database", "shop"), (extension, "on")])]);
             client.log_in(APP_PASSWORD).unwrap();

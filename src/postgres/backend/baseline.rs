@@ -10,7 +10,10 @@ use super::{
     Backend, Failure, Profile,
     chores::{BEGIN, Rows},
 };
-use crate::postgres::{state::Settings, wire::Script};
+use crate::postgres::{
+    state::{Parameters, Settings},
+    wire::Script,
+};
 
 /// `ALTER ROLE` and `ALTER DATABASE` reach new logins only, unlike a reload of the server's config.
 const STORED_DEFAULTS: &str = "SELECT pg_catalog.sha256(pg_catalog.convert_to(pg_catalog.concat(s.setdatabase, s.setconfig), 'UTF8')) \
@@ -95,4 +98,15 @@ impl Backend {
 /// A server is still of use if it hides a catalog from the role, or times every look at it out.
 fn none_if_refused(outcome: Result<Rows, Failure>) -> Result<Rows, Failure> {
     outcome.or_else(|failure| if matches!(failure, Failure::Sql(..)) { Ok(Rows::new()) } else { Err(failure) })
+}
+
+/// Whether it predates the fix of CVE-2024-10978. Until then, a change of the session's user drops the role behind the
+/// back of the setting, and a rollback can bring it back.
+pub(super) fn mishandles_role(announced: &Parameters) -> bool {
+    let version = String::from_utf8_lossy(announced.get(b"server_version").unwrap_or_default());
+    let mut numbers = version.split(|each: char| !each.is_ascii_digit()).map(|number| number.parse().unwrap_or(0u32));
+    matches!(
+        (numbers.next(), numbers.next()),
+        (Some(..=13), _) | (Some(14), Some(..14)) | (Some(15), Some(..9)) | (Some(16), Some(..5)) | (Some(17), Some(0))
+    )
 }

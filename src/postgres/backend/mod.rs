@@ -70,6 +70,7 @@ pub struct Backend {
     stored_defaults: chores::Rows,
     is_outdated: bool,
     may_read_roles: bool,
+    mishandles_role: bool,
     _presence: Presence,
 }
 
@@ -144,6 +145,7 @@ impl Connector {
         let mut server = Server::new(self.opened.fetch_add(1, Ordering::Relaxed) + 1, defaults.clone());
         server.pid = Fields(&login.key).int().unwrap_or(0);
         Ok(Backend {
+            mishandles_role: baseline::mishandles_role(&defaults),
             link,
             server,
             defaults,

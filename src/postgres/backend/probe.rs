@@ -33,6 +33,10 @@ const HOLDINGS: [(Flags, &str); 5] = [
 ];
 const VALUE: &str = "SELECT pg_catalog.substr(pg_catalog.convert_to(pg_catalog.current_setting(\
     pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()), true), pg_catalog.getdatabaseencoding()), 1, 65537)";
+/// Setting a role asks for a membership, which a login whose lease was revoked no longer has.
+const UNLESS_IN_FORCE: &str = "WHERE NOT COALESCE(pg_catalog.convert_to(pg_catalog.current_setting(\
+    pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()), true), pg_catalog.getdatabaseencoding()) \
+    OPERATOR(pg_catalog.=) $2, false)";
 /// Ten times as costly as reading one setting, and blind to custom ones.
 const SET_IN_SESSION: &str = "SELECT pg_catalog.convert_to(name, pg_catalog.getdatabaseencoding()) \
     FROM pg_catalog.pg_settings WHERE source OPERATOR(pg_catalog.=) 'session'";
@@ -65,10 +69,20 @@ impl Backend {
             wanted.add_setting(b"session_authorization", false);
             self.set_in_session().await?.iter().for_each(|name| wanted.add_setting(name, false));
         }
-        let (mut pins, readings) = self.read(&mut wanted, &inquiry).await?;
+        let has_identity =
+            IDENTITIES.iter().any(|name| recorded.get(name).is_some() || wanted.settings.contains(&(*name).into()));
+        let (mut pins, mut readings) = self.read(&mut wanted, &inquiry).await?;
         pins |= wanted.flags & (Flags::TAINT | Flags::UNREADABLE);
         if readings.is_empty() {
             return Ok((pins, recorded.clone()));
+        }
+
+        // There, a reset of the session's user leaves no role, where it should leave the default.
+        if let Some(role) = readings.iter_mut().find(|reading| self.mishandles_role && *reading.name == *b"role")
+            && role.value.as_deref() == Some(b"none")
+            && may_have_reset(suspected, &role.name)
+        {
+            role.value.clone_from(&role.default);
         }
 
         // A startup setting at the server's default was either RESET, or SET to just that.
@@ -110,6 +124,11 @@ impl Backend {
                 _ => values.remove(&name),
             };
         }
+        // There, the rollback of our own resets may have brought back a role that the client had left, or lost its own.
+        if self.mishandles_role && has_identity {
+            self.run(|script| script.run("RESET ROLE")).await?;
+            restored.extend(values.get_key_value(&b"role"[..]).map(|(name, role)| (name.clone(), role.clone())));
+        }
         self.restore(&Settings::new(restored)).await?;
         if !self.server.repairs.values().is_empty() {
             self.repair(&Settings::new(values.clone())).await?;
@@ -124,7 +143,7 @@ impl Backend {
         if !settings.values().is_empty() {
             self.run(|script| {
                 script.run(BEGIN);
-                script.prepare(SET_CONFIG, 2);
+                script.prepare(&format!("{SET_CONFIG} {UNLESS_IN_FORCE}"), 2);
                 settings.in_order().for_each(|(name, value)| script.execute(&[name, value]));
                 script.run("COMMIT");
             })

@@ -22,12 +22,16 @@ pub struct Postgres {
     pub folder: TempDir,
 }
 
-/// A program of the server. `POSTGRES_BIN` names the folder of another version.
-fn unprivileged(name: &str) -> Command {
-    let mut command = match std::env::var_os("POSTGRES_BIN") {
+/// A program that must be of the server's version. `POSTGRES_BIN` names the folder of another.
+pub fn server_tool(name: &str) -> Command {
+    match std::env::var_os("POSTGRES_BIN") {
         Some(folder) => tool(Path::new(&folder).join(name).to_str().unwrap()),
         None => tool(name),
-    };
+    }
+}
+
+fn unprivileged(name: &str) -> Command {
+    let mut command = server_tool(name);
     if geteuid().is_root() {
         command.uid(NOBODY).gid(NOBODY);
     }

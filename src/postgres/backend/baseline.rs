@@ -1,8 +1,8 @@
 //! What a backend has before any client touches it: the pool's `role` and `settings`, and the server's defaults.
 //!
-//! The startup packet should make the first two what every reset returns to. But releases before November 2024 lose
-//! the role at `DISCARD ALL`, the next ones ignore it, and a proxy in between may drop any setting. What does not
-//! hold by itself becomes the backend's repairs, which are put back after each reset.
+//! The startup packet should make the first two what every reset returns to. But the first minor releases of November
+//! 2024 ignore the role, and a proxy in between may drop any setting. What does not hold by itself becomes the
+//! backend's repairs, which are put back after each reset.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -47,9 +47,10 @@ impl Backend {
         Ok(())
     }
 
-    /// Whether it acts as `role` now, and still does after what `DISCARD ALL` starts with.
+    /// Whether it acts as `role` now, and still does after a reset.
     async fn keeps_role(&mut self, role: &str) -> Result<bool, Failure> {
-        let steps = [CURRENT_USER, "RESET SESSION AUTHORIZATION", CURRENT_USER];
+        let then = if self.server.mishandles_role { "RESET ROLE" } else { CURRENT_USER };
+        let steps = [CURRENT_USER, "RESET SESSION AUTHORIZATION", then, CURRENT_USER];
         let users = self.run(|script| steps.iter().for_each(|sql| script.run(sql))).await?;
         Ok(users.iter().all(|user| user.as_deref() == Some(role.as_bytes())))
     }

@@ -127,12 +127,12 @@ impl Backend {
     }
 
     pub async fn reset(&mut self) -> Result<(), Failure> {
-        let is_in_transaction = self.server.is_in_transaction();
+        let (is_in_transaction, steps) = (self.server.is_in_transaction(), self.server.reset_steps());
         self.run(|script| {
             if is_in_transaction {
                 script.run("ROLLBACK");
             }
-            script.run("DISCARD ALL");
+            steps.iter().for_each(|sql| script.run(sql));
         })
         .await?;
         self.server.handle_reset();

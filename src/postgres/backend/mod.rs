@@ -70,7 +70,6 @@ pub struct Backend {
     stored_defaults: chores::Rows,
     is_outdated: bool,
     may_read_roles: bool,
-    mishandles_role: bool,
     _presence: Presence,
 }
 
@@ -143,9 +142,9 @@ impl Connector {
         let (Session { dial, link, login }, presence, target) = self.search(conninfo, purpose).await?.find().await?;
         let defaults = Arc::new(login.parameters);
         let mut server = Server::new(self.opened.fetch_add(1, Ordering::Relaxed) + 1, defaults.clone());
+        server.mishandles_role = baseline::mishandles_role(&defaults);
         server.pid = Fields(&login.key).int().unwrap_or(0);
         Ok(Backend {
-            mishandles_role: baseline::mishandles_role(&defaults),
             link,
             server,
             defaults,

@@ -33,10 +33,6 @@ const HOLDINGS: [(Flags, &str); 5] = [
 ];
 const VALUE: &str = "SELECT pg_catalog.substr(pg_catalog.convert_to(pg_catalog.current_setting(\
     pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()), true), pg_catalog.getdatabaseencoding()), 1, 65537)";
-/// Setting a role asks for a membership, which a login whose lease was revoked no longer has.
-const UNLESS_IN_FORCE: &str = "WHERE NOT COALESCE(pg_catalog.convert_to(pg_catalog.current_setting(\
-    pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()), true), pg_catalog.getdatabaseencoding()) \
-    OPERATOR(pg_catalog.=) $2, false)";
 /// Ten times as costly as reading one setting, and blind to custom ones.
 const SET_IN_SESSION: &str = "SELECT pg_catalog.convert_to(name, pg_catalog.getdatabaseencoding()) \
     FROM pg_catalog.pg_settings WHERE source OPERATOR(pg_catalog.=) 'session'";
@@ -78,7 +74,7 @@ impl Backend {
         }
 
         // There, a reset of the session's user leaves no role, where it should leave the default.
-        if let Some(role) = readings.iter_mut().find(|reading| self.mishandles_role && *reading.name == *b"role")
+        if let Some(role) = readings.iter_mut().find(|reading| self.server.mishandles_role && *reading.name == *b"role")
             && role.value.as_deref() == Some(b"none")
             && may_have_reset(suspected, &role.name)
         {
@@ -125,7 +121,7 @@ impl Backend {
             };
         }
         // There, the rollback of our own resets may have brought back a role that the client had left, or lost its own.
-        if self.mishandles_role && has_identity {
+        if self.server.mishandles_role && has_identity {
             self.run(|script| script.run("RESET ROLE")).await?;
             restored.extend(values.get_key_value(&b"role"[..]).map(|(name, role)| (name.clone(), role.clone())));
         }
@@ -143,7 +139,7 @@ impl Backend {
         if !settings.values().is_empty() {
             self.run(|script| {
                 script.run(BEGIN);
-                script.prepare(&format!("{SET_CONFIG} {UNLESS_IN_FORCE}"), 2);
+                script.prepare(SET_CONFIG, 2);
                 settings.in_order().for_each(|(name, value)| script.execute(&[name, value]));
                 script.run("COMMIT");
             })

@@ -140,6 +140,8 @@ pub struct Server {
     pub settings: Arc<Settings>,
     /// Those of the pool's own settings that a reset would lose. There are none on most servers.
     pub repairs: Arc<Settings>,
+    /// A reset of its session's user must be followed by one of its role.
+    pub mishandles_role: bool,
     pub parameters: Arc<Parameters>,
     cache: StatementCache,
     expected: VecDeque<Expected>,
@@ -266,6 +268,7 @@ impl Server {
             pid: 0,
             settings: Arc::default(),
             repairs: Arc::default(),
+            mishandles_role: false,
             parameters,
             cache: StatementCache::default(),
             expected: VecDeque::new(),
@@ -281,6 +284,10 @@ impl Server {
             last_statement: last_statement::LastStatement::default(),
             hold: Hold::default(),
         }
+    }
+
+    pub fn reset_steps(&self) -> &'static [&'static str] {
+        if self.mishandles_role { &["DISCARD ALL", "BEGIN", "RESET ROLE", "COMMIT"] } else { &["DISCARD ALL"] }
     }
 
     /// DISCARD ALL has run, or surely will.
@@ -397,7 +404,7 @@ impl Tracker<'_> {
         }
         let mut script = Script::new(out);
         if needs_reset {
-            script.run("DISCARD ALL");
+            server.reset_steps().iter().for_each(|sql| script.run(sql));
         }
         if shares_sequences {
             DISCARD_SEQUENCES.into_iter().for_each(|sql| script.run(sql));

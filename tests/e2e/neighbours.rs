@@ -52,6 +52,8 @@ fn every_setting_at_a_first_and_a_second_login_does_what_it_does_directly() {
     let others = "seed=0.5,seed=2,seed=x,transaction_read_only=on,transaction_read_only=x,role=visitor,role=none";
     for (name, value) in listed.lines().chain(others.split(',')).map(|pair| pair.split_once('=').unwrap()) {
         let [direct, first, second] = [postgres.port, pooler.port, pooler.port].map(|port| {
+            // So that the backend has to be given the setting again.
+            pooler.connect("shop").value("SELECT 1");
             let client =
                 Client::try_connect(port, &[("user", "app"), ("database", "shop"), (name, value)], APP_PASSWORD);
             let mut client = client.map_err(|error| error.field('C'))?;

@@ -220,7 +220,7 @@ fn a_long_query_may_name_a_statement_near_its_start() {
 }
 
 #[test]
-fn a_portal_that_exists_is_reported_before_a_statement_that_no_longer_fits() {
+fn a_bind_opens_its_portal_before_it_finds_that_a_statement_no_longer_fits() {
     compare(|stage| {
         let mut client = stage.connect();
         for change in ["ALTER TABLE items ADD m int", "DROP TABLE items"] {
@@ -229,8 +229,27 @@ fn a_portal_that_exists_is_reported_before_a_statement_that_no_longer_fits() {
             stage.displace("SELECT 1");
             stage.aside(change);
             client.batch(&[&parse("", "SELECT 1"), &bind("taken", "", &[]), &bind("taken", "old", &[])]);
-            client.batch(&[&bind("free", "old", &[])]);
+            for portal in ["free", ""] {
+                client.value("BEGIN");
+                client.batch(&[&bind(portal, "old", &[])]);
+                client.batch(&[&execute(portal, 0)]);
+                client.batch(&[&parse("", "ROLLBACK"), &bind(portal, "", &[])]);
+                client.value("ROLLBACK");
+            }
         }
+        [client]
+    });
+}
+
+#[test]
+fn an_execute_that_fails_in_a_failed_transaction_still_drops_the_unnamed_statement() {
+    compare(|stage| {
+        let mut client = stage.connect();
+        client.batch(&[&parse("named", "SELECT 1")]);
+        client.value("BEGIN");
+        client.batch(&[&parse("", "LISTEN news"), &call("absent", &[])]);
+        client.sql("EXECUTE named");
+        client.batch(&[&describe('S', "")]);
         [client]
     });
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::{
-    Expected, Tracker, Unnamed,
+    Expected, Purpose, Tracker, Unnamed,
     expected::{Raised, Renamed},
     requests::Step,
 };
 use crate::postgres::{
     sql::{self, Effects, Flags},
     state::{Named, OwnName, Statement, Text},
-    wire::{Fields, Message, Pipe, Violation, write},
+    wire::{Fields, Message, Pipe, Script, Violation, write},
 };
 
 const MOST_NOTED_PORTALS: usize = 64;
@@ -32,7 +32,7 @@ pub(super) enum Target {
 /// What a Bind says besides its statement's name.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Binding<'a> {
-    pub portal: &'a [u8],
+    pub portal: Option<&'a [u8]>,
     /// How many parameters it has.
     pub supplied: Option<usize>,
 }
@@ -166,10 +166,16 @@ impl Tracker<'_> {
         if notable.as_ref().is_some_and(|effects| self.stage(effects, false, pipe) == Step::Wait) {
             return Ok(Step::Wait);
         }
-        let binding = Binding { portal, supplied: skip_to_parameters(&mut fields.clone()).ok() };
+        let binding = Binding { portal: Some(whole_portal), supplied: skip_to_parameters(&mut fields.clone()).ok() };
         let renamed = match self.find(name, binding, pipe) {
             Target::Wait => return Ok(Step::Wait),
-            Target::Stale => return Ok(self.raise(Raised::StaleShape, message, pipe)),
+            Target::Stale => {
+                // As the server's own error would, this one leaves the portal behind.
+                let mut script = Script::new(pipe.inject());
+                script.open_empty_portal(whole_portal);
+                self.expect(Expected::Own { closes: script.end(), purpose: Purpose::Aliases });
+                return Ok(self.raise(Raised::StaleShape, message, pipe));
+            }
             Target::Forgotten => return Ok(self.raise(Raised::Forgotten, message, pipe)),
             Target::Native => {
                 self.client.forward(message, pipe);

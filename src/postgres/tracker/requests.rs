@@ -1,6 +1,6 @@
 //! The client's side of the conversation: framing, waiting, and the messages that name no statement.
 
-use super::{Client, Expected, Fault, Stop, Tail, Tracker, staging::Staged};
+use super::{Client, Expected, Fault, Stop, Tail, Tracker, Unnamed, staging::Staged};
 use crate::postgres::{
     sql::{self, Dialect, Effects, Flags, Scanner},
     wire::{Fields, HEADER, LARGEST_INSPECTED, Message, Pipe, Violation, header, write},
@@ -148,6 +148,11 @@ impl Tracker<'_> {
             // What we sent ahead of the Query failed, which left the server waiting for a Sync.
             b'Q' | b'F' if hold.is_skipping && hold.staged.is_for_query => {
                 self.client.discard(message, pipe);
+                if message.tag == b'Q' {
+                    // Even a Query that fails drops the unnamed statement.
+                    self.server.hold.unnamed_changes += 1;
+                    self.change_unnamed(Unnamed::None);
+                }
                 pipe.inject().extend_from_slice(write::SYNC);
                 self.server.hold.is_skipping = false;
                 self.end_request(Expected::Sync);

@@ -212,7 +212,13 @@ impl Tracker<'_> {
         }
     }
 
-    fn prepare_again(&mut self, name: &[u8], mut cached: Option<Placement>, portal: &[u8], pipe: &mut Pipe) -> Target {
+    fn prepare_again(
+        &mut self,
+        name: &[u8],
+        mut cached: Option<Placement>,
+        portal: Option<&[u8]>,
+        pipe: &mut Pipe,
+    ) -> Target {
         let Some(statement) = self.client.statement(name) else { return Target::Native };
         let whole_sql = match statement.whole_sql.as_ref().map(|whole| whole.recall()) {
             Some(None) => return Target::Forgotten,
@@ -239,14 +245,14 @@ impl Tracker<'_> {
                 script.execute(&[name, value]);
             }
         };
-        // The server finds a portal's name taken before it finds that a statement no longer fits the schema.
-        if !portal.is_empty() && (is_plannable || statement.rows.is_some_and(|rows| rows != 0)) {
-            script.try_portal(portal);
-        }
+        // The server opens the portal before it finds that a statement no longer fits, and then leaves it there.
+        let portal = portal.filter(|_| is_plannable || statement.rows.is_some_and(|rows| rows != 0));
+        portal.iter().for_each(|portal| script.open_empty_portal(portal));
         switch(&mut script, then, now);
         script.prepare_as(own, whole_sql.as_deref().unwrap_or(&statement.sql), &statement.types);
         switch(&mut script, now, then);
         script.describe(own);
+        portal.iter().for_each(|portal| script.close_portal(portal));
         self.server.hold.batch_has_execute |= switches && may_differ;
         self.expect_script(script.end(), Purpose::Prepare { cached, types: Vec::new(), rows: 0 }, false);
         Target::Wait

@@ -19,7 +19,7 @@ impl<'a> Script<'a> {
     pub fn new(out: &'a mut Vec<u8>) -> Self {
         let mut script = Self { out, closes: 0 };
         // A script that failed within a transaction has left its portal behind.
-        script.close_portal();
+        script.close_portal(OWN);
         script
     }
 
@@ -50,19 +50,17 @@ impl<'a> Script<'a> {
         }
         write::message(self.out, b'B', &[OWN, b"\0", OWN, b"\0", ALL_BINARY, &encoded, ALL_BINARY]);
         write::message(self.out, b'E', &[OWN, b"\0", &[0; 4]]);
-        self.close_portal();
+        self.close_portal(OWN);
     }
 
-    /// Fails as a Bind would if the portal exists, and otherwise leaves none.
-    pub fn try_portal(&mut self, name: &[u8]) {
+    /// Opens a portal that runs nothing.
+    pub fn open_empty_portal(&mut self, name: &[u8]) {
         self.prepare("", 0);
         write::message(self.out, b'B', &[name, b"\0", OWN, b"\0", &[0; 6]]);
-        write::message(self.out, b'C', &[b"P", name, b"\0"]);
-        self.closes += 1;
     }
 
-    fn close_portal(&mut self) {
-        write::message(self.out, b'C', &[b"P", OWN, b"\0"]);
+    pub fn close_portal(&mut self, name: &[u8]) {
+        write::message(self.out, b'C', &[b"P", name, b"\0"]);
         self.closes += 1;
     }
 

@@ -2,8 +2,9 @@
 
 use std::{
     io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use rustls::{
@@ -36,46 +37,107 @@ pub enum Verify {
     ChainAndName(Roots, Option<ServerName<'static>>),
 }
 
-/// Reads the files anew, so call it off the relay threads.
+/// Tells whether the files behind a [`client_config`] have changed, without reading them.
+#[derive(Debug, PartialEq, Eq)]
+pub struct FileVersions(Vec<Option<FileVersion>>);
+
+#[derive(Debug, PartialEq, Eq)]
+struct FileVersion {
+    inode: u64,
+    length: u64,
+    /// Unlike the time of modification, a copy cannot carry this over.
+    changed: (i64, i64),
+}
+
+impl FileVersions {
+    pub fn of(verify: &Verify, identity: Option<(&Path, &Path)>) -> Self {
+        let mut paths = match verify.roots() {
+            Some(Roots::File(path)) => vec![path.clone()],
+            Some(Roots::Directory(path)) => {
+                path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+            }
+            _ => Vec::new(),
+        };
+        paths.sort_unstable();
+        paths.extend(identity.into_iter().flat_map(|(certificate, key)| [certificate.into(), key.into()]));
+        // `metadata` follows symlinks, so it sees Kubernetes swap a mounted Secret.
+        let version = |path: &PathBuf| {
+            let file = path.metadata().ok()?;
+            Some(FileVersion { inode: file.ino(), length: file.len(), changed: (file.ctime(), file.ctime_nsec()) })
+        };
+        Self(paths.iter().map(version).collect())
+    }
+}
+
+/// Reads the files anew, so call it off the relay threads. The system's roots are read only once.
 pub fn client_config(verify: &Verify, identity: Option<(&Path, &Path)>) -> io::Result<ClientConfig> {
-    let trusted = match verify {
-        Verify::Nothing => Vec::new(),
-        Verify::Chain(roots) | Verify::ChainAndName(roots, _) => roots.load()?,
-    };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(trusted.iter().cloned());
+    let trusted = verify.roots().map_or_else(|| Ok(Arc::new(Trusted::new(Vec::new()))), Roots::load)?;
     let provider = provider();
     let algorithms = provider.signature_verification_algorithms;
     let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Verifier { verify: verify.clone(), trusted, roots, algorithms }));
+        .with_custom_certificate_verifier(Arc::new(Verifier { verify: verify.clone(), trusted, algorithms }));
     let Some((certificate, key)) = identity else { return Ok(builder.with_no_client_auth()) };
     Ok(builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(read_identity(certificate, key)?))))
 }
 
-impl Roots {
-    fn load(&self) -> io::Result<Vec<CertificateDer<'static>>> {
+impl Verify {
+    fn roots(&self) -> Option<&Roots> {
         match self {
-            Self::System => Ok(rustls_native_certs::load_native_certs().certs),
-            Self::File(path) => read_certificates(path),
-            Self::Pem(pem) => parse_certificates(pem, &"the CA text"),
+            Self::Nothing => None,
+            Self::Chain(roots) | Self::ChainAndName(roots, _) => Some(roots),
+        }
+    }
+}
+
+impl Roots {
+    fn load(&self) -> io::Result<Arc<Trusted>> {
+        let certificates = match self {
+            Self::System => return Ok(Trusted::by_system()),
+            Self::File(path) => read_certificates(path)?,
+            Self::Pem(pem) => parse_certificates(pem, &"the CA text")?,
             Self::Directory(path) => match rustls_native_certs::load_certs_from_paths(None, Some(path)).certs {
                 none if none.is_empty() => {
-                    Err(io::Error::other(format!("{} holds no PEM certificate", path.display())))
+                    return Err(io::Error::other(format!("{} holds no PEM certificate", path.display())));
                 }
-                certificates => Ok(certificates),
+                certificates => certificates,
             },
+        };
+        Ok(Arc::new(Trusted::new(certificates)))
+    }
+}
+
+#[derive(Debug)]
+struct Trusted {
+    certificates: Vec<CertificateDer<'static>>,
+    store: RootCertStore,
+}
+
+impl Trusted {
+    fn new(certificates: Vec<CertificateDer<'static>>) -> Self {
+        let mut store = RootCertStore::empty();
+        store.add_parsable_certificates(certificates.iter().cloned());
+        Self { certificates, store }
+    }
+
+    /// There are hundreds of them, and they are the same for every pooler in the process.
+    fn by_system() -> Arc<Self> {
+        static LOADED: OnceLock<Arc<Trusted>> = OnceLock::new();
+        if let Some(loaded) = LOADED.get() {
+            return loaded.clone();
         }
+        let fresh = Arc::new(Self::new(rustls_native_certs::load_native_certs().certs));
+        // Finding none may be a passing failure, such as a lack of descriptors.
+        if fresh.store.is_empty() { fresh } else { LOADED.get_or_init(|| fresh).clone() }
     }
 }
 
 #[derive(Debug)]
 struct Verifier {
     verify: Verify,
-    trusted: Vec<CertificateDer<'static>>,
-    roots: RootCertStore,
+    trusted: Arc<Trusted>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -96,11 +158,12 @@ impl ServerCertVerifier for Verifier {
         // Public authorities issue nothing that needs our leniency.
         let is_private = *roots != Roots::System;
         let parsed = ParsedCertificate::try_from(own);
+        let Trusted { certificates, store } = &*self.trusted;
         let chain = parsed.as_ref().map_err(Error::clone).and_then(|parsed| {
-            verify_server_cert_signed_by_trust_anchor(parsed, &self.roots, intermediates, now, self.algorithms.all)
+            verify_server_cert_signed_by_trust_anchor(parsed, store, intermediates, now, self.algorithms.all)
         });
         match chain {
-            Err(refusal) if is_private => certificate::reconsider(refusal, own, &self.trusted, &self.algorithms, now)?,
+            Err(refusal) if is_private => certificate::reconsider(refusal, own, certificates, &self.algorithms, now)?,
             outcome => outcome?,
         }
         if let Some(name) = name.filter(|name| !(is_private && certificate::has_host_as_common_name(own, name))) {

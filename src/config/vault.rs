@@ -1,4 +1,4 @@
-//! `[vault]`, and the `VAULT_*` variables with the meaning that Vault's CLI gives them.
+//! `[vault]`, and the `VAULT_*` variables with the meaning that Vault's CLI gives them, or OpenBao's `BAO_*`.
 
 use std::{collections::HashMap, path::PathBuf, time::Duration};
 
@@ -13,7 +13,7 @@ use super::{
     values::{Span, Word, vault_path},
 };
 use crate::{
-    credentials::vault::{Auth, SecretText, Settings},
+    credentials::vault::{Auth, Proxy, SecretText, Settings},
     net::tls::{self, Roots, Verify},
 };
 
@@ -66,12 +66,11 @@ enum Method {
 
 impl VaultTable {
     pub(super) fn resolve(self, surroundings: &Surroundings) -> Result<Settings, Mistake> {
-        let Surroundings { folder, variable } = surroundings;
+        let variable = |names: &[&str]| first_variable(names, surroundings).map(|found| found.value);
         let path = |given: &Option<PathBuf>, name| {
-            given.as_ref().map(|path| folder.join(path)).or(variable(name).map(PathBuf::from))
+            given.as_ref().map(|path| surroundings.folder.join(path)).or(variable(&[name]).map(PathBuf::from))
         };
-        let identity = match (path(&self.client_cert, "VAULT_CLIENT_CERT"), path(&self.client_key, "VAULT_CLIENT_KEY"))
-        {
+        let identity = match (path(&self.client_cert, "CLIENT_CERT"), path(&self.client_key, "CLIENT_KEY")) {
             (Some(_), None) => return Err(Mistake::at("client_cert", "needs client_key or VAULT_CLIENT_KEY too")),
             (None, Some(_)) => return Err(Mistake::at("client_key", "needs client_cert or VAULT_CLIENT_CERT too")),
             (None, None) if self.auth.method.0 == Method::Cert => {
@@ -84,15 +83,15 @@ impl VaultTable {
         tls::client_config(&verify, None).map_err(|error| Mistake::at("ca_cert", error))?;
         tls::client_config(&Verify::Nothing, files).map_err(|error| Mistake::at("client_cert", error))?;
 
-        let address = self.address.or(variable("VAULT_AGENT_ADDR")).or(variable("VAULT_ADDR"));
+        let address = self.address.or(variable(&["AGENT_ADDR", "ADDR"]));
         let address = address.as_deref().unwrap_or(DEFAULT_ADDRESS);
         let socket = address.strip_prefix("unix://").map(PathBuf::from);
-        let proxy = variable("VAULT_PROXY_ADDR").or(variable("VAULT_HTTP_PROXY"));
-        let namespace = self.namespace.or(variable("VAULT_NAMESPACE")).map(|name| name.trim().to_owned());
+        let proxy = variable(&["PROXY_ADDR", "HTTP_PROXY"]);
+        let namespace = self.namespace.or(variable(&["NAMESPACE"])).map(|name| name.trim().to_owned());
         if namespace.as_ref().is_some_and(|name| !name.bytes().all(|byte| byte.is_ascii_graphic())) {
             return Err(Mistake::at("namespace", "it, or VAULT_NAMESPACE, must be ASCII with no spaces"));
         }
-        let timeout = match (self.timeout, variable("VAULT_CLIENT_TIMEOUT")) {
+        let timeout = match (self.timeout, variable(&["CLIENT_TIMEOUT"])) {
             (Some(given), _) => given.not_zero("timeout")?,
             (None, None) => DEFAULT_TIMEOUT,
             (None, Some(text)) => (text.parse().map(Duration::from_secs).or(humantime::parse_duration(&text)).ok())
@@ -101,36 +100,58 @@ impl VaultTable {
                     Mistake::at("timeout", "VAULT_CLIENT_TIMEOUT must be seconds, or a duration such as 10s")
                 })?,
         };
+        let mut address = http_url(if socket.is_some() { "http://localhost" } else { address }, "it, or VAULT_ADDR,")?;
+        // These are never sent, and the address is shown. An HTTP URL always allows the change.
+        address.set_username("").and(address.set_password(None)).ok();
         Ok(Settings {
-            address: http_url(if socket.is_some() { "http://localhost" } else { address }, "it, or VAULT_ADDR,")?,
+            address,
             socket,
-            headers: variable("VAULT_HEADERS").map(|text| headers(&text)).transpose()?.unwrap_or_default(),
+            headers: variable(&["HEADERS"]).map(|text| headers(&text)).transpose()?.unwrap_or_default(),
             namespace: namespace.filter(|name| !name.is_empty()),
             timeout,
             verify,
             identity,
-            proxy: proxy.map(|proxy| http_url(&proxy, "VAULT_PROXY_ADDR")).transpose()?,
-            follow_redirects: !switch("VAULT_DISABLE_REDIRECTS", "address", surroundings)?,
+            proxy: proxy.map(|proxy| http_url(&proxy, "VAULT_PROXY_ADDR").map(Proxy)).transpose()?,
+            follow_redirects: !switch("DISABLE_REDIRECTS", "address", surroundings)?,
             auth: self.auth.resolve(surroundings).map_err(|mistake| mistake.within("auth"))?,
         })
     }
 
     fn verification(&self, surroundings: &Surroundings) -> Result<Verify, Mistake> {
-        let Surroundings { folder, variable } = surroundings;
-        if self.skip_verify.map_or_else(|| switch("VAULT_SKIP_VERIFY", "skip_verify", surroundings), Ok)? {
+        let folder = surroundings.folder;
+        if self.skip_verify.map_or_else(|| switch("SKIP_VERIFY", "skip_verify", surroundings), Ok)? {
             return Ok(Verify::Nothing);
         }
+        let of_variables =
+            first_variable(&["CACERT", "CACERT_BYTES", "CAPATH"], surroundings).map(|found| match found.name {
+                "CACERT" => Roots::File(found.value.into()),
+                "CACERT_BYTES" => Roots::Pem(found.value),
+                _ => Roots::Directory(found.value.into()),
+            });
         let roots = (self.ca_cert.as_ref().map(|path| Roots::File(folder.join(path))))
             .or(self.ca_path.as_ref().map(|path| Roots::Directory(folder.join(path))))
-            .or(variable("VAULT_CACERT").map(|path| Roots::File(path.into())))
-            .or(variable("VAULT_CACERT_BYTES").map(Roots::Pem))
-            .or(variable("VAULT_CAPATH").map(|path| Roots::Directory(path.into())));
-        let name =
-            self.tls_server_name.clone().or(variable("VAULT_TLS_SERVER_NAME")).map(ServerName::try_from).transpose();
+            .or(of_variables);
+        let name = first_variable(&["TLS_SERVER_NAME"], surroundings).map(|found| found.value);
+        let name = self.tls_server_name.clone().or(name).map(ServerName::try_from).transpose();
         let name =
             name.map_err(|_| Mistake::at("tls_server_name", "it, or VAULT_TLS_SERVER_NAME, must be a host name"))?;
         Ok(Verify::ChainAndName(roots.unwrap_or(Roots::System), name))
     }
+}
+
+struct Variable<'a> {
+    prefix: &'static str,
+    name: &'a str,
+    value: String,
+}
+
+/// The first of `names` that is set with the prefix `VAULT_`, or else with `BAO_`.
+fn first_variable<'a>(names: &[&'a str], surroundings: &Surroundings) -> Option<Variable<'a>> {
+    let mut candidates =
+        ["VAULT_", "BAO_"].into_iter().flat_map(|prefix| names.iter().map(move |name| (prefix, *name)));
+    candidates.find_map(|(prefix, name)| {
+        Some(Variable { prefix, name, value: (surroundings.variable)(&format!("{prefix}{name}"))? })
+    })
 }
 
 fn http_url(text: &str, what: &str) -> Result<Url, Mistake> {
@@ -149,10 +170,11 @@ fn headers(json: &str) -> Result<HeaderMap, Mistake> {
 
 /// Go's spellings of a boolean. Anything else is an error, and never a yes.
 fn switch(name: &str, key: &str, surroundings: &Surroundings) -> Result<bool, Mistake> {
-    match (surroundings.variable)(name).as_deref() {
-        None | Some("0" | "f" | "F" | "false" | "False" | "FALSE") => Ok(false),
-        Some("1" | "t" | "T" | "true" | "True" | "TRUE") => Ok(true),
-        Some(_) => Err(Mistake::at(key, format!("{name} must be true or false"))),
+    let Some(Variable { prefix, value, .. }) = first_variable(&[name], surroundings) else { return Ok(false) };
+    match value.as_str() {
+        "0" | "f" | "F" | "false" | "False" | "FALSE" => Ok(false),
+        "1" | "t" | "T" | "true" | "True" | "TRUE" => Ok(true),
+        _ => Err(Mistake::at(key, format!("{prefix}{name} must be true or false"))),
     }
 }
 
@@ -178,7 +200,9 @@ impl AuthTable {
                 let of_cli =
                     variable("HOME").map(|home| PathBuf::from(home).join(".vault-token")).filter(|file| file.exists());
                 let token = match secret("token", self.token, self.token_file)? {
-                    None => secret("token", variable("VAULT_TOKEN").map(SecretString::from), None)?,
+                    None => {
+                        secret("token", first_variable(&["TOKEN"], surroundings).map(|found| found.value.into()), None)?
+                    }
                     given => given,
                 };
                 let missing = "there is no Vault login; set token, token_file or VAULT_TOKEN, or choose another method";
@@ -222,5 +246,39 @@ impl AuthTable {
             Some((key, ..)) => Err(Mistake::at(key, "does not go with this `method`; remove it, or set the method")),
             None => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    fn resolve(variables: &[(&str, &str)]) -> Settings {
+        let variable =
+            |name: &str| variables.iter().find(|(known, _)| *known == name).map(|(_, value)| (*value).into());
+        VaultTable::default().resolve(&Surroundings { folder: Path::new(""), variable: &variable }).ok().unwrap()
+    }
+
+    #[test]
+    fn bao_variables_apply_after_all_of_vaults() {
+        let names = [("AGENT_ADDR", "http://bao"), ("TOKEN", "t"), ("NAMESPACE", "team"), ("SKIP_VERIFY", "1")];
+        let [vault, bao] =
+            ["VAULT_", "BAO_"].map(|prefix| names.map(|(name, value)| (format!("{prefix}{name}"), value)));
+        let [vault, bao] = [&vault, &bao].map(|all| all.each_ref().map(|(name, value)| (name.as_str(), *value)));
+        assert_eq!(resolve(&bao), resolve(&vault));
+
+        let mixed = resolve(&[&bao[..], &[("VAULT_ADDR", "http://vault"), ("VAULT_SKIP_VERIFY", "0")]].concat());
+        assert_eq!((mixed.address.as_str(), mixed.namespace.as_deref()), ("http://vault/", Some("team")));
+        assert_ne!(mixed.verify, Verify::Nothing);
+    }
+
+    #[test]
+    fn the_user_and_password_of_a_url_are_never_shown() {
+        let url = "http://HUSH-user:HUSH-password@host:8200";
+        let settings = resolve(&[("VAULT_ADDR", url), ("VAULT_PROXY_ADDR", url), ("VAULT_TOKEN", "HUSH")]);
+        assert!(!format!("{settings:?} {}", settings.address).contains("HUSH"), "{settings:?}");
+        assert_eq!(settings.proxy.unwrap().0.password(), Some("HUSH-password"));
     }
 }

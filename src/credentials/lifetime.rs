@@ -7,7 +7,7 @@ use crate::clock::{Backoff, before};
 /// Capped low, because service must return within seconds of Vault's return.
 pub const VAULT_RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Lifetime {
     /// As first granted. Renewals ask for this again: a smaller increment would shorten the life.
     pub ttl: Duration,
@@ -40,7 +40,7 @@ pub enum Answer {
     /// It lives this much longer.
     Remaining(Duration),
     Gone,
-    /// Vault will not do this, and asking again would not help.
+    /// Vault will not do this, and asking again at once would not help.
     Declined,
     Unavailable,
 }

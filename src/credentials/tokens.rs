@@ -31,7 +31,7 @@ pub enum Action {
 }
 
 /// What a lease needs to know of the token that it will die with.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TokenStanding {
     pub id: TokenId,
     pub life: Option<Lifetime>,
@@ -144,11 +144,16 @@ impl Tokens {
         self.reread_at = self.supplied.then_some(now + REREAD_INTERVAL);
     }
 
-    /// A request got 403: the token may be gone, or its role may have been given other policies.
-    pub fn handle_denied(&mut self, id: TokenId, now: Instant) {
+    /// The token may be gone, so it is to be verified.
+    pub fn handle_doubt(&mut self, id: TokenId) {
         if let Some(token) = self.tokens.get_mut(id) {
             token.doubted = true;
         }
+    }
+
+    /// A read got 403: the token may be gone, or its role may have been given other policies.
+    pub fn handle_denied(&mut self, id: TokenId, now: Instant) {
+        self.handle_doubt(id);
         if self.denial_logins.retry_at().is_some_and(|at| at + DENIALS_FORGOTTEN_AFTER < now) {
             self.denial_logins.reset();
         }
@@ -205,8 +210,9 @@ impl Tokens {
                 continue;
             }
             let action = match &token.life {
-                _ if token.doubted => Action::Verify(id),
+                // First, or a stream of 403s would keep it verified until it ran out.
                 Some(life) if token.renew_at().is_some_and(|at| at <= now) => Action::Renew(id, life.ttl),
+                _ if token.doubted => Action::Verify(id),
                 _ => continue,
             };
             token.asked_at = Some(now);
@@ -253,5 +259,48 @@ impl Tokens {
 
     pub fn standings(&self) -> Vec<TokenStanding> {
         self.tokens.keys().filter_map(|id| self.standing(id)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn a_supplied_token_whose_period_is_cut_takes_on_the_new_period() {
+        for seed in 0..100 {
+            let (mut rng, mut now) = (fastrand::Rng::with_seed(seed), Instant::now());
+            let period = SECOND * rng.u32(6..600);
+            let first = period + SECOND * rng.u32(1..600);
+            let mut tokens = Tokens::new(true, rng);
+            let id = tokens.handle_login(Some(Lifetime::new(first, now + first, true)), now);
+            let end = now + first * 3;
+            while now < end {
+                match tokens.poll_action(now) {
+                    Some(Action::Login) => tokens.handle_login_failed(now),
+                    Some(action) => tokens.handle_answer(action, Answer::Remaining(period)),
+                    None => now = tokens.next_wake(now).unwrap(),
+                }
+                assert!(tokens.tokens[id].is_alive(now), "seed {seed}");
+            }
+            let life = tokens.standing(id).unwrap().life.unwrap();
+            assert_eq!((life.ttl, life.is_final), (period, false), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn doubts_cause_no_login_and_do_not_hold_up_a_renewal() {
+        let (mut tokens, start) = (Tokens::new(false, fastrand::Rng::with_seed(0)), Instant::now());
+        let ttl = 30 * SECOND;
+        let id = tokens.handle_login(Some(Lifetime::new(ttl, start + ttl, true)), start);
+        for second in 1..100 {
+            tokens.handle_doubt(id);
+            let expected = if second % 10 == 0 { Action::Renew(id, ttl) } else { Action::Verify(id) };
+            let now = start + SECOND * second;
+            assert_eq!([tokens.poll_action(now), tokens.poll_action(now)], [Some(expected), None]);
+            tokens.handle_answer(expected, Answer::Remaining(ttl));
+        }
     }
 }

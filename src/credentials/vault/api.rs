@@ -1,9 +1,13 @@
-//! One HTTP request to Vault: sending it, counting it, and describing its failure without secrets.
+//! One HTTP request to Vault: queueing it, sending it and counting it.
 
-use std::{collections::BTreeMap, fmt, io, time::Instant};
+use std::{
+    collections::BTreeMap,
+    io,
+    time::{Duration, Instant, SystemTime},
+};
 
 use parking_lot::Mutex;
-use reqwest::redirect;
+use reqwest::header::{HeaderMap, RETRY_AFTER};
 use rustify::{
     Endpoint,
     client::Client as _,
@@ -12,72 +16,70 @@ use rustify::{
     errors::ClientError,
 };
 use secrecy::{ExposeSecret, SecretString};
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 use tracing::debug;
-use url::Host;
-use vaultrs::api::{EndpointError, EndpointMiddleware};
+use vaultrs::api::EndpointMiddleware;
 
-use super::Settings;
-use crate::{
-    net::tls,
-    telemetry::{Histogram, Scrape, Tally},
+use super::{
+    Settings,
+    gate::{Gate, Slot},
+    pauses::{Lane, Outcome},
+    reply::{Failure, Reply},
+    transport::Transport,
 };
+use crate::telemetry::{Histogram, Scrape, Tally};
 
 const OUTCOMES: &[&str] = &["ok", "denied", "rejected", "rate_limited", "unavailable", "unreachable"];
-/// Requests pile up while Vault hangs, and their connections are not worth keeping.
-const IDLE_CONNECTIONS: usize = 2;
-const MOST_REDIRECTS: usize = 3;
-const LONGEST_REASON: usize = 300;
 
-/// Vault's envelope. vaultrs's own type fails on the `null` policy lists that some logins return.
-#[derive(Deserialize, Default)]
-#[serde(default)]
-pub struct Reply {
-    pub lease_id: String,
-    pub lease_duration: u32,
-    pub renewable: bool,
-    pub data: Option<Map<String, Value>>,
-    pub auth: Option<Authenticated>,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    Login,
+    Unwrap,
+    TokenLookup,
+    TokenRenew,
+    TokenRevoke,
+    Capabilities,
+    Read,
+    /// A read of a path that gave no lease last time.
+    ReadUnleased,
+    Lookup,
+    Renew,
+    Revoke,
 }
 
-#[derive(Deserialize)]
-pub struct Authenticated {
-    pub client_token: SecretString,
-    pub lease_duration: u32,
-    pub renewable: bool,
-    #[serde(default)]
-    pub num_uses: u64,
-}
-
-impl Reply {
-    pub fn field(&self, name: &str) -> &Value {
-        self.data.as_ref().and_then(|data| data.get(name)).unwrap_or(&Value::Null)
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Failure {
-    /// `None` if no answer came.
-    pub status: Option<u16>,
-    pub reason: String,
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.status {
-            Some(status) if self.reason.is_empty() => write!(f, "Vault answered {status}"),
-            Some(status) => write!(f, "Vault answered {status}: {}", self.reason),
-            None => write!(f, "Vault did not answer: {}", self.reason),
+impl Operation {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Login => "login",
+            Self::Unwrap => "unwrap",
+            Self::TokenLookup => "token_lookup",
+            Self::TokenRenew => "token_renew",
+            Self::TokenRevoke => "token_revoke",
+            Self::Capabilities => "capabilities",
+            Self::Read | Self::ReadUnleased => "read",
+            Self::Lookup => "lookup",
+            Self::Renew => "renew",
+            Self::Revoke => "revoke",
         }
+    }
+
+    /// A caching Vault Agent or Proxy answers a repeated request with the lease or token that it gave before.
+    fn must_not_be_cached(self) -> bool {
+        matches!(self, Self::Login | Self::TokenRenew | Self::Read | Self::Renew)
     }
 }
 
 /// A GET, or with a body a POST.
 pub struct Request<'a> {
-    pub operation: &'static str,
+    pub operation: Operation,
     pub path: &'a str,
     pub body: Option<Value>,
+}
+
+impl Request<'_> {
+    fn secrets(&self) -> impl Iterator<Item = &str> {
+        ["role_id", "secret_id", "jwt"].into_iter().filter_map(|key| self.body.as_ref()?[key].as_str())
+    }
 }
 
 impl Endpoint for &Request<'_> {
@@ -98,51 +100,59 @@ impl Endpoint for &Request<'_> {
     }
 }
 
+struct Response {
+    status: u16,
+    retry_after: Option<Duration>,
+    body: Vec<u8>,
+}
+
 pub struct Api {
+    pub gate: Gate,
     settings: Settings,
-    http: Mutex<reqwest::Client>,
+    transport: Transport,
     requests: Mutex<BTreeMap<&'static str, (Tally, Histogram)>>,
 }
 
 impl Api {
     pub fn new(settings: Settings) -> io::Result<Self> {
-        Ok(Self { http: Mutex::new(http_client(&settings)?), settings, requests: Mutex::default() })
+        Ok(Self { gate: Gate::new(), transport: Transport::new(&settings)?, settings, requests: Mutex::default() })
     }
 
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
-    /// Picks up renewed certificate files.
     pub fn reload_certificates(&self) -> io::Result<()> {
-        if self.settings.address.scheme() == "https" {
-            *self.http.lock() = http_client(&self.settings)?;
-        }
-        Ok(())
+        self.transport.reload_certificates(&self.settings)
     }
 
-    pub async fn call(&self, token: Option<&SecretString>, request: Request<'_>) -> Result<Reply, Failure> {
-        let began = Instant::now();
+    /// Queues in `lane`, and then sends.
+    pub async fn call(&self, lane: Lane, token: Option<&SecretString>, request: Request<'_>) -> Result<Reply, Failure> {
+        self.send(&self.gate.enter(lane).await, token, request).await
+    }
+
+    /// The timeout starts here, so time in the queue is not held against Vault.
+    pub async fn send(
+        &self,
+        slot: &Slot<'_>,
+        token: Option<&SecretString>,
+        request: Request<'_>,
+    ) -> Result<Reply, Failure> {
+        let sent_at = Instant::now();
         let token = token.map_or("", ExposeSecret::expose_secret);
-        let outcome = self.send(token, &request).await.map_err(|failure| redact(failure, token, &request));
-        let label = match outcome.as_ref().map_err(|failure| failure.status) {
-            Ok(_) => "ok",
-            Err(Some(401 | 403)) => "denied",
-            Err(Some(429)) => "rate_limited",
-            Err(Some(400..500)) => "rejected",
-            Err(Some(_)) => "unavailable",
-            Err(None) => "unreachable",
-        };
-        debug!(operation = request.operation, outcome = label, "Vault request");
-        let mut requests = self.requests.lock();
-        let (outcomes, times) =
-            requests.entry(request.operation).or_insert_with(|| (Tally::of(OUTCOMES), Histogram::of_latencies()));
-        outcomes.count(label);
-        times.observe(began.elapsed());
-        outcome
+        let response = self.exchange(token, &request).await.map_err(describe);
+        let status = response.as_ref().ok().map(|response| response.status);
+        let retry_after = response.as_ref().ok().and_then(|response| response.retry_after);
+        let may_be_empty = matches!(request.operation, Operation::Revoke | Operation::TokenRevoke);
+        let reply = response.and_then(|response| Reply::parse(response.status, &response.body, may_be_empty));
+
+        let is_foreign = matches!(reply, Err(Failure::Foreign { .. }));
+        self.gate.record(slot, Outcome { status, is_foreign, retry_after, sent_at });
+        self.count(request.operation, reply.as_ref().err(), sent_at.elapsed());
+        reply.map_err(|failure| failure.redacted(request.secrets().chain([token])))
     }
 
-    async fn send(&self, token: &str, request: &Request<'_>) -> Result<Reply, Failure> {
+    async fn exchange(&self, token: &str, request: &Request<'_>) -> Result<Response, ClientError> {
         let address = &self.settings.address;
         let middleware = EndpointMiddleware {
             token: token.to_owned(),
@@ -152,16 +162,37 @@ impl Api {
             namespace: self.settings.namespace.clone(),
         };
         let base = address.origin().ascii_serialization();
-        let mut request = request.with_middleware(&middleware).request(&base).map_err(describe)?;
-        // A caching Vault Agent or Proxy would answer a repeated request with the lease that we already have.
-        request.headers_mut().insert("x-request-id", fastrand::u64(..).into());
-        let client = Client::new(&base, self.http.lock().clone());
-        let body = client.execute(request).await.map_err(describe)?.into_body();
-        if body.is_empty() {
-            return Ok(Reply::default());
+        let mut message = request.with_middleware(&middleware).request(&base)?;
+        if request.operation.must_not_be_cached() {
+            // The cache's key covers the headers.
+            message.headers_mut().insert("x-request-id", fastrand::u64(..).into());
         }
-        serde_json::from_slice(&body)
-            .map_err(|_| Failure { status: None, reason: "its reply is not Vault's JSON".into() })
+        let (head, body) = Client::new(&base, self.transport.client()).send(message).await?.into_parts();
+        Ok(Response { status: head.status.as_u16(), retry_after: retry_after(&head.headers, SystemTime::now()), body })
+    }
+
+    fn count(&self, operation: Operation, failure: Option<&Failure>, took: Duration) {
+        let outcome = match failure {
+            None => "ok",
+            Some(Failure::Refused { status: 429, .. } | Failure::Foreign { status: 429 }) => "rate_limited",
+            Some(Failure::Refused { status: 401 | 403, .. }) => "denied",
+            Some(Failure::Refused { status: 400..500, .. }) => "rejected",
+            Some(Failure::Refused { .. } | Failure::Foreign { .. }) => "unavailable",
+            Some(Failure::Unanswered { .. }) => "unreachable",
+        };
+        debug!(operation = operation.label(), outcome, "Vault request");
+        let mut requests = self.requests.lock();
+        let (outcomes, times) =
+            requests.entry(operation.label()).or_insert_with(|| (Tally::of(OUTCOMES), Histogram::of_latencies()));
+        outcomes.count(outcome);
+        times.observe(took);
+    }
+
+    /// How many requests of this kind have succeeded.
+    pub fn successes(&self, operation: Operation) -> u64 {
+        let requests = self.requests.lock();
+        let outcomes = requests.get(operation.label()).into_iter().flat_map(|(outcomes, _)| outcomes.iter());
+        outcomes.filter(|(outcome, _)| *outcome == "ok").map(|(_, count)| count).sum()
     }
 
     pub fn report(&self, scrape: &mut Scrape) {
@@ -173,59 +204,37 @@ impl Api {
     }
 }
 
-fn http_client(settings: &Settings) -> io::Result<reqwest::Client> {
-    let identity = settings.identity.as_ref().map(|(certificate, key)| (certificate.as_path(), key.as_path()));
-    let is_tls = settings.address.scheme() == "https";
-    let follow = settings.follow_redirects;
-    // A standby answers 307. The token goes along, so never from https to http.
-    let redirects = redirect::Policy::custom(move |attempt| {
-        let is_safe = !is_tls || attempt.url().scheme() == "https";
-        if follow && is_safe && attempt.previous().len() <= MOST_REDIRECTS { attempt.follow() } else { attempt.stop() }
-    });
-    let mut builder = reqwest::Client::builder()
-        .tls_backend_preconfigured(tls::client_config(&settings.verify, identity)?)
-        .timeout(settings.timeout)
-        .pool_max_idle_per_host(IDLE_CONNECTIONS)
-        .redirect(redirects)
-        .default_headers(settings.headers.clone())
-        .user_agent(concat!("leasepool/", env!("CARGO_PKG_VERSION")));
-    let is_loopback = match settings.address.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        name => name == Some(Host::Domain("localhost")),
-    };
-    builder = match (&settings.socket, &settings.proxy) {
-        (Some(socket), _) => builder.unix_socket(socket.as_path()),
-        (None, Some(proxy)) => builder.proxy(reqwest::Proxy::all(proxy.clone()).map_err(io::Error::other)?),
-        // As with Vault's CLI. HTTP_PROXY would otherwise be sent the token meant for an Agent beside us.
-        (None, None) if is_loopback => builder.no_proxy(),
-        (None, None) => builder,
-    };
-    builder.build().map_err(io::Error::other)
+/// Vault gives seconds. A gateway may give a date.
+fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?;
+    text.parse()
+        .ok()
+        .map(Duration::from_secs)
+        .or_else(|| httpdate::parse_http_date(text).ok()?.duration_since(now).ok())
 }
 
-/// Only the error list of a reply is ever quoted: rustify's own errors can hold a whole body.
+/// rustify's own text for an error can hold the URL or a whole body.
 fn describe(error: ClientError) -> Failure {
-    match error {
-        ClientError::ServerResponseError { code, content } => {
-            let listed = content.and_then(|content| serde_json::from_str::<EndpointError>(&content).ok());
-            let words = listed.map(|listed| listed.errors.join("; ")).unwrap_or_default();
-            let words: Vec<_> = words.split_whitespace().filter(|word| *word != "*").collect();
-            Failure { status: Some(code), reason: words.join(" ").replace("1 error occurred: ", "") }
-        }
+    let reason = match error {
         ClientError::RequestError { source, .. } | ClientError::ResponseError { source } => {
-            Failure { status: None, reason: source.root_cause().to_string() }
+            source.root_cause().to_string()
         }
-        _ => Failure { status: None, reason: "the request could not be built".into() },
-    }
+        _ => "the request could not be built".into(),
+    };
+    Failure::Unanswered { reason }
 }
 
-/// Vault quotes what it was sent in some errors.
-fn redact(mut failure: Failure, token: &str, request: &Request) -> Failure {
-    let sent = ["role_id", "secret_id", "jwt"].map(|key| request.body.as_ref().and_then(|body| body[key].as_str()));
-    for secret in sent.into_iter().flatten().chain([token]).filter(|secret| !secret.is_empty()) {
-        failure.reason = failure.reason.replace(secret, "[redacted]");
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        let now = httpdate::parse_http_date("Sun, 06 Nov 1994 08:49:30 GMT").unwrap();
+        let seconds = |text: &str| {
+            retry_after(&[(RETRY_AFTER, text.parse().unwrap())].into_iter().collect(), now).map(|wait| wait.as_secs())
+        };
+        assert_eq!(["7", "Sun, 06 Nov 1994 08:49:37 GMT"].map(seconds), [Some(7); 2]);
+        assert_eq!(["", "-1", "soon", "Sun, 06 Nov 1994 08:49:00 GMT"].map(seconds), [None; 4]);
     }
-    failure.reason = failure.reason.chars().take(LONGEST_REASON).collect();
-    failure
 }

@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 
 use super::{
     Auth, SecretText,
-    api::{Api, Failure, Request},
+    api::{Api, Operation, Request},
+    pauses::Lane,
+    reply::Failure,
 };
 use crate::credentials::lifetime::Lifetime;
 
@@ -16,8 +18,15 @@ const SECRET_ID_RETRIES: [Duration; 2] = [Duration::from_secs(10), Duration::fro
 /// Vault rounds a token's remaining time to the nearest second.
 const TTL_ROUNDING: Duration = Duration::from_millis(500);
 
+#[derive(Clone)]
+pub struct Token {
+    pub secret: SecretString,
+    /// Its policies let it look itself up, so a 403 on that means that it is gone.
+    pub may_look_itself_up: bool,
+}
+
 pub struct Issued {
-    pub token: SecretString,
+    pub token: Token,
     /// `None` for a token that never ends.
     pub life: Option<Lifetime>,
 }
@@ -29,9 +38,16 @@ pub struct LoginError {
     pub text: String,
 }
 
+impl Token {
+    /// Whether this answer to a request with the token could mean that the token is gone.
+    pub fn is_put_in_doubt_by(&self, failure: &Failure) -> bool {
+        failure.names_invalid_token() || failure.verdict() == Some(403) && self.may_look_itself_up
+    }
+}
+
 impl From<Failure> for LoginError {
     fn from(failure: Failure) -> Self {
-        let is_rejection = matches!(failure.status, Some(400 | 401 | 403 | 404));
+        let is_rejection = matches!(failure.verdict(), Some(400 | 401 | 403 | 404));
         Self { is_rejection, text: format!("cannot log in to Vault: {failure}") }
     }
 }
@@ -125,8 +141,8 @@ impl Login {
         if let Some((_, secret_id)) = self.unwrapped.as_ref().filter(|(known, _)| same(known, wrapping)) {
             return Ok(secret_id.clone());
         }
-        let request = Request { operation: "unwrap", path: "sys/wrapping/unwrap", body: Some(json!({})) };
-        let reply = api.call(Some(wrapping), request).await?;
+        let request = Request { operation: Operation::Unwrap, path: "sys/wrapping/unwrap", body: Some(json!({})) };
+        let reply = api.call(Lane::Login, Some(wrapping), request).await?;
         let Some(secret_id) = reply.field("secret_id").as_str().map(SecretString::from) else {
             return Err(LoginError { is_rejection: true, text: "the Vault wrapping token held no secret-id".into() });
         };
@@ -136,21 +152,24 @@ impl Login {
 }
 
 async fn log_in(api: &Api, mount: &str, body: Value) -> Result<Issued, LoginError> {
+    let slot = api.gate.enter(Lane::Login).await;
     let began = Instant::now();
-    let request = Request { operation: "login", path: &format!("auth/{mount}/login"), body: Some(body) };
-    let Some(auth) = api.call(None, request).await?.auth else {
+    let request = Request { operation: Operation::Login, path: &format!("auth/{mount}/login"), body: Some(body) };
+    let Some(auth) = api.send(&slot, None, request).await?.auth else {
         return Err(LoginError { is_rejection: true, text: "the Vault login gave no token".into() });
     };
     refuse_limited_uses(auth.num_uses)?;
     let ttl = Duration::from_secs(auth.lease_duration.into());
     let life = (!ttl.is_zero()).then(|| Lifetime::new(ttl, began + ttl, auth.renewable));
-    Ok(Issued { token: SecretText::Given(auth.client_token).read()?, life })
+    let may_look_itself_up = auth.policies.iter().flatten().any(|policy| policy == "default");
+    Ok(Issued { token: Token { secret: SecretText::Given(auth.client_token).read()?, may_look_itself_up }, life })
 }
 
-async fn look_up(api: &Api, token: SecretString) -> Result<Issued, LoginError> {
+async fn look_up(api: &Api, secret: SecretString) -> Result<Issued, LoginError> {
+    let slot = api.gate.enter(Lane::Login).await;
     let began = Instant::now();
-    let request = Request { operation: "token_lookup", path: "auth/token/lookup-self", body: None };
-    let reply = api.call(Some(&token), request).await?;
+    let request = Request { operation: Operation::TokenLookup, path: "auth/token/lookup-self", body: None };
+    let reply = api.send(&slot, Some(&secret), request).await?;
     refuse_limited_uses(reply.field("num_uses").as_u64().unwrap_or(0))?;
     let seconds = |name| {
         let seconds = reply.field(name).as_u64().and_then(|seconds| u32::try_from(seconds).ok());
@@ -161,10 +180,10 @@ async fn look_up(api: &Api, token: SecretString) -> Result<Issued, LoginError> {
         let ttl = seconds("creation_ttl").max(Duration::from_secs(1));
         Lifetime::new(ttl, began + left, reply.field("renewable") == true)
     });
-    Ok(Issued { token, life })
+    Ok(Issued { token: Token { secret, may_look_itself_up: true }, life })
 }
 
-/// Watching a lease spends a use every few seconds, and the last use revokes the token and its leases.
+/// Watching a lease spends a use at each look, and the last use revokes the token and its leases.
 fn refuse_limited_uses(uses: u64) -> Result<(), LoginError> {
     let text = "the Vault token may be used only a few times; set num_uses or token_num_uses to 0";
     if uses == 0 { Ok(()) } else { Err(LoginError { is_rejection: true, text: text.into() }) }

@@ -1,4 +1,4 @@
-//! Reading a secret, and tending the lease that may come with it.
+//! Reading a secret, and the lease that may come with it.
 
 use std::{
     sync::Arc,
@@ -6,54 +6,76 @@ use std::{
 };
 
 use serde_json::{Map, Value, json};
-use tracing::warn;
+use tokio::time::sleep;
 
 use super::{
-    Vault,
-    api::{Failure, Reply, Request},
+    HeldLease, STANDBY_LAG, Vault,
+    api::{Operation, Request},
+    pauses::Lane,
+    reply::{Failure, Reply},
     session::HeldToken,
 };
-use crate::credentials::{
-    CredentialError,
-    lifetime::{Answer, Lifetime},
-    tokens::TokenStanding,
-};
+use crate::credentials::{CredentialError, lifetime::Lifetime};
 
 pub struct Secret {
     pub fields: Map<String, Value>,
     pub lease: Option<HeldLease>,
 }
 
-/// A lease, with the token that it would die with.
-pub struct HeldLease {
-    id: String,
-    token: HeldToken,
-    pub(in crate::credentials) life: Lifetime,
-}
-
 impl Vault {
     /// Reads a dynamic role, a static role or a KV secret. The reply tells which it is.
     pub async fn read(self: &Arc<Self>, path: &str) -> Result<Secret, CredentialError> {
+        self.read_in(Lane::Read, path).await
+    }
+
+    /// The same, for what may wait behind pools' credentials.
+    pub async fn read_in_background(self: &Arc<Self>, path: &str) -> Result<Secret, CredentialError> {
+        self.read_in(Lane::Background, path).await
+    }
+
+    async fn read_in(self: &Arc<Self>, lane: Lane, path: &str) -> Result<Secret, CredentialError> {
+        // The slot comes first, so that the token and the lease do not age in the queue.
+        let Some(slot) = self.enter_unless_closing(lane).await else {
+            return Err(CredentialError::Unavailable("leasepool is stopping".into()));
+        };
+        let was_unleased = self.unleased_paths.lock().contains(path);
+        let operation = if was_unleased { Operation::ReadUnleased } else { Operation::Read };
         let mut is_retry = false;
         loop {
             let token = self.token().await?;
             let began = Instant::now();
             let failure =
-                match self.api.call(Some(&token.secret), Request { operation: "read", path, body: None }).await {
-                    Ok(reply) => return Ok(Secret::new(reply, token, began)),
+                match self.api.send(&slot, Some(token.secret()), Request { operation, path, body: None }).await {
+                    Ok(reply) => {
+                        self.remember(path, reply.lease_id.is_empty());
+                        return Ok(Secret::new(reply, token, began));
+                    }
                     Err(failure) => failure,
                 };
-            let text = format!("cannot read {path}: {failure}");
-            return Err(match failure.status {
-                Some(403) if is_retry => CredentialError::Withdrawn(text),
-                Some(403) if self.look_into_denial(&token).await.is_some() => {
-                    is_retry = true;
-                    continue;
+            let text = describe(path, &failure);
+            match failure.verdict() {
+                Some(403) if !is_retry => {
+                    self.look_into_denial(&token).await.ok_or(CredentialError::Unavailable(text))?;
                 }
-                Some(404) => CredentialError::Withdrawn(format!("Vault has no secret at {path}")),
-                Some(400 | 500) if failure.reason.contains("unknown role") => CredentialError::Withdrawn(text),
-                _ => CredentialError::Unavailable(text),
-            });
+                // A secret in use must be missing twice.
+                Some(404) if !is_retry && was_unleased => sleep(STANDBY_LAG).await,
+                Some(403 | 404) => {
+                    self.remember(path, false);
+                    return Err(CredentialError::Withdrawn(text));
+                }
+                Some(400 | 500) if failure.says("unknown role") => return Err(CredentialError::Withdrawn(text)),
+                _ => return Err(CredentialError::Unavailable(text)),
+            }
+            is_retry = true;
+        }
+    }
+
+    fn remember(&self, path: &str, is_unleased: bool) {
+        let mut paths = self.unleased_paths.lock();
+        if is_unleased {
+            paths.insert(path.to_owned());
+        } else {
+            paths.remove(path);
         }
     }
 
@@ -61,8 +83,8 @@ impl Vault {
     pub async fn capabilities(self: &Arc<Self>, path: &str) -> Result<Vec<String>, CredentialError> {
         let token = self.token().await?;
         let body = Some(json!({ "paths": [path] }));
-        let request = Request { operation: "capabilities", path: "sys/capabilities-self", body };
-        let reply = self.api.call(Some(&token.secret), request).await;
+        let request = Request { operation: Operation::Capabilities, path: "sys/capabilities-self", body };
+        let reply = self.api.call(Lane::Read, Some(token.secret()), request).await;
         let reply = reply.map_err(|failure| CredentialError::Unavailable(failure.to_string()))?;
         Ok(serde_json::from_value(reply.field(path).clone()).unwrap_or_default())
     }
@@ -70,6 +92,23 @@ impl Vault {
     /// Logs in if need be, and gives the token's TTL: `None` if it never ends.
     pub async fn token_ttl(self: &Arc<Self>) -> Result<Option<Duration>, CredentialError> {
         Ok(self.token().await?.standing.life.as_ref().map(|life| life.ttl))
+    }
+}
+
+/// `vault kv get` adds `data/` unseen, so people leave it out. A policy for the right path then answers 403.
+fn describe(path: &str, failure: &Failure) -> String {
+    let text = match failure.verdict() {
+        Some(404) => format!("Vault has no secret at {path}"),
+        _ => format!("cannot read {path}: {failure}"),
+    };
+    let may_lack_data = match failure.verdict() {
+        Some(404) => failure.says("versioned K/V"),
+        Some(403) => !path.split('/').skip(1).any(|part| matches!(part, "data" | "creds" | "static-creds")),
+        _ => false,
+    };
+    match path.split_once('/').filter(|_| may_lack_data) {
+        Some((mount, name)) => format!("{text}; KV version 2 needs data/ after the mount, as in {mount}/data/{name}"),
+        None => text,
     }
 }
 
@@ -83,77 +122,8 @@ impl Secret {
         // KV version 1 states a duration too, as a mere hint. Only an id makes a lease.
         let lease = (!reply.lease_id.is_empty()).then(|| {
             let ttl = Duration::from_secs(reply.lease_duration.max(1).into());
-            HeldLease { id: reply.lease_id, token, life: Lifetime::new(ttl, began + ttl, reply.renewable) }
+            HeldLease::new(reply.lease_id, token, Lifetime::new(ttl, began + ttl, reply.renewable))
         });
         Self { fields, lease }
-    }
-}
-
-impl HeldLease {
-    pub fn ttl(&self) -> Duration {
-        self.life.ttl
-    }
-
-    pub(in crate::credentials) fn token_standing(&self) -> TokenStanding {
-        self.token.current_standing()
-    }
-
-    pub(in crate::credentials) async fn renew(&self, ttl: Duration) -> Answer {
-        let body = json!({ "lease_id": self.id, "increment": ttl.as_secs() });
-        match self.call("renew", "sys/leases/renew", body).await {
-            Ok(reply) => Answer::Remaining(Duration::from_secs(reply.lease_duration.into())),
-            Err(failure) if ["lease not found", "lease expired"].iter().any(|gone| failure.reason.contains(gone)) => {
-                Answer::Gone
-            }
-            // Any other 400 may be passing: Vault also answers so when it cannot reach the database.
-            Err(failure) if failure.status == Some(400) && !failure.reason.contains("not renewable") => {
-                Answer::Unavailable
-            }
-            Err(failure) => self.declined_or_unavailable(&failure),
-        }
-    }
-
-    pub(in crate::credentials) async fn look_up(&self) -> Answer {
-        match self.call("lookup", "sys/leases/lookup", json!({ "lease_id": self.id })).await {
-            Ok(reply) => match reply.field("ttl").as_i64().map(u32::try_from) {
-                Some(Ok(seconds)) => Answer::Remaining(Duration::from_secs(seconds.into())),
-                // Negative: it has expired, but its role could not be dropped.
-                Some(Err(_)) => Answer::Gone,
-                None => Answer::Unavailable,
-            },
-            Err(failure) if failure.status == Some(400) && failure.reason.contains("invalid lease") => Answer::Gone,
-            Err(failure) => self.declined_or_unavailable(&failure),
-        }
-    }
-
-    /// The path form, because a policy can confine that to one role's leases.
-    pub(in crate::credentials) async fn revoke(&self) -> Answer {
-        match self.call("revoke", &format!("sys/leases/revoke/{}", self.id), json!({ "sync": true })).await {
-            Ok(_) => Answer::Gone,
-            Err(failure) => {
-                warn!(error = %failure, "cannot revoke a lease");
-                self.declined_or_unavailable(&failure)
-            }
-        }
-    }
-
-    /// Revokes the lease, and says whether Vault did.
-    pub async fn give_back(self) -> bool {
-        self.revoke().await == Answer::Gone
-    }
-
-    fn declined_or_unavailable(&self, failure: &Failure) -> Answer {
-        match failure.status {
-            Some(403) if failure.reason.contains("invalid token") => {
-                self.token.report_denied();
-                Answer::Unavailable
-            }
-            Some(400 | 403 | 404) => Answer::Declined,
-            _ => Answer::Unavailable,
-        }
-    }
-
-    async fn call(&self, operation: &'static str, path: &str, body: Value) -> Result<Reply, Failure> {
-        self.token.vault.api.call(Some(&self.token.secret), Request { operation, path, body: Some(body) }).await
     }
 }

@@ -1,6 +1,6 @@
 //! How to reach Vault and log in to it.
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{fmt, io, path::PathBuf, time::Duration};
 
 use secrecy::{ExposeSecret, SecretString};
 use url::Url;
@@ -9,6 +9,7 @@ use crate::{net::tls::Verify, text};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
+    /// It has no user or password.
     pub address: Url,
     /// Where the address was `unix://`.
     pub socket: Option<PathBuf>,
@@ -18,9 +19,19 @@ pub struct Settings {
     pub verify: Verify,
     /// A client certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
-    pub proxy: Option<Url>,
+    pub proxy: Option<Proxy>,
     pub follow_redirects: bool,
     pub auth: Auth,
+}
+
+/// An HTTP proxy's URL, which may hold a user and a password.
+#[derive(Clone, PartialEq)]
+pub struct Proxy(pub Url);
+
+impl fmt::Debug for Proxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.origin().ascii_serialization())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -140,11 +140,12 @@ async fn check_pool(
         room.measure(pool, &conninfo, report).await;
     }
     let Some(lease) = lease else { return };
-    if lease.give_back().await {
-        report.ok(&step("revocation"), "the lease was revoked");
-    } else {
-        let fix = "check the policy, and the role's revocation_statements";
-        report.fail(&step("revocation"), "Vault did not revoke the lease", fix);
+    match lease.give_back().await {
+        Ok(()) => report.ok(&step("revocation"), "the lease was revoked"),
+        Err(cause) => {
+            let fix = "check the policy, and the role's revocation_statements";
+            report.fail(&step("revocation"), format!("Vault did not revoke the lease: {cause}"), fix);
+        }
     }
 }
 

@@ -103,9 +103,9 @@ impl HeldLease {
         }
     }
 
-    /// Revokes the lease, and says whether Vault did.
-    pub async fn give_back(self) -> bool {
-        self.request_revocation().await.is_ok()
+    /// Revokes the lease, or says why Vault did not.
+    pub async fn give_back(self) -> Result<(), String> {
+        self.request_revocation().await.map_err(|failure| failure.to_string())
     }
 
     /// The path form, because a policy can confine that to one role's leases.

@@ -188,6 +188,9 @@ async fn authenticate<'u>(
         scram::Exchange::begin(&sasl_message(link).await?, secured.binding.as_deref(), &current, &random::<18>()?)?;
     write::authentication(&mut link.outbox, 11, exchange.server_first.as_bytes());
     let proven = exchange.finish(&sasl_message(link).await?, [&current, &previous])?;
+    if let (Ok(user), None) = (standing, &proven) {
+        user.report_wrong_password();
+    }
     match standing.and_then(|user| Ok((user, proven.ok_or("password")?))) {
         Ok((user, last)) => {
             write::authentication(&mut link.outbox, 12, last.as_bytes());

@@ -10,6 +10,7 @@ use std::{
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
+use tokio::sync::Notify;
 
 use super::scram::{self, Verifier};
 use crate::{net::Peer, postgres::Access};
@@ -72,6 +73,8 @@ pub struct User {
     salt: Vec<u8>,
     /// `None` until its source has answered once. They are shared with what a reload makes of this user.
     passwords: Arc<Mutex<Option<Passwords>>>,
+    /// Shared in the same way.
+    wrong_passwords: Arc<Notify>,
 }
 
 #[derive(Default)]
@@ -83,6 +86,8 @@ struct Passwords {
 /// With none, every client is let in.
 pub struct Users {
     by_name: HashMap<Vec<u8>, Arc<User>>,
+    /// Those whose passwords may not have been read yet.
+    unread: Mutex<Vec<Arc<User>>>,
     /// Gives each name, known or not, a salt that stays the same.
     salt_key: [u8; 32],
     /// Until then, a login waits for passwords that are still being read.
@@ -92,12 +97,23 @@ pub struct Users {
 
 impl Users {
     pub fn none() -> io::Result<Self> {
-        Ok(Self { by_name: HashMap::new(), salt_key: super::random()?, patient_until: Instant::now(), last_id: 0 })
+        Ok(Self {
+            by_name: HashMap::new(),
+            unread: Mutex::default(),
+            salt_key: super::random()?,
+            patient_until: Instant::now(),
+            last_id: 0,
+        })
     }
 
     /// A user that stays keeps its passwords and its clients.
     pub fn successor(&self, rules: impl IntoIterator<Item = UserRules>) -> Self {
-        let mut next = Self { by_name: HashMap::new(), patient_until: Instant::now() + FIRST_READ_PATIENCE, ..*self };
+        let mut next = Self {
+            by_name: HashMap::new(),
+            unread: Mutex::default(),
+            patient_until: Instant::now() + FIRST_READ_PATIENCE,
+            ..*self
+        };
         for rules in rules {
             let name = rules.name.clone().into_bytes();
             let known = self.get(&name);
@@ -106,9 +122,11 @@ impl Users {
                 Some(known) if known.rules.has_password == rules.has_password => known.passwords.clone(),
                 _ => Arc::new(Mutex::new((!rules.has_password).then(Passwords::default))),
             };
-            let user =
-                User { id: known.map_or(next.last_id, |known| known.id), rules, salt: self.salt_for(&name), passwords };
-            next.by_name.insert(name, Arc::new(user));
+            let (id, wrong_passwords) =
+                known.map_or_else(|| (next.last_id, Arc::default()), |known| (known.id, known.wrong_passwords.clone()));
+            let user = Arc::new(User { id, rules, salt: self.salt_for(&name), passwords, wrong_passwords });
+            next.unread.get_mut().push(user.clone());
+            next.by_name.insert(name, user);
         }
         next
     }
@@ -128,8 +146,11 @@ impl Users {
         all
     }
 
+    /// Logins ask this, so it passes over each user only once: one that was read stays so.
     pub fn are_all_read(&self) -> bool {
-        self.by_name.values().all(|user| user.passwords.lock().is_some())
+        let mut unread = self.unread.lock();
+        while unread.pop_if(|user| user.passwords.lock().is_some()).is_some() {}
+        unread.is_empty()
     }
 
     fn salt_for(&self, name: &[u8]) -> Vec<u8> {
@@ -177,6 +198,15 @@ impl User {
     /// Its source says that there is none.
     pub fn withdraw_password(&self) {
         *self.passwords.lock() = Some(Passwords::default());
+    }
+
+    pub(super) fn report_wrong_password(&self) {
+        self.wrong_passwords.notify_one();
+    }
+
+    /// Returns once a login has had a wrong password, at once if one has since the last call.
+    pub async fn wrong_password(&self) {
+        self.wrong_passwords.notified().await;
     }
 
     pub fn may_come_from(&self, peer: Peer) -> bool {

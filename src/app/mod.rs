@@ -3,6 +3,7 @@
 mod changeover;
 mod check;
 mod descriptors;
+mod pace;
 mod parts;
 mod pools;
 mod refresh;

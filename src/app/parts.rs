@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::{runtime::Handle, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{descriptors, pools::Pools, refresh::Follower};
+use super::{descriptors, pace::Pace, pools::Pools, refresh::Follower};
 use crate::{
     admin::{self, Operated, Setting},
     clock::Timers,
@@ -36,6 +36,7 @@ pub struct Parts {
     pub control: Handle,
     pub config: Mutex<Arc<Config>>,
     pub followers: Mutex<HashMap<String, Follower>>,
+    pub password_pace: Arc<Pace>,
     /// Why the last reload refused the file.
     pub file_error: Mutex<Option<String>>,
     pub supervisor: Supervisor,
@@ -72,6 +73,7 @@ impl Parts {
             control: control.clone(),
             config: Mutex::new(config.clone()),
             followers: Mutex::default(),
+            password_pace: Arc::default(),
             file_error: Mutex::default(),
             supervisor,
             vault_session: TaskTracker::new(),

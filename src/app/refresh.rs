@@ -6,14 +6,22 @@ use tokio::{runtime::Handle, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
+use super::pace::Pace;
 use crate::{
     config::PasswordSource,
-    credentials::{CredentialError, vault::Vault},
+    credentials::{
+        CredentialError,
+        vault::{Secret, Vault},
+    },
     postgres::{Door, Password, User},
     text,
 };
 
 const FILE_INTERVAL: Duration = Duration::from_secs(2);
+/// The default. The [`Pace`] stretches it beyond a hundred users.
+const VAULT_INTERVAL: Duration = Duration::from_secs(10);
+/// How soon after a read a failed login can cause the next.
+const SHORTEST_HASTENED: Duration = Duration::from_secs(2);
 
 /// Keeps one user's password in step with its source, until it is dropped.
 pub struct Follower {
@@ -30,6 +38,7 @@ impl Follower {
         overlap: Duration,
         before: Option<&Self>,
         vault: Option<Arc<Vault>>,
+        pace: Arc<Pace>,
         control: &Handle,
     ) -> Self {
         let known = read_at_once(&source).ok().inspect(|password| user.set_password(password, overlap));
@@ -37,7 +46,7 @@ impl Follower {
             // The password of a source that the config has dropped must not wait for the new one to answer.
             user.retire_password(overlap);
         }
-        let task = control.spawn(follow_password(user, source.clone(), known, overlap, vault));
+        let task = control.spawn(follow_password(user, source.clone(), known, overlap, vault, pace));
         Self { source, overlap, _task: AbortOnDropHandle::new(task) }
     }
 
@@ -64,10 +73,19 @@ fn read_at_once(source: &PasswordSource) -> Result<Password, CredentialError> {
 }
 
 pub async fn read_password(source: &PasswordSource, vault: Option<&Arc<Vault>>) -> Result<Password, CredentialError> {
-    let (PasswordSource::Vault { path, field, .. }, Some(vault)) = (source, vault) else { return read_at_once(source) };
-    let secret = vault.read(path).await?;
+    match (source, vault) {
+        (PasswordSource::Vault { path, field, .. }, Some(vault)) => {
+            password_in(vault.read_in_background(path).await?, path, field).await
+        }
+        _ => read_at_once(source),
+    }
+}
+
+async fn password_in(secret: Secret, path: &str, field: &str) -> Result<Password, CredentialError> {
     if let Some(lease) = secret.lease {
-        lease.give_back().await;
+        if let Err(error) = lease.give_back().await {
+            warn!(error, "cannot revoke a lease");
+        }
         return Err(unusable(&format!("{path} makes a new secret at each read; give a KV path")));
     }
     let missing = || CredentialError::Withdrawn(format!("{path} has no text in the field `{field}`"));
@@ -80,10 +98,18 @@ async fn follow_password(
     mut known: Option<Password>,
     overlap: Duration,
     vault: Option<Arc<Vault>>,
+    pace: Arc<Pace>,
 ) {
-    let mut logged = None;
+    let (mut logged, mut has_answered) = (None, false);
     loop {
-        let outcome = read_password(&source, vault.as_ref()).await;
+        let outcome = match (&source, &vault) {
+            (PasswordSource::Vault { path, field, .. }, Some(vault)) => {
+                let secret = vault.read_in_background(path).await;
+                has_answered |= !matches!(secret, Err(CredentialError::Unavailable(_)));
+                async { password_in(secret?, path, field).await }.await
+            }
+            _ => read_at_once(&source),
+        };
         match &outcome {
             Ok(password) if known.as_ref() == Some(password) => {}
             Ok(password) => {
@@ -105,10 +131,37 @@ async fn follow_password(
         logged = failure;
         match source {
             PasswordSource::Given(_) => return,
-            PasswordSource::Vault { refresh, .. } if known.is_some() => sleep(refresh).await,
-            PasswordSource::Vault { refresh, .. } => sleep(refresh.min(FILE_INTERVAL)).await,
+            PasswordSource::Vault { refresh, .. } if has_answered => {
+                wait_to_read_again(&user, refresh, known.is_some(), &pace).await;
+            }
+            // Readiness waits for the first answer, so only the cap on requests in flight holds this back.
+            PasswordSource::Vault { refresh, .. } => sleep(refresh.unwrap_or(VAULT_INTERVAL).min(FILE_INTERVAL)).await,
             PasswordSource::File(_) => sleep(FILE_INTERVAL).await,
         }
+    }
+}
+
+/// A failed login hastens the read, since the client may have a password that is newer than ours.
+async fn wait_to_read_again(user: &User, refresh: Option<Duration>, is_known: bool, pace: &Pace) {
+    let routine = async {
+        sleep(refresh.unwrap_or(VAULT_INTERVAL)).await;
+        if refresh.is_none() {
+            pace.routine_turn().await;
+        }
+    };
+    let while_missing = async {
+        sleep(FILE_INTERVAL).await;
+        pace.routine_turn().await;
+    };
+    let hastened = async {
+        sleep(SHORTEST_HASTENED).await;
+        user.wrong_password().await;
+        pace.hastened_turn().await;
+    };
+    tokio::select! {
+        () = routine => {}
+        () = while_missing, if !is_known => {}
+        () = hastened => {}
     }
 }
 

@@ -97,6 +97,7 @@ impl Parts {
                     user.overlap,
                     old.as_ref(),
                     self.vault.get().cloned(),
+                    self.password_pace.clone(),
                     &self.control,
                 ),
             };

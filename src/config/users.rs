@@ -27,7 +27,12 @@ pub struct User {
 pub enum PasswordSource {
     Given(Password),
     File(PathBuf),
-    Vault { path: String, field: String, refresh: Duration },
+    /// With no `refresh`, the interval depends on how many users there are.
+    Vault {
+        path: String,
+        field: String,
+        refresh: Option<Duration>,
+    },
 }
 
 #[derive(Deserialize, Default)]
@@ -127,7 +132,7 @@ impl VaultPassword {
         Ok(PasswordSource::Vault {
             path: vault_path("path", &self.path)?,
             field: self.field.clone().unwrap_or("password".into()),
-            refresh: self.refresh.unwrap_or(Span::seconds(10)).not_zero("refresh")?,
+            refresh: self.refresh.map(|given| given.not_zero("refresh")).transpose()?,
         })
     }
 }

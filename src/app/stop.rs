@@ -1,6 +1,6 @@
 //! A stop in good order. Each layer goes only once the one that depends on it has: clients, backends, leases, tokens.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use super::{parts::Parts, systemd};
 use crate::pool::Ring;
 
-/// How long each step may wait for PostgreSQL or Vault.
+/// How long each step waits for PostgreSQL or Vault while nothing gets done.
 const STEP: Duration = Duration::from_secs(5);
 /// For a client that has just been accepted to log in and begin, or for one at the console to hear the goodbye.
 const MOMENT: Duration = Duration::from_millis(500);
@@ -33,21 +33,33 @@ impl Parts {
         listening.cancel();
         self.drained.cancel();
         routes.iter().for_each(|route| route.pool.stop());
+        self.followers.lock().clear();
+        self.vault.get().iter().for_each(|vault| vault.begin_closing());
         self.door.clients().iter().for_each(|(_, client)| client.doorbell.ring(Ring::DRAIN | Ring::KILL));
-        wait_for(&self.pools.running, "PostgreSQL did not close every backend").await;
+        self.wait_for(&self.pools.running, "PostgreSQL did not close every backend").await;
         routes.iter().for_each(|route| route.pool.broker().stop());
-        wait_for(&self.pools.brokers, "Vault did not revoke every lease; the rest will run out by themselves").await;
+        self.wait_for(&self.pools.brokers, "Vault did not revoke every lease; the rest will run out by themselves")
+            .await;
         self.vault.get().iter().for_each(|vault| vault.stop());
-        wait_for(&self.vault_session, "Vault did not revoke every token; the rest will run out by themselves").await;
+        self.wait_for(&self.vault_session, "Vault did not revoke every token; the rest will run out by themselves")
+            .await;
         self.console_sessions.close();
         timeout(MOMENT, self.console_sessions.wait()).await.ok();
         info!("stopped");
     }
-}
 
-async fn wait_for(tasks: &TaskTracker, otherwise: &str) {
-    tasks.close();
-    if timeout(STEP, tasks.wait()).await.is_err() {
-        warn!("{otherwise}");
+    /// A thousand leases take longer than one step to revoke. Tasks and leases are finite, so this ends.
+    async fn wait_for(&self, tasks: &TaskTracker, otherwise: &str) {
+        let progress = || (tasks.len(), self.vault.get().map(|vault| vault.leases_revoked()));
+        tasks.close();
+        let (mut seen, mut seen_at) = (progress(), Instant::now());
+        while timeout(MOMENT, tasks.wait()).await.is_err() {
+            let latest = progress();
+            if latest != seen {
+                (seen, seen_at) = (latest, Instant::now());
+            } else if seen_at.elapsed() >= STEP {
+                return warn!("{otherwise}");
+            }
+        }
     }
 }

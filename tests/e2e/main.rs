@@ -40,3 +40,5 @@ mod users;
 mod vault_check;
 mod vault_login;
 mod vault_outages;
+mod vault_traffic;
+mod vault_verdicts;

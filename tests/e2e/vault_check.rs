@@ -69,6 +69,30 @@ fn each_step_gets_a_line_and_each_failure_a_fix() {
 }
 
 #[test]
+fn a_failed_revocation_comes_with_its_cause() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 600, 3600);
+    vault.set_role(json!({ "revocation_statements": ["SELECT no_such_function()"] }));
+    let report = assert_report(&(vault.table(json!({})) + &dynamic_pool(&postgres, "", "")), 1, &[]);
+    let line = report.lines().find(|line| line.starts_with("FAIL  pool orders: revocation"));
+    assert!(line.is_some_and(|line| line.contains("no_such_function")), "{report}");
+}
+
+#[test]
+fn a_kv_2_path_without_data_gets_a_hint() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 600, 3600);
+    let config = vault.table(json!({})) + &dynamic_pool(&postgres, "", "");
+    for (allowed, cause) in [("secret/*", "no secret at"), ("secret/data/*", "403")] {
+        vault.allow(&[allowed]);
+        assert_report(&config.replace(CREDS, "secret/team/orders"), 1, &[cause, "as in secret/data/team/orders"]);
+    }
+    for path in ["secret/data/absent", "database/creds/other"] {
+        assert!(!assert_report(&config.replace(CREDS, path), 1, &[]).contains("KV version 2"));
+    }
+}
+
+#[test]
 fn the_deployed_policy_and_statements_allow_just_enough() {
     let postgres = Postgres::start();
     let vault = Vault::start(&postgres, 600, 3600);

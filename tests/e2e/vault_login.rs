@@ -15,11 +15,15 @@ use serde_json::{Value, json};
 use crate::support::{
     Process,
     certificates::Authority,
-    free_port, http,
+    free_port,
+    gateway::Gateway,
+    http,
     load::Load,
     pooler::Pooler,
     postgres::Postgres,
-    replace_file, tool,
+    replace_file,
+    shim::Shim,
+    tool,
     vault::{ROOT_TOKEN, Vault, dynamic_pool},
     wait_for,
 };
@@ -170,22 +174,50 @@ fn a_kubernetes_login_outlasts_a_passing_refusal() {
     pooler.wait_until_ready();
 }
 
-#[test]
-fn tls_is_verified_and_a_certificate_logs_in() {
-    let (postgres, authority, port) = (Postgres::start(), Authority::new(), free_port());
+/// With the `cert` method. Also returns the port of its TLS listener, whose certificate is for `vault.test`.
+fn vault_with_tls(postgres: &Postgres, authority: &Authority) -> (Vault, u16) {
+    let port = free_port();
     free_port();
     let (certificate, key) = authority.issue(authority.folder.path(), "vault", "vault.test");
     let listener = format!(
         "listener \"tcp\" {{\naddress = \"127.0.0.1:{port}\"\ntls_cert_file = {certificate:?}\ntls_key_file = {key:?}\n}}"
     );
-    let vault = Vault::start_with(&postgres, 3600, 3600, &listener);
-    let (certificate, key) = authority.issue(authority.folder.path(), "client", "orders.test");
+    let vault = Vault::start_with(postgres, 3600, 3600, &listener);
     vault.write("sys/auth/cert", json!({ "type": "cert" }));
-    vault.write(
-        "auth/cert/certs/orders",
-        json!({ "certificate": fs::read_to_string(&authority.file).unwrap(), "token_policies": "orders" }),
-    );
+    let role = json!({ "certificate": fs::read_to_string(&authority.file).unwrap(), "token_policies": "orders",
+        "allowed_common_names": "orders.test" });
+    vault.write("auth/cert/certs/orders", role);
+    (vault, port)
+}
 
+#[test]
+fn connections_and_system_roots_are_kept_until_a_certificate_file_changes() {
+    let (postgres, authority) = (Postgres::start(), Authority::new());
+    let (vault, port) = vault_with_tls(&postgres, &authority);
+    let (shim, roots) = (Shim::to(port), vault.file("roots"));
+    fs::copy(&authority.file, &roots).unwrap();
+    let (certificate, key) = authority.issue(authority.folder.path(), "client", "stranger.test");
+    let config = "[vault]\nauth = { method = 'cert' }\n".to_owned() + &dynamic_pool(&postgres, "", "");
+    let pooler = Pooler::launch(&config, |command| {
+        command
+            .env("VAULT_ADDR", format!("https://127.0.0.1:{}", shim.port))
+            .env("VAULT_TLS_SERVER_NAME", "vault.test");
+        command.envs([("VAULT_CLIENT_CERT", &certificate), ("VAULT_CLIENT_KEY", &key), ("SSL_CERT_FILE", &roots)]);
+    });
+    wait_for("a refusal", || !pooler.logged("Vault login failed").is_empty());
+    wait_for("more of them", || pooler.metric("vault_requests_total", &["login"]) >= 4.0);
+    assert_eq!(shim.accepted(), 1);
+
+    fs::remove_file(&roots).unwrap();
+    authority.issue(authority.folder.path(), "client", "orders.test");
+    pooler.wait_until_ready();
+}
+
+#[test]
+fn tls_is_verified_and_a_certificate_logs_in() {
+    let (postgres, authority) = (Postgres::start(), Authority::new());
+    let (_vault, port) = vault_with_tls(&postgres, &authority);
+    let (certificate, key) = authority.issue(authority.folder.path(), "client", "orders.test");
     let config =
         "[vault]\nauth = { method = 'cert' }\n".to_owned() + &dynamic_pool(&postgres, "", "acquire_timeout = '2s'");
     let stranger = Authority::new();
@@ -215,12 +247,21 @@ fn a_supplied_token_whose_period_is_cut_is_still_renewed() {
     let set_period = |seconds: u32| {
         vault.write("auth/token/roles/orders", json!({ "allowed_policies": "orders", "token_period": seconds }))
     };
-    set_period(9);
+    set_period(12);
     let token = vault.write("auth/token/create/orders", json!({}))["auth"]["client_token"].take();
-    let pooler = Pooler::start(&(vault.table_with(&format!("token = {token}")) + &pool));
+    // It keeps its first period until it is renewed, so leasepool sees the cut however slowly it starts.
     set_period(6);
+    let gateway = Gateway::to(&vault);
+    let pooler = Pooler::start(&(gateway.route(&vault.table_with(&format!("token = {token}"))) + &pool));
     let mut client = pooler.connect("orders");
-    client.value("SELECT pg_sleep(12)");
+    let user = client.value("BEGIN; SELECT session_user");
+    // The first renewal is short, as at a maximum TTL. The fifth comes after what that one granted has run out.
+    wait_for("five renewals", || gateway.count("auth/token/renew-self") >= 5);
+    let left = vault.write("auth/token/lookup", json!({ "token": token }))["data"]["ttl"].as_u64().unwrap();
+    assert!(left <= 6, "the period was not cut: {left} s are left");
+    assert_eq!(gateway.requests("auth/token/renew-self")[4].body, json!({ "increment": 6 }).to_string());
+    assert_eq!(client.value("COMMIT; SELECT session_user"), user);
+    assert_eq!([logins(&pooler), pooler.logged("lease obtained").len()], [1, 1]);
 }
 
 #[test]

@@ -57,8 +57,8 @@ impl Outage {
 fn valid_credentials_keep_serving_and_opening_connections() {
     let postgres = Postgres::start();
     let vault = Vault::start(&postgres, 3600, 3600);
-    let pooler =
-        Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "", "max_size = 4\nmax_lifetime = '500ms'")));
+    let pool = dynamic_pool(&postgres, "check_interval = '2s'", "max_size = 4\nmax_lifetime = '500ms'");
+    let pooler = Pooler::start(&(vault.table(json!({})) + &pool));
     let load = Load::light(&postgres, &pooler);
     for outage in [Outage::Hung, Outage::Sealed, Outage::RateLimited] {
         outage.begin(&vault);

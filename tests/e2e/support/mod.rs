@@ -1,6 +1,7 @@
 //! Real servers on loopback, one set for each test.
 
 pub mod certificates;
+pub mod gateway;
 pub mod http;
 pub mod load;
 pub mod pooler;

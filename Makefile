@@ -2,7 +2,7 @@
 export RUST_TEST_THREADS ?= 4
 PGJDBC_JAR ?= /usr/share/java/postgresql.jar
 
-.PHONY: demo test test-workers test-versions test-drivers test-monitoring soak bench bench-fleet lint fuzz
+.PHONY: demo test test-workers test-versions test-drivers test-monitoring test-scale soak bench bench-fleet lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -31,6 +31,10 @@ test-drivers:
 # Needs chromium, prometheus and promtool on the PATH.
 test-monitoring:
 	cargo test --locked --test e2e -- --ignored monitoring::
+
+# 1,000 pools, each with a backend, and 5,000 users from Vault.
+test-scale:
+	ulimit -Sn 4096 && cargo test --locked --test e2e -- --ignored --nocapture vault_traffic::
 
 soak:
 	SOAK_SECONDS=$${SOAK_SECONDS:-600} cargo test --locked --test e2e -- --nocapture soak::

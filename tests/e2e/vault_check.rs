@@ -115,6 +115,6 @@ fn the_deployed_policy_and_statements_allow_just_enough() {
         assert!(status == 400 && reply.to_string().contains(words), "{status} {reply}");
     }
     call("POST", "auth/token/revoke-self", json!({}));
-    assert!(call("GET", "auth/token/lookup-self", json!({})).1.to_string().contains("invalid token"));
+    assert_eq!(call("GET", "auth/token/lookup-self", json!({})).0, 403);
     crate::support::wait_for("the token's leases to die with it", || postgres.dynamic_users().is_empty());
 }

@@ -157,7 +157,8 @@ fn a_kubernetes_login_outlasts_a_passing_refusal() {
     vault.write("sys/auth/kubernetes", json!({ "type": "kubernetes" }));
     vault.write(
         "auth/kubernetes/config",
-        json!({ "kubernetes_host": format!("http://127.0.0.1:{kubernetes}"), "disable_local_ca_jwt": true }),
+        json!({ "kubernetes_host": format!("http://127.0.0.1:{kubernetes}"), "disable_local_ca_jwt": true,
+            "kubernetes_ca_cert": fs::read_to_string(&Authority::new().file).unwrap() }),
     );
     let role = json!({ "bound_service_account_names": "orders", "bound_service_account_namespaces": "shop", "audience": "vault",
         "token_policies": "orders" });

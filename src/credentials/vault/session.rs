@@ -11,8 +11,11 @@ use parking_lot::Mutex;
 use secrecy::SecretString;
 use serde_json::json;
 use slotmap::SecondaryMap;
-use tokio::sync::{Notify, watch};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio::{
+    sync::{Notify, watch},
+    task::{JoinError, JoinSet},
+};
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{
@@ -108,18 +111,23 @@ impl Vault {
     }
 
     pub async fn run(self: Arc<Self>) {
-        let requests = TaskTracker::new();
-        while let Some(wake) = self.turn(&requests) {
+        let mut requests = JoinSet::new();
+        while let Some(wake) = self.turn(&mut requests) {
             tokio::select! {
                 () = self.attention.notified() => {}
                 () = clock::sleep_until(wake) => {}
+                // A request that died would never be answered, so the session must not outlive it.
+                Some(ended) = requests.join_next() => {
+                    if let Err(Ok(panic)) = ended.map_err(JoinError::try_into_panic) {
+                        std::panic::resume_unwind(panic);
+                    }
+                }
             }
         }
-        requests.close();
-        requests.wait().await;
+        requests.join_all().await;
     }
 
-    fn turn(self: &Arc<Self>, requests: &TaskTracker) -> Option<Option<Instant>> {
+    fn turn(self: &Arc<Self>, requests: &mut JoinSet<()>) -> Option<Option<Instant>> {
         let now = Instant::now();
         let mut state = self.state.lock();
         while let Some(action) = state.tokens.poll_action(now) {

@@ -2,11 +2,11 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use tokio::{runtime::Handle, time::sleep};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use super::pace::Pace;
+use super::{pace::Pace, parts::Parts};
 use crate::{
     config::PasswordSource,
     credentials::{
@@ -37,16 +37,16 @@ impl Follower {
         source: PasswordSource,
         overlap: Duration,
         before: Option<&Self>,
-        vault: Option<Arc<Vault>>,
-        pace: Arc<Pace>,
-        control: &Handle,
+        parts: &Parts,
     ) -> Self {
         let known = read_at_once(&source).ok().inspect(|password| user.set_password(password, overlap));
         if known.is_none() && before.is_some_and(|before| before.source != source) {
             // The password of a source that the config has dropped must not wait for the new one to answer.
             user.retire_password(overlap);
         }
-        let task = control.spawn(follow_password(user, source.clone(), known, overlap, vault, pace));
+        let (vault, pace) = (parts.vault.get().cloned(), parts.password_pace.clone());
+        let following = follow_password(user, source.clone(), known, overlap, vault, pace);
+        let task = parts.control.spawn(parts.supervisor.watch(following));
         Self { source, overlap, _task: AbortOnDropHandle::new(task) }
     }
 

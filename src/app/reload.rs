@@ -91,15 +91,7 @@ impl Parts {
             let Some((known, source)) = users.get(name.as_bytes()).zip(user.password.as_ref()) else { continue };
             let follower = match before.remove(name) {
                 Some(kept) if kept.is_for(source, user.overlap) => kept,
-                old => Follower::start(
-                    known.clone(),
-                    source.clone(),
-                    user.overlap,
-                    old.as_ref(),
-                    self.vault.get().cloned(),
-                    self.password_pace.clone(),
-                    &self.control,
-                ),
+                old => Follower::start(known.clone(), source.clone(), user.overlap, old.as_ref(), self),
             };
             followers.insert(name.clone(), follower);
         }

@@ -70,6 +70,7 @@ fn many_start_rest_and_stop(pool_count: usize, user_count: usize, rereads: usize
     let seconds = began.elapsed().as_secs_f64();
     println!("{rereads} re-reads and {lookups} lookups in {seconds:.0} s");
     assert!(rereads as f64 <= (seconds - 10.0) * 10.0 + 1.0, "{rereads} re-reads in {seconds} s");
+    assert!(lookups <= pool_count * (seconds / 30.0) as usize, "{lookups} lookups in {seconds} s");
 
     let began = Instant::now();
     pooler.process.signal(Signal::TERM);

@@ -65,7 +65,13 @@ async fn act_on_pools(verb: Verb, routes: &[Arc<Route>]) -> Result<(), Complaint
     }
     match verb {
         Verb::Pause | Verb::WaitClose => {
-            wait_while(|| routes.iter().any(|route| route.pool.has_connections_to_close())).await
+            let resumed = || routes.iter().find(|route| verb == Verb::Pause && !route.pool.is_paused());
+            wait_while(|| resumed().is_none() && routes.iter().any(|route| route.pool.has_connections_to_close()))
+                .await;
+            if let Some(route) = resumed() {
+                let text = format!("pool \"{}\" was resumed before the pause was complete", route.pool.name());
+                return Err(Complaint::new(sqlstate::NOT_IN_PREREQUISITE_STATE, text));
+            }
         }
         Verb::Rotate => {
             let obstacle =

@@ -75,25 +75,29 @@ impl Changeover {
     pub fn prove(self, trials: Arc<Semaphore>) -> (Progress, impl Future<Output = ()>) {
         let ((tell, outcome), called_off) = (watch::channel(None), CancellationToken::new());
         let progress = Progress { outcome, _call_off: called_off.clone().drop_guard() };
+        let cancellation = called_off.clone();
         let task = async move {
-            let (mut retry, mut rng) = (RETRY, fastrand::Rng::new());
-            while let Err(cause) = self.try_login(&trials).await {
+            let (mut retry, mut rng, mut makes_room) = (RETRY, fastrand::Rng::new(), true);
+            while let Err(cause) = self.try_login(&trials, &mut makes_room).await {
                 let pool = self.route.pool.name();
                 let error = format!("pool \"{pool}\" keeps its old login, and keeps trying the new one: {cause}");
                 tell.send_replace(Some(Err(error)));
                 retry.fail(Instant::now(), &mut rng);
                 clock::sleep_until(retry.retry_at()).await;
             }
-            self.switch();
-            tell.send_replace(Some(Ok(())));
+            // A reload may have come in the very turn in which the trial ended.
+            if !cancellation.is_cancelled() {
+                self.switch();
+                tell.send_replace(Some(Ok(())));
+            }
         };
         (progress, async move { called_off.run_until_cancelled(task).await.unwrap_or_default() })
     }
 
-    async fn try_login(&self, trials: &Semaphore) -> Result<(), String> {
+    async fn try_login(&self, trials: &Semaphore, makes_room: &mut bool) -> Result<(), String> {
         let (_turn, pool) = (trials.acquire().await, &self.route.pool);
         let broker = self.successor.clone().unwrap_or_else(|| pool.broker());
-        pool.try_login(&Connector::new(self.wanted.profile.clone()), &broker).await
+        pool.try_login(&Connector::new(self.wanted.profile.clone()), &broker, makes_room).await
     }
 
     pub fn switch(mut self) {

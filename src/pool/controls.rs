@@ -1,6 +1,7 @@
 //! What an operator, or a reload, can do to a pool. Each only marks the ledger, so any thread may call it.
 
 use std::{
+    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -10,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::{CloseReason, Connector, Phase, Pool, Settings, State, errands::Failure};
 use crate::credentials::Broker;
 
-/// How long a trial login waits for a full pool to make room, before it exceeds the size by one.
+/// How long a trial login waits for a full pool to make room, and then how long it keeps that room.
 const ROOM_PATIENCE: Duration = Duration::from_secs(2);
 const ROOM_POLL: Duration = Duration::from_millis(10);
 
@@ -49,17 +50,28 @@ impl<C: Connector> Pool<C> {
     }
 
     /// Logs in once as a changed config would, and leaves the pool's own credentials alone.
-    pub async fn try_login(&self, connector: &C, broker: &Broker) -> Result<(), String> {
+    ///
+    /// Making room costs a full pool a backend, so only the first trial that connects does, and clears `makes_room`.
+    pub async fn try_login(&self, connector: &C, broker: &Broker, makes_room: &mut bool) -> Result<(), String> {
         let grant = broker.issue().await.map_err(|error| error.to_string())?;
-        self.control(|state| state.ledger.handle_reserve());
-        let _reservation = Reservation(self);
+        let mut reservation = std::mem::take(makes_room).then(|| {
+            self.control(|state| state.ledger.handle_reserve());
+            Reservation(self)
+        });
         let room = async {
-            while !self.state.lock().ledger.is_within_capacity() {
+            while reservation.is_some() && !self.state.lock().ledger.is_within_capacity() {
                 sleep(ROOM_POLL).await;
             }
         };
         timeout(ROOM_PATIENCE, room).await.ok();
-        let outcome = connector.connect(grant.conninfo()).await;
+        let mut connecting = pin!(connector.connect(grant.conninfo()));
+        let outcome = match timeout(ROOM_PATIENCE, &mut connecting).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                reservation.take();
+                connecting.await
+            }
+        };
         // What a new `role` or new `settings` get wrong says nothing against credentials that are in use.
         let is_in_use = std::ptr::eq(broker, &*self.broker());
         let cause = outcome.as_ref().err().map(ToString::to_string).unwrap_or_default();

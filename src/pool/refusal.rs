@@ -55,7 +55,7 @@ impl fmt::Display for Refusal {
             Denial::Stopping => return f.write_str("leasepool is shutting down"),
         }
         if self.is_paused {
-            return f.write_str("; the pool is paused");
+            return f.write_str("; the pool is paused, and requests wait for at most pause_timeout");
         }
         self.budget.iter().try_for_each(|budget| write!(f, "; {budget}"))?;
         self.cause.as_ref().map_or(Ok(()), |cause| write!(f, "; the pool cannot grow: {cause}"))

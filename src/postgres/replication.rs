@@ -6,6 +6,8 @@ use std::{
     task::{Context, Poll},
 };
 
+use tracing::info;
+
 use super::{
     backend::{Purpose, Replication},
     link::Link,
@@ -50,6 +52,7 @@ pub async fn serve(route: &Route, admitted: &Admitted, kind: Replication, client
         }
         if rings.intersects(Ring::DRAIN | Ring::DISMISS | Ring::KILL) || matches!(loan.standing(), Standing::Evicted(_))
         {
+            info!(pool = route.pool.name(), peer = %borrower.identity.peer, "closed a replication connection");
             break;
         }
     }

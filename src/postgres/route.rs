@@ -150,6 +150,12 @@ impl Route {
         }
     }
 
+    /// A probe must neither wake an unused pool nor wait for a paused one.
+    pub(super) fn welcome_probe(&self, asked: Settings) -> Welcome {
+        let defaults = self.pool.connector().defaults().unwrap_or_default();
+        Welcome { settings: Arc::new(asked), parameters: defaults.clone(), defaults }
+    }
+
     /// Puts `settings` in force. If the backend cannot take their `temp_buffers`, it alone is replaced.
     pub(super) async fn apply(
         &self,
@@ -199,6 +205,8 @@ impl Route {
              max_pinned = {limit}. Its last transaction had ended before this error",
             self.pool.name()
         );
+        let limits = "A Parse pins once statement_bytes_per_client or listen.max_statement_bytes is used up";
+        let text = if reason == "prepared" { format!("{text}. {limits}") } else { text };
         Complaint::new(sqlstate::TOO_MANY_CONNECTIONS, text)
     }
 

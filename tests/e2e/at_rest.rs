@@ -7,6 +7,7 @@ use serde_json::json;
 use crate::support::{
     pooler::Pooler,
     postgres::Postgres,
+    run, tool,
     vault::{Vault, dynamic_pool},
     wait_for, wait_within,
 };
@@ -53,6 +54,7 @@ fn unused_pools_take_no_lease_and_no_connection_and_give_both_back() {
     let pooler = Pooler::start(&(vault.table(json!({})) + &(0..200).map(pool).collect::<String>()));
     let is_at_rest = || postgres.dynamic_users().is_empty() && postgres.backends("orders") == 0;
     wait_for("the login to Vault", || !pooler.logged("logged in to Vault").is_empty());
+    run(tool("pg_isready").args(["-d", &pooler.url("p0")]));
     assert!(is_at_rest() && requests(&pooler) == 1.0);
 
     let mut clients = ["p0", "p1"].map(|name| pooler.connect(name));

@@ -100,6 +100,9 @@ fn a_new_client_sees_a_changed_default_within_five_seconds() {
         "ALTER SYSTEM SET default_transaction_read_only = on",
     ] {
         let before = own_settings.map(|own| view(pooler.port, own));
+        let mut setters = [(); 3].map(|()| pooler.connect("shop"));
+        setters.iter_mut().for_each(|client| _ = client.value("BEGIN; SET default_transaction_read_only = off"));
+        setters.iter_mut().for_each(|client| _ = client.value("COMMIT"));
         postgres.sql(change);
         postgres.sql("SELECT pg_reload_conf()");
         // One login after a quiet spell must be enough.

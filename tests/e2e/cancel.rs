@@ -77,7 +77,7 @@ fn a_queued_begin_that_is_cancelled_leaves_a_failed_transaction() {
     let cancelled = [query("begin; select 1"), batch(&["BEGIN", "SELECT 1"])];
     // What comes first is answered while the pool is still full.
     let sequels = [
-        (vec![query("select 1"), SYNC.to_vec(), query("COMMIT")], vec![]),
+        (vec![query("select 1"), SYNC.to_vec(), query("COMMIT"), query("DEALLOCATE ALL")], vec![]),
         (vec![], vec![batch(&["CREATE TABLE never ()"]), query("ROLLBACK TO a"), batch(&["ROLLBACK"])]),
         (vec![], vec![query("ROLLBACK; SELECT 2")]),
     ];

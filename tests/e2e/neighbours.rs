@@ -171,3 +171,15 @@ fn a_crowd_leaves_descriptors_for_backends_vault_http_and_the_console() {
     assert_eq!(pooler.get("/healthz").0, 200);
     assert!(!pooler.log().contains("Too many open files"));
 }
+
+#[test]
+fn the_types_of_an_unnamed_statement_count_and_follow_it() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
+    let mut client = pooler.connect("shop");
+    first_column(client.batch(&[&parse_typed("", "SELECT pg_typeof($5000)", &[20; 5000]), &describe('S', "")]))
+        .unwrap();
+    assert!(pooler.metric("statement_bytes", &[]) > 20_000.0);
+    pooler.connect("shop").value("SELECT 1");
+    assert_eq!(first_column(client.batch(&[&call("", &["1"; 5000])])).unwrap(), "bigint");
+}

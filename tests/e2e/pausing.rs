@@ -57,3 +57,16 @@ fn the_console_refuses_to_set_a_config_key_and_says_how_to_change_it() {
         SET SESSION CHARACTERISTICS AS TRANSACTION READ WRITE; SET idle_in_transaction_session_timeout = 0";
     assert_eq!(console.sql(unasked).iter().filter(|reply| reply.tag == b'C').count(), 7);
 }
+
+#[test]
+fn a_pause_that_someone_else_resumes_does_not_report_success() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::with_admin(&postgres, "");
+    let (mut blocker, mut pausing) = (pooler.connect("shop"), pooler.console());
+    blocker.value("BEGIN");
+    pausing.send(&[&query("PAUSE")]);
+    pooler.wait_for_metric("pool_paused", &[], 1);
+    pooler.console().value("RESUME");
+    blocker.value("COMMIT");
+    pausing.receive().assert_error("ERROR", "55000", "was resumed");
+}

@@ -211,3 +211,14 @@ fn a_paused_pool_never_goes_back_to_its_old_server() {
     postgres.sql("CREATE DATABASE moved");
     assert_eq!(first_column(client.until(b'Z')).unwrap(), "moved");
 }
+
+#[test]
+fn a_login_that_keeps_failing_costs_a_full_pool_one_backend_in_all() {
+    let postgres = Postgres::start();
+    let config = |keys| pool(&postgres, "shop", &format!("min_size = 2\nmax_size = 2\n{keys}"));
+    let pooler = Pooler::start(&config(""));
+    pooler.wait_for_metric("pool_connections", &["idle"], 2);
+    pooler.reload(&config("role = 'absent'"));
+    wait_for("three trials", || postgres.log().matches("role \"absent\" does not exist").count() >= 3);
+    assert_eq!(pooler.metric("connections_closed_total", &[]), 1.0);
+}

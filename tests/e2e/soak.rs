@@ -19,8 +19,7 @@ use crate::support::{
 };
 
 const SIZE: usize = 4;
-/// Connections to Vault that are kept alive come and go.
-const SPARE_DESCRIPTORS: usize = 4;
+const MOST_VAULT_CONNECTIONS: usize = 16;
 const MOST_GROWTH_KIB: usize = 2048;
 /// Vault retries a revocation that met a restart only after a long pause.
 const VAULTS_PATIENCE: Duration = Duration::from_secs(180);
@@ -94,8 +93,17 @@ impl Scene {
             && self.pooler.metric("clients", &[]) == 0.0
     }
 
+    /// Not counting the connections to Vault that are kept for reuse.
     fn descriptors(&self) -> usize {
-        fs::read_dir(format!("/proc/{}/fd", self.pooler.process.child.id())).unwrap().count()
+        let port = format!(":{:04X}", self.vault.address.rsplit(':').next().unwrap().parse::<u16>().unwrap());
+        let table = fs::read_to_string("/proc/net/tcp").unwrap();
+        let sockets = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let to_vault: Vec<_> =
+            sockets.filter(|row| row[2].ends_with(&port)).map(|row| format!("socket:[{}]", row[9])).collect();
+        let open = fs::read_dir(format!("/proc/{}/fd", self.pooler.process.child.id())).unwrap();
+        let open: Vec<_> = open.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok()).collect();
+        let kept = open.iter().filter(|target| to_vault.iter().any(|socket| target.as_os_str() == &**socket)).count();
+        open.len() - kept.min(MOST_VAULT_CONNECTIONS)
     }
 }
 
@@ -133,7 +141,7 @@ fn every_commit_is_there_once_and_nothing_leaks() {
     let commits = transfers.finish(&scene.postgres);
 
     wait_for("every slot to come back", || scene.is_at_rest());
-    wait_for("descriptors to close", || scene.descriptors() <= descriptors + SPARE_DESCRIPTORS);
+    wait_for("descriptors to close", || scene.descriptors() <= descriptors);
     let [early, late] = [&memory[..memory.len() / 2], &memory].map(|samples| *samples.iter().max().unwrap());
     println!(
         "{commits} commits, {mishaps} mishaps, descriptors {descriptors} then {}, KiB {early} then {late}",

@@ -227,7 +227,7 @@ impl Ledger {
         let jitter = 1.0 - LIFETIME_JITTER * self.rng.f64();
         let lifetime_ends_at = self.limits.max_lifetime.map(|lifetime| now + lifetime.mul_f64(jitter));
         // A rotation opens connections too, and that must not keep an unused pool from emptying.
-        let used_at = self.used_at.filter(|_| self.limits.min_size == 0).unwrap_or(now);
+        let used_at = self.used_at.filter(|_| self.limits.min_size + self.count(Phase::Lent) == 0).unwrap_or(now);
         let Slot { doom, refreshed_at, .. } = self.slots[id];
         self.slots[id] = Slot { lifetime_ends_at, doom, refreshed_at, used_at, ..Slot::new(now) };
         self.handle_term(id, term, now);

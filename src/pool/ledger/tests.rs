@@ -279,3 +279,27 @@ fn an_unused_pool_that_keeps_nothing_warm_stops_trying_to_connect() {
     world.run_for(MILLISECOND * 1200);
     assert!(!world.ledger.is_failing() && world.real.is_empty() && world.next_tick.is_none());
 }
+
+#[test]
+fn a_long_transaction_does_not_make_the_pool_open_and_close_without_end() {
+    let mut world = World::new(0);
+    let limits = &mut world.ledger.limits;
+    (limits.min_size, limits.max_size, limits.idle_timeout) = (0, 2, Some(MILLISECOND * 5000));
+    let term = Term { audit_every: Some(MILLISECOND * 2000), ..Term::OPEN_ENDED };
+    let (ledger, mut opened) = (&mut world.ledger, 0);
+    ledger.limits.max_lifetime = None;
+    ledger.handle_borrow(world.waiter_ids.insert(()), world.now);
+    for step in 0..600 {
+        let now = world.now + MILLISECOND * 100 * step;
+        ledger.handle_tick(0, now);
+        while let Some(action) = ledger.poll_action() {
+            match action {
+                Action::Connect(id) => (opened += 1, ledger.handle_opened(id, term, now)).1,
+                Action::Tend(id, _) => ledger.handle_tended(id, now),
+                Action::Close(id, _) => ledger.handle_closed(id, now),
+                _ => {}
+            }
+        }
+    }
+    assert!((2..15).contains(&opened), "{opened} connections in a minute");
+}

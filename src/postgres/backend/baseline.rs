@@ -81,9 +81,8 @@ impl Backend {
 
     /// Brings `defaults` up to date. Returns whether a new login would start with others all the same.
     pub(super) async fn refresh(&mut self) -> Result<bool, Failure> {
-        if !self.server.settings.values().is_empty() {
-            self.apply(&Arc::default()).await?;
-        }
+        // Even with no settings on record, since a SET to the default of that time leaves none.
+        self.apply(&Arc::default()).await?;
         let stored = self.read_stored_defaults().await?;
         self.defaults = self.server.parameters.clone();
         Ok(stored != self.stored_defaults)

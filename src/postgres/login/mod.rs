@@ -14,6 +14,7 @@ pub use users::{Password, User, UserRules, Users};
 
 use super::{
     Access, Directory, Door, Route,
+    backend::Replication,
     link::Link,
     registry::{Applicant, Crowd, MOST_AT_CONSOLE, Membership},
     state::{Parameters, StatementMemory},
@@ -107,9 +108,16 @@ pub async fn admit(
     };
     write::authentication(&mut link.outbox, 0, &[]);
 
+    if let Some(user) = user.filter(|user| startup.replication.is_some() && !user.rules.may_replicate) {
+        let text =
+            format!("permission denied to start WAL sender: user \"{}\" has replication = false", user.rules.name);
+        return Err(reject("replication", sqlstate::INSUFFICIENT_PRIVILEGE, text));
+    }
     // A pool that the user may not use looks like one that does not exist.
     let unknown = || {
-        let text = format!("database \"{}\" does not exist", String::from_utf8_lossy(&startup.database));
+        let is_physical = startup.replication == Some(Replication::Physical);
+        let hint = if is_physical { "; physical replication too must name a pool, with dbname" } else { "" };
+        let text = format!("database \"{}\" does not exist{hint}", String::from_utf8_lossy(&startup.database));
         reject("database", sqlstate::UNKNOWN_DATABASE, text)
     };
     let route = directory.route_for(&startup.database, user);
@@ -120,11 +128,6 @@ pub async fn admit(
         }
         None if !is_console || directory.access_of(peer, user).is_none() => return Err(unknown()),
         _ => {}
-    }
-    if let Some(user) = user.filter(|user| startup.replication.is_some() && !user.rules.may_replicate) {
-        let text =
-            format!("permission denied to start WAL sender: user \"{}\" has replication = false", user.rules.name);
-        return Err(reject("replication", sqlstate::INSUFFICIENT_PRIVILEGE, text));
     }
     let identity = Identity {
         peer,
@@ -222,11 +225,13 @@ impl Admitted {
         link: &mut Link,
         memory: &Arc<StatementMemory>,
     ) -> Result<Client, Complaint> {
-        if !self.startup.is_probe {
-            route.pool.await_defaults().await;
-        }
         let asked = std::mem::take(&mut self.startup.settings);
-        let welcome = route.welcome(asked, &self.membership.borrower).await?;
+        let welcome = if self.startup.is_probe && asked.values().len() == 1 {
+            route.welcome_probe(asked)
+        } else {
+            route.pool.await_defaults().await;
+            route.welcome(asked, &self.membership.borrower).await?
+        };
         self.announce(&welcome.parameters, link);
         let mut client =
             Client::new(self.membership.borrower.id, self.user, welcome.settings, welcome.parameters, memory.clone());

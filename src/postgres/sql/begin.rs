@@ -26,6 +26,10 @@ pub fn is_plain_end(sql: &[u8]) -> bool {
     matches!(rest, Some("" | "work " | "transaction "))
 }
 
+pub fn is_deallocate_all(sql: &[u8]) -> bool {
+    sql.eq_ignore_ascii_case(b"deallocate all\0")
+}
+
 /// Whether a failed transaction surely refuses it.
 pub fn starts_with_query(sql: &[u8]) -> bool {
     let first = sql.trim_ascii_start().split(u8::is_ascii_whitespace).next().unwrap_or_default();

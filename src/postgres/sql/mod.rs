@@ -11,7 +11,7 @@ mod set_config;
 #[cfg(test)]
 mod tests;
 
-pub use begin::{is_plain_begin, is_plain_end, starts_with_query};
+pub use begin::{is_deallocate_all, is_plain_begin, is_plain_end, starts_with_query};
 pub use effects::{Effects, Flags, IDENTITIES, LITERAL_SETTINGS, MOST_SETTINGS, Name, Verb};
 pub use lexer::{Dialect, Scanner};
 pub use redact::redact;

@@ -49,8 +49,8 @@ impl Deref for Text {
 #[derive(Debug, Default)]
 pub struct Statement {
     pub sql: Text,
-    /// Present where `sql` is only the start.
-    pub whole_sql: Option<Forgettable>,
+    /// The text and the declared types as the Parse gave them, where `sql` and `types` may be only a part.
+    pub whole: Option<Forgettable>,
     /// As declared, until the server says how it resolved them.
     pub types: Vec<u8>,
     pub has_resolved_types: bool,
@@ -104,7 +104,7 @@ impl Named {
 impl Statement {
     /// What the server would say of its parameters, if we know.
     pub fn known_types(&self) -> Option<&[u8]> {
-        (self.has_resolved_types || self.whole_sql.is_none() && !self.sql.contains(&b'$')).then_some(&self.types)
+        (self.has_resolved_types || self.whole.is_none() && !self.sql.contains(&b'$')).then_some(&self.types)
     }
 
     pub fn resolve_types(&mut self, description: &[u8]) {

@@ -15,7 +15,7 @@ use crate::postgres::{
 
 const MOST_NOTED_PORTALS: usize = 64;
 /// An unnamed statement up to this size needs no allocation, and a longer one counts toward the pooler's limit.
-const SMALL: usize = 1024;
+pub(super) const SMALL: usize = 1024;
 
 /// Where a Bind or Describe should point.
 pub(super) enum Target {
@@ -70,19 +70,20 @@ impl Tracker<'_> {
             self.parse_named(name, statement, pipe.inject());
         } else {
             pipe.pass(message.seen());
-            self.parse_unnamed(text, types, effects);
+            self.parse_unnamed(rest, text, types, effects);
         }
         Ok(Step::Taken)
     }
 
-    fn parse_unnamed(&mut self, text: &[u8], types: &[u8], effects: Effects) {
+    /// `whole` is the text and the types, as in the message.
+    fn parse_unnamed(&mut self, whole: &[u8], text: &[u8], types: &[u8], effects: Effects) {
         let (mut statement, told) = (self.server.spare_statement.take().unwrap_or_default(), &self.client.told);
         if let Text::Own(start) = &mut statement.sql {
             text[..text.len().min(SMALL)].clone_into(start);
         }
-        statement.whole_sql = (text.len() > SMALL).then(|| self.client.memory.keep_for_now(text));
-        self.client.unused_text = statement.whole_sql.as_ref().map(|whole| whole.ticket());
-        types.clone_into(&mut statement.types);
+        statement.whole = (whole.len() > SMALL).then(|| self.client.memory.keep_for_now(whole));
+        self.client.unused_text = statement.whole.as_ref().map(|kept| kept.ticket());
+        (if types.len() > SMALL { write::NO_TYPES } else { types }).clone_into(&mut statement.types);
         statement.has_resolved_types = false;
         (statement.rows, statement.effects) = (None, effects.clone());
         // Clients share these parameters, so workers would fight over the reference count.
@@ -148,8 +149,7 @@ impl Tracker<'_> {
         server.has_clients_unnamed = !matches!(new, Unnamed::None);
         server.hold.needs_review |= matches!(new, Unnamed::Native) || matches!(self.client.unnamed, Unnamed::Native);
         if let Unnamed::Remembered(old) = std::mem::replace(&mut self.client.unnamed, new)
-            && old.whole_sql.is_none()
-            && old.types.capacity() <= SMALL
+            && old.whole.is_none()
         {
             server.spare_statement = Some(old);
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Expected, Fault, IDLE, Purpose, Tracker, Unnamed};
+use super::{Expected, Fault, IDLE, Purpose, Tracker, Unnamed, prepared::SMALL};
 use crate::postgres::{
     sql::Flags,
     state::{Cached, Statement, Statements, row_shape},
@@ -83,7 +83,8 @@ impl Tracker<'_> {
                 return Ok(false);
             }
             (b't', Expected::Describe { is_of_unnamed, .. }) => {
-                if let (true, Unnamed::Remembered(statement)) = (*is_of_unnamed, &mut self.client.unnamed) {
+                let is_kept = *is_of_unnamed && message.body.len() <= SMALL;
+                if let (true, Unnamed::Remembered(statement)) = (is_kept, &mut self.client.unnamed) {
                     statement.resolve_types(message.body);
                 }
             }

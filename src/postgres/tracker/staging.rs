@@ -220,9 +220,13 @@ impl Tracker<'_> {
         pipe: &mut Pipe,
     ) -> Target {
         let Some(statement) = self.client.statement(name) else { return Target::Native };
-        let whole_sql = match statement.whole_sql.as_ref().map(|whole| whole.recall()) {
+        let whole = match statement.whole.as_ref().map(|whole| whole.recall()) {
             Some(None) => return Target::Forgotten,
             recalled => recalled.flatten(),
+        };
+        let (sql, declared) = match whole.as_deref().map(Fields) {
+            Some(mut fields) => (fields.text().unwrap_or_default(), fields.0),
+            None => (&*statement.sql, &statement.types[..]),
         };
         let now = &*self.client.told;
         let then = statement.parsed_under.as_deref().unwrap_or(now);
@@ -249,7 +253,7 @@ impl Tracker<'_> {
         let portal = portal.filter(|_| is_plannable || statement.rows.is_some_and(|rows| rows != 0));
         portal.iter().for_each(|portal| script.open_empty_portal(portal));
         switch(&mut script, then, now);
-        script.prepare_as(own, whole_sql.as_deref().unwrap_or(&statement.sql), &statement.types);
+        script.prepare_as(own, sql, if statement.has_resolved_types { &statement.types } else { declared });
         switch(&mut script, now, then);
         script.describe(own);
         portal.iter().for_each(|portal| script.close_portal(portal));

@@ -3,7 +3,7 @@
 use super::{Client, Fault, IDLE, Rules, Stop, Unnamed, requests::peek_request};
 use crate::postgres::{
     sql::{self, Effects, Flags},
-    state::{Named, Statement},
+    state::{Named, Statement, Statements},
     wire::{Complaint, Fields, Message, Pipe, Violation, sqlstate, write},
 };
 
@@ -64,6 +64,13 @@ impl Client {
             b'S' => write::ready(to_client, self.status()),
             b'Q' if self.is_failed && message.beyond == 0 => {
                 return Ok(self.answer_in_failed(fields.text()?, to_client));
+            }
+            // psycopg sends this after each rollback, which must not wait for a full pool.
+            b'Q' if !self.is_failed && sql::is_deallocate_all(message.body) => {
+                self.statements = Statements::default();
+                self.drop_unnamed();
+                write::message(to_client, b'C', &[b"DEALLOCATE ALL\0"]);
+                write::ready(to_client, IDLE);
             }
             b'C' => {
                 match (fields.byte()?, fields.name()?) {

@@ -2,6 +2,7 @@
 
 use std::{
     io::Read,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     thread,
 };
@@ -45,19 +46,15 @@ fn small_queries_go_on_beside_an_endless_copy() {
                 copied.fetch_add(bulk.socket.read(&mut sink).unwrap(), Relaxed);
             }
         });
-        // Counted in the COPY's bytes, so that a slow machine changes nothing.
-        let mut overtaken_by: Vec<_> = (0..100)
-            .map(|number| {
-                let before = copied.load(Relaxed);
-                wait_for("the COPY to go on", || copied.load(Relaxed) > before + (1 << 20));
-                let before = copied.load(Relaxed);
-                (small.try_value(&format!("SELECT {number}")).ok() == Some(number.to_string()))
-                    .then(|| copied.load(Relaxed) - before)
-            })
-            .collect();
+        let ask = |number| {
+            let before = copied.load(Relaxed);
+            wait_for("the COPY to go on", || copied.load(Relaxed) > before + (1 << 20));
+            small.try_value(&format!("SELECT {number}")).ok()
+        };
+        // The reader must be told to stop even if a wait fails.
+        let answers = catch_unwind(AssertUnwindSafe(|| (0..100).map(ask).collect::<Vec<_>>()));
         is_done.store(true, Relaxed);
-        overtaken_by.sort_unstable();
-        println!("{overtaken_by:?}");
-        assert!(overtaken_by[0].is_some() && overtaken_by[50] < Some(8 << 20), "{overtaken_by:?}");
+        assert_eq!(answers.unwrap(), (0..100).map(|number| Some(number.to_string())).collect::<Vec<_>>());
     });
+    assert!(pooler.peak_memory() < 64, "the COPY was buffered");
 }

@@ -7,6 +7,8 @@ mod activity;
 mod events;
 mod pumps;
 mod stall;
+#[cfg(test)]
+mod tests;
 
 use std::{future::poll_fn, sync::Arc, time::Duration};
 

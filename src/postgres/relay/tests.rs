@@ -1,0 +1,37 @@
+//! What no outside observer can see without timing it.
+
+use std::io::Write;
+
+use super::*;
+use crate::{
+    Config,
+    credentials::{Broker, Source},
+    net::{Peer, Stream},
+    pool::{Identity, Pool},
+    postgres::wire::write,
+};
+
+#[tokio::test]
+async fn a_client_whose_socket_never_runs_dry_lets_others_have_a_turn() {
+    let config = Config::for_url("postgres://app@127.0.0.1/shop", &Default::default()).unwrap().pools.remove(0);
+    let broker = Broker::new("shop", config.url, Source::Fixed, config.credential_rules, Default::default());
+    let pool = Pool::new("shop", Connector::new(config.profile), broker, config.settings, Default::default());
+    let route = Route::new("shop", pool, config.rules);
+    let peer = Peer::Unix { is_own_user: false };
+    let identity = Identity { peer, local: None, user: "app".into(), pool: None, tls: None, is_replication: false };
+    let borrower = Arc::new(Borrower::new(1, identity, ""));
+
+    let (mut far, near) = std::os::unix::net::UnixStream::pair().unwrap();
+    socket2::SockRef::from(&far).set_send_buffer_size(1 << 20).unwrap();
+    [&far, &near].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+    let sent = far.write(&write::FLUSH.repeat(1 << 16)).unwrap();
+    let near = tokio::net::UnixStream::from_std(near).unwrap();
+    near.readable().await.unwrap();
+
+    let client = Client::new(1, 0, Arc::default(), Arc::default(), Arc::default());
+    let arrival = Arrival { link: Link::new(Stream::Unix(near)), client, stall_timeout: Duration::MAX };
+    let mut relay = Relay::new(&route, &borrower, arrival);
+    let outcome = poll_fn(|cx| std::task::Poll::Ready(relay.poll(cx))).await;
+    assert!(matches!(outcome, std::task::Poll::Ready(None)), "{outcome:?}");
+    assert!((1..sent).contains(&(relay.link.bytes_read as usize)));
+}

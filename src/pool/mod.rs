@@ -16,6 +16,7 @@ mod placement;
 mod refusal;
 mod roster;
 mod snapshot;
+mod trial;
 mod watch;
 
 use std::{collections::HashMap, sync::Arc, task::Waker, time::Instant};

@@ -2,7 +2,7 @@
 
 use std::{fmt, io, sync::Arc, time::Duration};
 
-use tokio::time::timeout;
+use tokio::time::{error::Elapsed, timeout};
 
 use super::Backend;
 use crate::postgres::{
@@ -54,6 +54,12 @@ impl fmt::Display for Failure {
     }
 }
 
+impl From<Elapsed> for Failure {
+    fn from(late: Elapsed) -> Self {
+        Self::Broken(late.into())
+    }
+}
+
 impl From<Violation> for Failure {
     fn from(violation: Violation) -> Self {
         Self::Broken(io::Error::other(violation))
@@ -79,7 +85,7 @@ impl Backend {
                 }
             }
         };
-        timeout(CHORE_TIMEOUT, attempts).await.map_err(|late| Failure::Broken(late.into()))?
+        timeout(CHORE_TIMEOUT, attempts).await?
     }
 
     async fn roll_back(&mut self) -> Result<(), Failure> {
@@ -146,7 +152,7 @@ impl Backend {
             script.run("BEGIN");
             script.describe(OwnName::new(0).as_bytes());
         };
-        match timeout(CHORE_TIMEOUT, self.exchange(&doomed)).await.map_err(|late| Failure::Broken(late.into()))? {
+        match timeout(CHORE_TIMEOUT, self.exchange(&doomed)).await? {
             Err(Failure::Sql(..)) if self.server.is_in_transaction() => Ok(()),
             Err(broken @ Failure::Broken(_)) => Err(broken),
             _ => Err(Violation("the server did not fail the transaction").into()),
@@ -183,7 +189,7 @@ impl Backend {
             |(name, value)| format!("SELECT NULL FROM pg_catalog.set_config({}, {}, false);", text(name), text(value));
         let sql: String = settings.in_order().map(set).collect();
         write::message(&mut self.link.outbox, b'Q', &[sql.as_bytes(), b"\0"]);
-        timeout(CHORE_TIMEOUT, self.read_replies()).await.map_err(|late| Failure::Broken(late.into()))?.map(drop)
+        timeout(CHORE_TIMEOUT, self.read_replies()).await?.map(drop)
     }
 
     /// The names that `ALTER ROLE ... SET` gives the role that the backend acts as, in this database.
@@ -214,7 +220,7 @@ impl Backend {
                     script.run("COMMIT");
                 }
             });
-            match timeout(CHECK_TIMEOUT, check).await.map_err(|late| Failure::Broken(late.into()))? {
+            match timeout(CHECK_TIMEOUT, check).await? {
                 Err(failure) if failure.is_forbidden() && self.may_read_roles => self.may_read_roles = false,
                 outcome => break outcome?,
             }

@@ -99,7 +99,7 @@ impl Backend {
             call(script, "pg_advisory_unlock_shared", &old, &new);
             script.run(&board.census());
         });
-        let rows = timeout(PATIENCE, exchange).await.map_err(|late| Failure::Broken(late.into()))??;
+        let rows = timeout(PATIENCE, exchange).await??;
         let (mut own, mut others) = (None, Vec::new());
         for (is_own, keys) in rows.iter().flatten().filter_map(|row| row.split_first()) {
             match is_own {

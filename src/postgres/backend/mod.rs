@@ -161,7 +161,7 @@ impl Connector {
 
     async fn refresh(&self, backend: &mut Backend) -> Result<(), Failure> {
         let reading = timeout(chores::CHECK_TIMEOUT, backend.refresh());
-        backend.is_outdated = reading.await.map_err(|late| Failure::Broken(late.into()))??;
+        backend.is_outdated = reading.await??;
         if !(backend.is_outdated || <Self as pool::Connector>::is_misplaced(backend)) {
             *self.defaults.lock() = Some(backend.defaults.clone());
         }

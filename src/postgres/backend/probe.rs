@@ -73,7 +73,7 @@ impl Backend {
             return Ok((pins, recorded.clone()));
         }
 
-        // There, a reset of the session's user leaves no role, where it should leave the default.
+        // On old releases, a reset of the session's user leaves no role, where it should leave the default.
         if let Some(role) = readings.iter_mut().find(|reading| self.server.mishandles_role && *reading.name == *b"role")
             && role.value.as_deref() == Some(b"none")
             && may_have_reset(suspected, &role.name)
@@ -120,7 +120,7 @@ impl Backend {
                 _ => values.remove(&name),
             };
         }
-        // There, the rollback of our own resets may have brought back a role that the client had left, or lost its own.
+        // On old releases, rolling back our own resets may bring back a role that the client had left, or lose its own.
         if self.server.mishandles_role && has_identity {
             self.run(|script| script.run("RESET ROLE")).await?;
             restored.extend(values.get_key_value(&b"role"[..]).map(|(name, role)| (name.clone(), role.clone())));

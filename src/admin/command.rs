@@ -28,6 +28,7 @@ pub enum ShowTopic {
     Credentials,
     Diagnosis,
     Budgets,
+    Routines,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,6 +59,7 @@ pub const GRAMMAR: &[(&str, &str, CommandKind, &str)] = &[
     ("SHOW LEAKS", "", CommandKind::Show(ShowTopic::Leaks), "clients idle in a transaction past leak_threshold"),
     ("SHOW CREDENTIALS", "", CommandKind::Show(ShowTopic::Credentials), "generations of credentials, without secrets"),
     ("SHOW BUDGETS", "", CommandKind::Show(ShowTopic::Budgets), "each pool's share of its budget, and its demand"),
+    ("SHOW ROUTINES", "", CommandKind::Show(ShowTopic::Routines), "stored code that may leave session state, and why"),
     ("SHOW STATS", "", CommandKind::Show(ShowTopic::Stats), "totals since the start, and averages over a minute"),
     ("SHOW STATS_TOTALS", "", CommandKind::Show(ShowTopic::StatsTotals), "the totals alone"),
     ("SHOW STATS_AVERAGES", "", CommandKind::Show(ShowTopic::StatsAverages), "the averages alone"),

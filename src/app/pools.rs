@@ -57,6 +57,7 @@ impl Pools {
         let connector = PgConnector::new(config.profile.clone());
         let pool = Pool::new(&config.name, connector, credentials, config.settings.clone(), supervisor.clone());
         let pg_pool = PgPool::new(pool.clone(), config.rules);
+        pg_pool.set_harmless_routines(&config.harmless_routines);
         let route = Route::new(&config.profile.database, pg_pool.clone());
         self.running.spawn_on(supervisor.watch(budget_keeper::run(pool.clone())), &self.runtimes.control);
         let timers = self.runtimes.timers.clone();
@@ -84,6 +85,7 @@ impl Pools {
         let mut by_name = self.by_name.lock();
         let Some(RunningPool { pool, in_force, pending }) = by_name.get_mut(&new.name) else { return };
         pool.set_rules(new.rules);
+        pool.set_harmless_routines(&new.harmless_routines);
         let (old, wanted, mut rules) = (in_force.lock().clone(), BackendLogin::of(new), new.credential_rules.clone());
         (rules.per_connection, rules.is_from_vault) = (old.per_connection, route.pool.credentials().broker.is_vault());
         route.pool.credentials().broker.set_rules(rules);

@@ -102,6 +102,7 @@ impl PoolConfig {
             ("move_sessions", rules.move_sessions.to_string()),
             ("statements_per_backend", rules.statements_per_backend.to_string()),
             ("statement_bytes_per_client", rules.statement_bytes_per_client.to_string()),
+            ("harmless_routines", list(self.harmless_routines.iter().cloned())),
         ]
     }
 }

@@ -34,6 +34,7 @@ pub struct PoolConfig {
     pub profile: BackendProfile,
     pub settings: PoolSettings,
     pub rules: postgres::SessionRules,
+    pub harmless_routines: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -70,6 +71,7 @@ pub struct PoolTable {
     move_sessions: Option<bool>,
     statements_per_backend: Option<usize>,
     statement_bytes_per_client: Option<usize>,
+    harmless_routines: Vec<String>,
     budget: Option<BudgetTable>,
 }
 
@@ -167,6 +169,7 @@ impl PoolTable {
                 budget,
             },
             rules: self.session_rules()?,
+            harmless_routines: self.harmless_routines()?,
             url,
             credentials,
             credential_rules,
@@ -183,6 +186,16 @@ impl PoolTable {
             statements_per_backend: in_range("statements_per_backend", count, 1..=100_000)?,
             statement_bytes_per_client: in_range("statement_bytes_per_client", bytes, 1024..=1 << 30)?,
         })
+    }
+
+    fn harmless_routines(&self) -> Result<Vec<String>, KeyError> {
+        let check = |name: &String| match name.contains(['.', '(']) {
+            true => {
+                Err(KeyError::at("harmless_routines", "takes names without a schema or arguments, such as \"audit\""))
+            }
+            false => identifier("harmless_routines", name),
+        };
+        self.harmless_routines.iter().map(check).collect()
     }
 
     fn timeouts(&self) -> ClientTimeouts {

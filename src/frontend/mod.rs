@@ -44,7 +44,7 @@ pub use login::{Login, NewClient};
 pub use mode::{Isolation, Mode};
 use parking_lot::Mutex;
 pub use registry::{RegisteredClient, Registration, Registry};
-pub use route::{ProtocolPool, Route};
+pub use route::{ProtocolPool, Route, SuspectRoutine};
 pub use stall::StallTimer;
 use tracing::{debug, warn};
 pub use users::{Password, User, UserRules, Users};

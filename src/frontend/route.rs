@@ -28,7 +28,16 @@ pub trait ProtocolPool: Any + Send + Sync {
     fn mode(&self) -> Mode;
     /// The role that the pool's backends act as.
     fn role(&self) -> Option<String>;
+    fn suspect_routines(&self) -> Vec<SuspectRoutine>;
     fn report(&self, scrape: &mut Scrape, clients: &[Arc<Borrower>]);
+}
+
+/// Stored code that may leave session state, or that leads to such code.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SuspectRoutine {
+    pub kind: String,
+    pub name: String,
+    pub reason: String,
 }
 
 impl Route {

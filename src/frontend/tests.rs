@@ -19,6 +19,10 @@ impl<const N: u8> ProtocolPool for Protocol<N> {
         None
     }
 
+    fn suspect_routines(&self) -> Vec<SuspectRoutine> {
+        Vec::new()
+    }
+
     fn report(&self, _: &mut Scrape, _: &[Arc<Borrower>]) {}
 }
 

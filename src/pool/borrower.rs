@@ -72,7 +72,7 @@ pub struct Usage<N = u64> {
 
 #[derive(Debug)]
 pub struct Borrower {
-    /// An id is never zero, and is never used twice.
+    /// A client's id is never zero, and is never used twice.
     pub id: u64,
     pub identity: ClientIdentity,
     pub signals: Signals,
@@ -105,6 +105,16 @@ impl Borrower {
             used: Usage::default(),
             collected: Mutex::default(),
         }
+    }
+
+    /// Returns the borrower for one of leasepool's own tasks. Its id is zero, which no client has.
+    pub fn of_leasepool(task: &str) -> Self {
+        let peer = Peer::Unix { is_own_user: true };
+        Self::new(
+            0,
+            ClientIdentity { peer, local: None, user: "leasepool".into(), tls: None, is_replication: false },
+            task,
+        )
     }
 
     /// Returns one more than the microseconds since the client connected, so that a tick is never zero.

@@ -138,6 +138,11 @@ impl<C: Connector> Pool<C> {
         }
     }
 
+    /// Runs a task of the pool's protocol, under the pool's supervisor.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.supervisor.spawn(task);
+    }
+
     pub fn count_timeout(&self, overdue: Overdue) {
         overdue.timeout_label().inspect(|label| self.state.lock().counts.client_timeouts.count(label));
     }

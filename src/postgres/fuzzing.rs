@@ -60,9 +60,13 @@ pub fn sql(input: &[u8]) {
     let [backslash_escapes, has_trail_bytes, has_single_kana, is_transcoded] =
         [1, 2, 4, 8].map(|bit| choice & bit != 0);
     let dialect = Dialect { backslash_escapes, has_trail_bytes, has_single_kana, is_transcoded };
-    let mut scanner = Scanner::new(dialect);
-    sql.chunks(usize::from(size) + 1).for_each(|chunk| scanner.feed(chunk));
-    assert_eq!(scanner.finish(), scan(sql, dialect));
+    let [in_chunks, whole] = [usize::from(size) + 1, usize::MAX].map(|size| {
+        let mut scanner = Scanner::new(dialect, None);
+        sql.chunks(size).for_each(|chunk| scanner.feed(chunk));
+        scanner.finish()
+    });
+    assert_eq!(in_chunks, whole);
+    assert_eq!(scan(sql, dialect).flags - whole.flags - super::sql::Flags::ANYTHING, super::sql::Flags::empty());
     super::sql::is_plain_begin(sql);
 }
 

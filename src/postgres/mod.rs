@@ -12,7 +12,7 @@
 //!    statements that may leave state behind, and `state` to remember settings and prepared statements.
 //! 4. `backend` logs in to the server, and runs leasepool's own SQL: probes, resets and checks.
 //!
-//! `wire` frames and encodes the messages for all of them.
+//! `wire` frames and encodes the messages for all of them. `routines` tells the scan which stored code is suspect.
 
 mod backend;
 mod console;
@@ -26,6 +26,7 @@ mod peers;
 mod pool;
 mod relay;
 mod replication;
+mod routines;
 mod server;
 mod sql;
 mod state;

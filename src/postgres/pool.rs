@@ -15,13 +15,14 @@ use tracing::info;
 
 use super::{
     backend::{BackendProfile, PgConnector, ScriptError},
+    routines::Routines,
     sql::IDENTITIES,
     state::{Parameters, Settings},
     tracker::{PIN_REASONS, SessionRules},
     wire::{PgError, sqlstate},
 };
 use crate::{
-    frontend::{Mode, ProtocolPool},
+    frontend::{Mode, ProtocolPool, SuspectRoutine},
     pool::{BorrowError, BorrowErrorKind, Borrower, CloseReason, Connector as _, Loan, Pool, PoolHandle},
     telemetry::Scrape,
 };
@@ -31,6 +32,7 @@ pub(super) const REPLICATION: &str = "replication";
 
 pub struct PgPool {
     pub backends: Arc<Pool<PgConnector>>,
+    pub(super) routines: Arc<Routines>,
     rules: Mutex<SessionRules>,
     sessions_moved: AtomicU64,
     /// The key is the fingerprint of a login's startup settings.
@@ -61,7 +63,8 @@ impl From<&BorrowError> for PgError {
 impl PgPool {
     pub fn new(backends: Arc<Pool<PgConnector>>, rules: SessionRules) -> Arc<Self> {
         let greetings = Mutex::new(LruCache::sparse(GREETINGS_KEPT));
-        Arc::new(Self { backends, rules: Mutex::new(rules), sessions_moved: AtomicU64::new(0), greetings })
+        let routines = Routines::new(backends.clone());
+        Arc::new(Self { backends, routines, rules: Mutex::new(rules), sessions_moved: AtomicU64::new(0), greetings })
     }
 
     #[inline]
@@ -76,6 +79,10 @@ impl PgPool {
     /// The new rules apply to clients that log in from now on.
     pub fn set_rules(&self, rules: SessionRules) {
         *self.rules.lock() = rules;
+    }
+
+    pub fn set_harmless_routines(&self, names: &[String]) {
+        self.routines.set_harmless(names);
     }
 
     pub fn set_profile(&self, profile: BackendProfile) {
@@ -205,6 +212,10 @@ impl ProtocolPool for PgPool {
 
     fn role(&self) -> Option<String> {
         self.backends.connector.profile().role
+    }
+
+    fn suspect_routines(&self) -> Vec<SuspectRoutine> {
+        self.routines.report()
     }
 
     fn report(&self, scrape: &mut Scrape, clients: &[Arc<Borrower>]) {

@@ -29,6 +29,7 @@ mod prepared;
 mod relay;
 mod reload;
 mod role_and_defaults;
+mod routines;
 mod secrets;
 mod sessions;
 mod settings;

@@ -28,6 +28,7 @@ pub fn table(topic: ShowTopic, pooler: &impl PoolerHandle) -> Table {
         ShowTopic::Credentials => pools::credentials(&view),
         ShowTopic::Diagnosis => pools::diagnosis(&view),
         ShowTopic::Budgets => pools::budgets(&view),
+        ShowTopic::Routines => pools::routines(&view),
         ShowTopic::Clients => connections::clients(&view, frontend),
         ShowTopic::Servers => connections::servers(&view),
         ShowTopic::Leaks => connections::leaks(&view),

@@ -171,3 +171,13 @@ pub fn budgets(view: &View) -> Table {
         .int("demand", |(_, budget)| budget.view.demand)
         .done()
 }
+
+pub fn routines(view: &View) -> Table {
+    let rows = view.pools.iter().flat_map(|pool| std::iter::repeat(pool).zip(pool.route.protocol.suspect_routines()));
+    Columns::of(&rows.collect::<Vec<_>>())
+        .text("database", |(pool, _)| pool.name())
+        .text("kind", |(_, routine)| &routine.kind)
+        .text("name", |(_, routine)| &routine.name)
+        .text("reason", |(_, routine)| &routine.reason)
+        .done()
+}

@@ -167,7 +167,7 @@ impl Backend {
             }
             outcome => outcome?,
         };
-        self.server.settings = settings.clone();
+        (self.server.settings, self.server.has_unknown_settings) = (settings.clone(), false);
         let pairs = wanted.in_order().zip(spelled).filter(|((name, _), _)| settings.get(name).is_some());
         Ok(Settings::new(
             pairs.map(|((name, given), spelled)| (name.into(), spelled.as_deref().unwrap_or(given).into())).collect(),
@@ -186,6 +186,15 @@ impl Backend {
         let sql: String = settings.in_order().map(set).collect();
         write::message(&mut self.link.outbox, b'Q', &[sql.as_bytes(), b"\0"]);
         timeout(MAINTENANCE_TIMEOUT, self.read_replies()).await?.map(drop)
+    }
+
+    /// Runs one query of the system catalogs, whatever the client has set, and returns the values that are not NULL.
+    pub async fn read_catalog(&mut self, sql: &str) -> Result<Vec<Vec<u8>>, ScriptError> {
+        const SETTINGS: &str = "SELECT NULL, pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true), \
+            pg_catalog.set_config('statement_timeout', '0', true), pg_catalog.set_config('lock_timeout', '200', true), \
+            pg_catalog.set_config('jit', 'off', true), pg_catalog.set_config('max_parallel_workers_per_gather', '0', true)";
+        let rows = self.run(|script| [BEGIN, SETTINGS, sql, "ROLLBACK"].iter().for_each(|sql| script.run(sql))).await?;
+        Ok(rows.into_iter().flatten().collect())
     }
 
     /// Returns the names of the settings that `ALTER ROLE ... SET` gives the backend's current role in this database.

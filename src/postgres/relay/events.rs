@@ -12,6 +12,7 @@ use crate::{
     pool::{CloseReason, Overdue, PoolHandle, Signal},
     postgres::{
         backend::{ProbeRequest, ScriptError},
+        routines::Need,
         tracker::Tracker,
         wire::{PgError, sqlstate},
     },
@@ -35,6 +36,10 @@ impl Relay<'_> {
             (Event::Disconnect(end), _) => return Err(*end),
             (Event::Overdue, _) => self.handle_overdue().await?,
             (Event::Probe, _) => self.probe().await?,
+            (Event::Poll, _) => {
+                self.refresh_routines(Need::Poll).await.ok();
+                self.pass_notifications();
+            }
             (Event::Move(forced_by), _) => self.move_session(forced_by).await?,
             (Event::SetUp, _) => self.set_up_backend().await?,
             (Event::Cancel, BackendState::Held(loan)) => {
@@ -45,11 +50,18 @@ impl Relay<'_> {
             (Event::RoleCheck, BackendState::Held(loan)) => {
                 self.signals -= Signal::ROLE_CHECK;
                 loan.check_roles().await.ok();
-                self.client.link.outbox.append(&mut loan.notifications);
+                self.pass_notifications();
             }
             (Event::Cancel | Event::RoleCheck, _) => {}
         }
         Ok(())
+    }
+
+    /// Passes on the notifications that arrived during leasepool's own SQL.
+    fn pass_notifications(&mut self) {
+        if let BackendState::Held(loan) = &mut self.backend {
+            self.client.link.outbox.append(&mut loan.notifications);
+        }
     }
 
     /// Acts on each of the pool's timeouts that has really passed.
@@ -93,7 +105,13 @@ impl Relay<'_> {
 
     /// Resets the backend and applies the client's settings in round trips of their own, which can be retried.
     async fn set_up_backend(&mut self) -> Result<(), Disconnect> {
-        let needs_reset = self.tracker().is_some_and(|tracker| tracker.needs_reset());
+        if self.needs_poll_first() && self.refresh_routines(Need::Fresh).await.is_err() {
+            self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
+        }
+        let Some(needs_reset) = self.tracker().filter(Tracker::needs_set_up).map(|tracker| tracker.needs_reset())
+        else {
+            return Ok(());
+        };
         let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
         let outcome = if needs_reset { loan.reset().await } else { Ok(()) };
         let outcome = match outcome {
@@ -127,6 +145,9 @@ impl Relay<'_> {
 
     /// Finds out what the last transaction left behind, and pins or unpins the backend.
     async fn probe(&mut self) -> Result<(), Disconnect> {
+        if self.tracker().is_some_and(|tracker| tracker.has_run_ddl()) {
+            self.refresh_routines(Need::AfterDdl).await.map_err(|error| Disconnect::Fatal(error.to_pg_error()))?;
+        }
         let Some((suspected, has_seen_error)) = self.tracker().map(|tracker| tracker.suspicions()) else {
             return Ok(());
         };
@@ -167,10 +188,10 @@ impl Relay<'_> {
         let is_allowed =
             (rules.mode == Mode::Transaction || rules.move_sessions) && forced_by != Some(CloseReason::Shutdown);
         let is_drained = matches!(&self.backend, BackendState::Held(loan) if loan.link.is_empty());
-        let Some(mut tracker) = self.tracker() else { return Ok(()) };
+        let Some(tracker) = self.tracker() else { return Ok(()) };
         let may_try = is_allowed && is_drained && tracker.is_idle();
         if may_try && tracker.server.is_started() {
-            tracker.suspect_everything();
+            self.suspect_anything();
             self.probe().await.map_err(|end| forced_by.map_or(end, |reason| Disconnect::Fatal(eviction(reason))))?;
         }
         let Some(tracker) = self.tracker() else { return Ok(()) };

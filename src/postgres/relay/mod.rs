@@ -7,6 +7,7 @@
 //! stays small.
 
 mod events;
+mod routines;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,8 @@ use std::{
     task::{Context, Poll},
     time::Duration,
 };
+
+use routines::RoutinesSeen;
 
 use super::{
     PgConnector, PgPool,
@@ -46,6 +49,7 @@ pub struct Relay<'r> {
     backend: BackendState<'r>,
     /// The signals that could not be acted on yet.
     signals: Signal,
+    routines: RoutinesSeen,
     leak: LeakWatch,
     stall: StallTimer,
 }
@@ -68,6 +72,8 @@ enum BackendState<'r> {
 pub enum Event {
     /// Ask the backend what state the client has left on it.
     Probe,
+    /// Ask the backend whether any stored code has changed.
+    Poll,
     /// Prepare the backend for this client before its request is sent.
     SetUp,
     Cancel,
@@ -114,6 +120,7 @@ impl<'r> Relay<'r> {
             session: start.session,
             backend: BackendState::None,
             signals: Signal::empty(),
+            routines: RoutinesSeen::default(),
             leak: LeakWatch::default(),
             stall: StallTimer::new(start.stall_timeout),
         }
@@ -159,6 +166,7 @@ impl<'r> Relay<'r> {
         if !self.signals.is_empty() {
             self.handle_signals()?;
         }
+        self.follow_suspects();
         let has_replies = self.pump_replies(cx, scratch)?;
         if has_replies {
             self.note_activity();
@@ -255,7 +263,7 @@ impl<'r> Relay<'r> {
     fn release_if_idle(&mut self) -> Result<(), Event> {
         let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
         let (backend, rules) = (&mut **loan, &self.rules);
-        let mut tracker = Tracker { client: &mut self.session, server: &mut backend.server, rules };
+        let tracker = Tracker { client: &mut self.session, server: &mut backend.server, rules };
         let is_about_to_start = !tracker.server.is_started() && self.client.stop == Stop::NeedsBackend;
         if !tracker.is_idle() || !backend.link.is_empty() || is_about_to_start && !tracker.server.is_broken {
             return Ok(());
@@ -266,6 +274,18 @@ impl<'r> Relay<'r> {
         if tracker.needs_probe() {
             return Err(Event::Probe);
         }
+        if self.claim_poll() {
+            return Err(Event::Poll);
+        }
+        self.release_if_free()
+    }
+
+    /// Releases a backend that is idle and needs no probe, unless the client must keep it.
+    #[inline]
+    fn release_if_free(&mut self) -> Result<(), Event> {
+        let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
+        let rules = &self.rules;
+        let mut tracker = Tracker { client: &mut self.session, server: &mut loan.server, rules };
         let is_recalled = tracker.server.is_recalled();
         let is_receiving =
             self.client.stop == Stop::NeedsBytes && self.client.link.inbox.len() >= MAX_BYTES_WITHOUT_BACKEND;
@@ -368,6 +388,10 @@ impl RequestSink for Relay<'_> {
             let is_started = matches!(&self.backend, BackendState::Held(loan) if loan.server.is_started());
             if !is_started {
                 self.client.stop = self.session.handle_without_backend(pipe, &mut self.client.link.outbox, rules)?;
+            }
+            let is_starting = !is_started && self.client.stop == Stop::NeedsBackend;
+            if is_starting && matches!(self.backend, BackendState::Held(_)) && self.needs_poll_first() {
+                return Err(Event::SetUp);
             }
             match (&mut self.backend, self.client.stop) {
                 (BackendState::Held(loan), stop) if is_started || stop == Stop::NeedsBackend => {

@@ -1,12 +1,47 @@
 //! Turns tokens into [`Effects`].
 
+use std::sync::Arc;
+
 use super::{
-    Effects, Flags, NameUse,
+    Effects, Flags, NameUse, SequenceName, Suspects,
+    currval::CurrvalCall,
+    names::NameWatch,
     set_config::SetConfigCalls,
     token::SqlToken::{self, End, Quoted, Symbol, Text, Word},
 };
 
 const MAX_SETTING_NAME: usize = 256;
+/// The scan descends into a DO block's body, and into the strings there that the block may execute.
+const MAX_DEPTH: u8 = 2;
+
+/// The language of a routine's body.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Language {
+    Sql,
+    PlPgSql,
+    /// Any string in the body may be SQL that it runs.
+    Other,
+}
+
+/// What a scan has found, before the suspects that it names are added.
+#[derive(Default)]
+pub struct Scanned {
+    pub effects: Effects,
+    pub names: Option<NameWatch>,
+    /// The SQL has an UPDATE or ALTER, whose SET clause may follow in another string.
+    may_take_set: bool,
+}
+
+impl Scanned {
+    fn absorb(&mut self, other: Self) {
+        self.effects.absorb_unbound(&other.effects);
+        self.may_take_set |= other.may_take_set;
+        match (&mut self.names, other.names) {
+            (Some(names), Some(more)) => names.merge(more),
+            (names, more) => *names = names.take().or(more),
+        }
+    }
+}
 
 /// The position within a statement, as far as it matters for the scan.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -20,6 +55,10 @@ enum Clause {
     Load,
     Update,
     Discard,
+    /// The scan has read CREATE, and perhaps TEMP.
+    Create {
+        is_temporary: bool,
+    },
     /// The next token is the name of a prepared statement.
     Naming(NameUse),
     /// The scan has read `PREPARE TRANSACTION` or `DEALLOCATE PREPARE`. The next token shows whether the second word
@@ -38,12 +77,14 @@ enum Lookbehind {
     #[default]
     Other,
     InsertOrMerge,
-    /// The token was INTO after INSERT or MERGE. That word may have been a column's label in a SELECT INTO, so a TEMP
-    /// that follows still counts.
+    /// The token was INTO, after INSERT or MERGE or before a PL/pgSQL variable. It may still be that of a SELECT INTO
+    /// that makes a table, so a TEMP that follows counts.
     Into,
     Dot,
     With,
     SetConfig,
+    Currval,
+    DotCurrval,
     /// The token names a function. Its flags are raised only if it turns out to be called.
     Function(Flags),
 }
@@ -51,53 +92,94 @@ enum Lookbehind {
 #[derive(Default)]
 pub struct Classifier {
     pub effects: Effects,
-    /// The depth is 0 in the client's SQL, 1 in the body of a DO block, and 2 in a string within that body.
+    /// This is `None` if no name can matter.
+    names: Option<NameWatch>,
+    /// The depth is 0 in the client's SQL, 1 in the body of a DO block or routine, and 2 in a string within that body.
     depth: u8,
+    /// This is known only for a routine's body.
+    language: Option<Language>,
     is_transcoded: bool,
     clause: Clause,
     previous: Lookbehind,
     setting: Vec<u8>,
     is_local: bool,
     calls: SetConfigCalls,
-    /// The effects of the strings in a DO block, and whether the block runs dynamic SQL. They count only if it does.
-    dynamic: (Effects, bool),
+    currval: Option<Box<CurrvalCall>>,
+    /// What the strings in a body hold. They count only if the body runs dynamic SQL.
+    strings: Option<Box<Scanned>>,
+    runs_strings: bool,
+    may_take_set: bool,
     is_reset: bool,
 }
 
 impl Classifier {
-    pub fn new(depth: u8, is_transcoded: bool) -> Self {
-        Self { depth, is_transcoded, ..Self::default() }
+    #[inline]
+    pub fn new(is_transcoded: bool, suspects: Option<&Arc<Suspects>>) -> Self {
+        Self { is_transcoded, names: suspects.cloned().map(NameWatch::for_suspects), ..Self::default() }
+    }
+
+    pub fn for_body(language: Language) -> Self {
+        let (names, runs_strings) = (Some(NameWatch::default()), language == Language::Other);
+        Self { depth: 1, language: Some(language), names, runs_strings, ..Self::default() }
+    }
+
+    /// Returns the classifier for a string that may be run as code.
+    pub fn nested(&self) -> Self {
+        Self {
+            depth: self.depth + 1,
+            is_transcoded: self.is_transcoded,
+            names: self.names.as_ref().map(NameWatch::nested),
+            may_take_set: self.strings.as_ref().is_some_and(|strings| strings.may_take_set),
+            ..Self::default()
+        }
     }
 
     /// Whether a string that starts here may be run as code.
     pub fn may_run_text(&self) -> bool {
-        self.clause == Clause::Do || self.depth > 0 && self.clause != Clause::Raise
+        self.depth < MAX_DEPTH && (self.clause == Clause::Do || self.depth > 0 && self.clause != Clause::Raise)
     }
 
     /// Adds the effects of a string that was scanned as code because [`may_run_text`](Self::may_run_text) was true.
-    pub fn feed_code(&mut self, code: &Effects) {
-        if self.depth == 0 { &mut self.effects } else { &mut self.dynamic.0 }.absorb_unbound(code);
+    pub fn feed_code(&mut self, code: Scanned) {
+        if self.depth == 0 { self.absorb(code) } else { self.strings.get_or_insert_default().absorb(code) }
     }
 
-    pub fn finish(mut self) -> Effects {
-        if let (dynamic, true) = &self.dynamic {
-            self.effects.absorb(dynamic);
+    fn absorb(&mut self, code: Scanned) {
+        self.effects.absorb_unbound(&code.effects);
+        self.names.iter_mut().zip(code.names).for_each(|(names, more)| names.merge(more));
+    }
+
+    #[inline]
+    pub fn finish(mut self) -> Scanned {
+        if self.runs_strings {
+            self.raise(Flags::ANYTHING);
+            self.strings.take().into_iter().for_each(|strings| self.absorb(*strings));
         }
-        self.effects
+        Scanned { effects: self.effects, names: self.names, may_take_set: self.may_take_set }
     }
 
     /// Whether the classifier would now ignore every symbol except a dot, so that the lexer may skip them.
     pub fn ignores_symbols(&self) -> bool {
-        self.clause == Clause::Other && self.previous == Lookbehind::Other && self.calls.is_empty()
+        self.clause == Clause::Other
+            && self.previous == Lookbehind::Other
+            && self.calls.is_empty()
+            && self.currval.is_none()
+            && !self.names.as_ref().is_some_and(NameWatch::needs_next_symbol)
     }
 
     pub fn feed(&mut self, token: SqlToken) {
         if !self.calls.is_empty() {
             self.calls.feed(token, self.is_transcoded, &mut self.effects);
         }
-        if let (1, Word(word)) = (self.depth, token) {
-            // This matches PL/pgSQL's EXECUTE, and functions of other languages such as `spi_exec`.
-            self.dynamic.1 |= word.windows(4).any(|part| part == b"exec");
+        if let Some(name) = self.currval.as_mut().and_then(|call| call.feed(token)) {
+            name.add_to(&mut self.effects.sequences);
+            self.currval = None;
+        }
+        if let Some(names) = &mut self.names {
+            names.feed(token);
+        }
+        if let (1.., Word(word)) = (self.depth, token) {
+            self.watch_body(word);
         }
         let clause = self.advance(token);
         self.watch_for_words(token);
@@ -112,11 +194,28 @@ impl Classifier {
         };
     }
 
+    fn watch_body(&mut self, word: &[u8]) {
+        match self.language {
+            _ if self.depth > 1 => self.may_take_set |= matches!(word, b"update" | b"alter"),
+            Some(_) => self.runs_strings |= word == b"execute",
+            // A DO block may be in another language, with functions such as `spi_exec`.
+            None => self.runs_strings |= word.windows(4).any(|part| part == b"exec"),
+        }
+    }
+
     fn watch_for_words(&mut self, token: SqlToken) {
         let previous = std::mem::replace(&mut self.previous, Lookbehind::Other);
+        if previous == Lookbehind::DotCurrval && token != Symbol(b'(') {
+            self.raise(Flags::READS_SEQUENCE);
+            SequenceName::Unknown.add_to(&mut self.effects.sequences);
+        }
         match (previous, token) {
             (Lookbehind::SetConfig, Symbol(b'(')) => self.calls.open(&mut self.effects),
             (Lookbehind::Function(flags), Symbol(b'(')) => self.raise(flags),
+            (Lookbehind::Currval | Lookbehind::DotCurrval, Symbol(b'(')) => {
+                self.raise(Flags::READS_SEQUENCE);
+                self.currval = Some(Box::default());
+            }
             (Lookbehind::InsertOrMerge, Word(b"into")) => self.previous = Lookbehind::Into,
             (
                 Lookbehind::Into,
@@ -125,14 +224,18 @@ impl Classifier {
                 self.raise(Flags::TEMP);
             }
             (_, Symbol(b'.')) => self.previous = Lookbehind::Dot,
+            (_, Word(b"into")) if self.language == Some(Language::PlPgSql) => self.previous = Lookbehind::Into,
+            (_, Word(b"pg_sequences")) => self.raise(Flags::LOCKS_SEQUENCE),
             // With pg_temp first in search_path, any new object is temporary.
             (_, Word(b"create" | b"into")) => self.raise(Flags::TEMP),
             (Lookbehind::With, Word(b"hold")) => self.raise(Flags::CURSOR),
             (_, Word(word) | Quoted(word)) => {
                 self.previous = meaning_of(word);
                 // `(1).f` calls `f(1)`.
-                if let (Lookbehind::Dot, Lookbehind::Function(flags)) = (previous, self.previous) {
-                    self.raise(flags);
+                match (previous, self.previous) {
+                    (Lookbehind::Dot, Lookbehind::Function(flags)) => self.raise(flags),
+                    (Lookbehind::Dot, Lookbehind::Currval) => self.previous = Lookbehind::DotCurrval,
+                    _ => {}
                 }
             }
             _ => {}
@@ -156,6 +259,11 @@ impl Classifier {
             (Clause::Update, Word(b"only" | b"pg_catalog") | Quoted(b"pg_catalog") | Symbol(b'.')) => {
                 return Clause::Update;
             }
+            // A temporary table is common, and brings no code of its own.
+            (Clause::Create { .. }, Word(b"global" | b"local")) => return self.clause,
+            (Clause::Create { .. }, Word(b"temp" | b"temporary")) => return Clause::Create { is_temporary: true },
+            (Clause::Create { is_temporary: true }, Word(b"table")) => {}
+            (Clause::Create { .. }, _) => self.raise(Flags::DDL),
             (Clause::Discard, Word(b"all")) => {
                 self.raise(Flags::DEALLOCATES);
                 self.effects.add_setting(b"session_authorization", false);
@@ -179,12 +287,15 @@ impl Classifier {
             }
             b"update" => (Flags::PLANNABLE, Clause::Update),
             b"begin" | b"start" if self.depth == 0 => (Flags::BEGINS, Clause::Other),
+            b"set" if self.may_take_set => return Clause::Other,
             b"set" | b"reset" => {
                 self.setting.clear();
                 (self.is_local, self.is_reset) = (false, word == b"reset");
                 (Flags::empty(), Clause::SettingName)
             }
             b"do" => (Flags::SESSION_OBJECTS | Flags::SETS_ANY | Flags::RELEASES, Clause::Do),
+            b"create" => (Flags::empty(), Clause::Create { is_temporary: false }),
+            b"alter" => (Flags::DDL, Clause::Other),
             b"listen" => (Flags::LISTEN, Clause::Other),
             b"raise" if self.depth > 0 => (Flags::empty(), Clause::Raise),
             b"load" => (Flags::empty(), Clause::Load),
@@ -262,6 +373,11 @@ impl Classifier {
             (b"xml", Word(b"option")) => b"xmloption",
             (b"names", _) => b"client_encoding",
             (b"schema", _) => b"search_path",
+            // In dynamic SQL, a role's name is often all that is left to fill in.
+            (b"role", End | Symbol(b'%')) if !self.is_reset => {
+                self.effects.add_setting(b"role", self.is_local);
+                return Clause::Other;
+            }
             // The name cannot be read if it has Unicode escapes (`U&"..."`) or a placeholder of `format()`.
             (b"session", _) | (_, Symbol(b'&' | b'%')) => {
                 self.effects.add_unreadable_setting(self.is_local);
@@ -296,7 +412,12 @@ fn meaning_of(word: &[u8]) -> Lookbehind {
         b"insert" | b"merge" => Lookbehind::InsertOrMerge,
         b"with" => Lookbehind::With,
         b"set_config" => Lookbehind::SetConfig,
-        b"currval" | b"lastval" => Lookbehind::Function(Flags::READS_SEQUENCE),
+        b"currval" => Lookbehind::Currval,
+        b"lastval" => Lookbehind::Function(Flags::READS_SEQUENCE),
+        b"setval" | b"pg_sequence_last_value" => Lookbehind::Function(Flags::LOCKS_SEQUENCE),
+        b"query_to_xml" | b"query_to_xml_and_xmlschema" | b"table_to_xml" | b"ts_stat" | b"ts_rewrite" => {
+            Lookbehind::Function(Flags::ANYTHING)
+        }
         b"setseed" | b"dblink_connect" | b"dblink_connect_u" => Lookbehind::Function(Flags::TAINT),
         b"pg_advisory_lock" | b"pg_advisory_lock_shared" | b"pg_try_advisory_lock" | b"pg_try_advisory_lock_shared" => {
             Lookbehind::Function(Flags::LOCK)

@@ -1,10 +1,13 @@
 //! What a piece of SQL may do to its session.
 
+use super::SequenceName;
+
 pub type Name = Box<[u8]>;
 
 /// The scan records at most this many names. A name past the limit pins the backend, unless it is in an EXECUTE.
 pub const MAX_SETTINGS: usize = 256;
 const MAX_STATEMENTS: usize = 4096;
+const MAX_GUESSES: usize = 16;
 
 /// These settings decide what a statement's text means. The server applies them once, when it parses the statement.
 pub const LITERAL_SETTINGS: [&[u8]; 11] = [
@@ -53,10 +56,20 @@ bitflags::bitflags! {
         const BEGINS = 1 << 15;
         /// The SQL is a query or a write, so the server takes a snapshot when it parses it.
         const PLANNABLE = 1 << 16;
+        /// The SQL may run code that the scan cannot read. That code may set a custom setting of any name, which no
+        /// probe can list, so the backend's settings are reset before another client has it.
+        const UNKNOWN_CODE = 1 << 17;
+        /// The SQL may create or change code that other statements reach.
+        const DDL = 1 << 18;
+        /// The SQL may lock a sequence without drawing a value from it.
+        const LOCKS_SEQUENCE = 1 << 19;
 
         /// These are the kinds of object that a probe can look for on the server.
         const SESSION_OBJECTS = Self::LISTEN.bits() | Self::LOCK.bits() | Self::TEMP.bits() | Self::CURSOR.bits()
             | Self::PREPARED.bits();
+        /// These are the flags of code that cannot be read.
+        const ANYTHING = Self::SESSION_OBJECTS.bits() | Self::SETS_ANY.bits() | Self::RELEASES.bits()
+            | Self::UNKNOWN_CODE.bits();
     }
 }
 
@@ -80,6 +93,14 @@ pub struct Effects {
     pub bound_settings: Vec<(u16, bool)>,
     /// The prepared statements that the SQL names in PREPARE, EXECUTE or DEALLOCATE, in order.
     pub statements: Vec<(NameUse, Name)>,
+    /// The sequences that the SQL names in calls of `currval`.
+    pub sequences: Vec<SequenceName>,
+}
+
+impl From<Flags> for Effects {
+    fn from(flags: Flags) -> Self {
+        Self { flags, ..Self::default() }
+    }
 }
 
 impl Effects {
@@ -146,6 +167,44 @@ impl Effects {
         }
         other.settings.iter().for_each(|name| self.add_setting(name, false));
         self.assigned.retain(|name| other.assigned.contains(name) || !other.settings.contains(name));
+        other.sequences.iter().for_each(|name| name.clone().add_to(&mut self.sequences));
+    }
+
+    /// Adds the flags and the named settings of code that may run at any point of this SQL. Returns whether that added
+    /// anything.
+    pub fn include(&mut self, code: &Self) -> bool {
+        let before = (self.flags, self.settings.len());
+        self.flags |= code.flags;
+        for name in &code.settings {
+            if self.settings.len() >= MAX_SETTINGS {
+                self.flags |= Flags::ANYTHING;
+            } else if !self.settings.contains(name) {
+                self.settings.push(name.clone());
+            }
+        }
+        if code.flags.contains(Flags::RESETS) {
+            self.assigned.clear();
+        }
+        before != (self.flags, self.settings.len())
+    }
+
+    pub fn runs_unknown_code(&self) -> bool {
+        self.flags.contains(Flags::UNKNOWN_CODE)
+    }
+
+    /// Adds what looks like a custom setting's name in the text that unknown code is given: a dotted word that starts a
+    /// string or follows SET.
+    pub fn guess_settings(&mut self, text: &[u8]) {
+        let is_of_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_.".contains(byte);
+        let runs = text.chunk_by(|a, b| is_of_name(a) && is_of_name(b)).filter(|run| !run.trim_ascii().is_empty());
+        let mut previous: &[u8] = b"'";
+        let guesses = runs.filter(|run| {
+            let before = std::mem::replace(&mut previous, run);
+            let starts_name = [&b"'"[..], b"set", b"session"].iter().any(|word| before.eq_ignore_ascii_case(word));
+            starts_name && run.contains(&b'.') && run.first().is_some_and(u8::is_ascii_alphabetic)
+        });
+        let settings = guesses.take(MAX_GUESSES).map(|name| name.to_ascii_lowercase().into()).collect();
+        self.include(&Self { settings, ..Self::default() });
     }
 
     /// Like [`absorb`](Self::absorb), for SQL whose parameter values the tracker will not see. A setting that is named

@@ -1,10 +1,14 @@
 //! Splits SQL into tokens as PostgreSQL does, a byte at a time, so that chunks may end anywhere.
 
-use super::{Effects, Flags, classifier::Classifier, token::SqlToken};
+use std::sync::Arc;
+
+use super::{
+    Effects, Flags, Suspects,
+    classifier::{Classifier, Scanned},
+    token::SqlToken,
+};
 use crate::postgres::wire::MAX_NAME_BYTES;
 
-/// The scan descends into a DO block's body, and into the strings there that the block may execute.
-const MAX_DEPTH: u8 = 2;
 const MAX_TEXT: usize = 128;
 const MAX_TAG: usize = 1024;
 
@@ -48,7 +52,6 @@ pub(super) enum LexerState {
 
 pub struct Scanner {
     dialect: Dialect,
-    depth: u8,
     pub(super) state: LexerState,
     expects_trail_byte: bool,
     /// Whether a backslash is an escape in the current string. The value is kept after the string ends, because a
@@ -72,14 +75,15 @@ fn continues_word(byte: u8) -> bool {
 }
 
 impl Scanner {
-    pub fn new(dialect: Dialect) -> Self {
-        Self::at_depth(dialect, 0)
+    #[inline]
+    pub fn new(dialect: Dialect, suspects: Option<&Arc<Suspects>>) -> Self {
+        Self::with(dialect, Classifier::new(dialect.is_transcoded, suspects))
     }
 
-    fn at_depth(dialect: Dialect, depth: u8) -> Self {
+    #[inline]
+    pub(super) fn with(dialect: Dialect, classifier: Classifier) -> Self {
         Self {
             dialect,
-            depth,
             state: LexerState::Between,
             expects_trail_byte: false,
             has_escapes: None,
@@ -87,7 +91,7 @@ impl Scanner {
             length: 0,
             tag: Vec::new(),
             inner: None,
-            classifier: Classifier::new(depth, dialect.is_transcoded),
+            classifier,
         }
     }
 
@@ -135,7 +139,15 @@ impl Scanner {
         &bytes[bytes.iter().take_while(is_filler).count()..]
     }
 
-    pub fn finish(mut self) -> Effects {
+    #[inline]
+    pub fn finish(self) -> Effects {
+        let mut scanned = self.end();
+        scanned.names.iter().for_each(|names| names.add_effects(&mut scanned.effects));
+        scanned.effects
+    }
+
+    #[inline]
+    pub(super) fn end(mut self) -> Scanned {
         self.step(0, 0);
         self.classifier.finish()
     }
@@ -247,8 +259,8 @@ impl Scanner {
 
     fn open_text(&mut self, state: LexerState, has_escapes: bool) {
         (self.state, self.length, self.has_escapes) = (state, 0, Some(has_escapes));
-        if self.depth < MAX_DEPTH && self.classifier.may_run_text() {
-            self.inner = Some(Box::new(Self::at_depth(self.dialect, self.depth + 1)));
+        if self.classifier.may_run_text() {
+            self.inner = Some(Box::new(Self::with(self.dialect, self.classifier.nested())));
         }
     }
 
@@ -260,7 +272,7 @@ impl Scanner {
 
     fn close_inner(&mut self) {
         if let Some(inner) = self.inner.take() {
-            self.classifier.feed_code(&inner.finish());
+            self.classifier.feed_code(inner.end());
         }
     }
 

@@ -4,12 +4,15 @@
 //! what really happened, so a false alarm costs one probe.
 //!
 //! Text passes through the [`Scanner`] in `lexer`, which splits it into tokens. The `classifier` turns the tokens into
-//! [`Effects`], and `set_config` reads the arguments of calls to that function. Two modules stand apart from the scan:
-//! `plain` recognises the few statements that need no backend, and [`redact()`] removes literals from logged SQL.
+//! [`Effects`]. `set_config` and `currval` read the arguments of calls to those functions, and `names` adds the effects
+//! of the [`Suspects`] that the SQL names. Two modules stand apart from the scan: `plain` recognises the few statements
+//! that need no backend, and [`redact()`] removes literals from logged SQL.
 
 mod classifier;
+mod currval;
 mod effects;
 mod lexer;
+mod names;
 mod plain;
 mod redact;
 mod set_config;
@@ -17,13 +20,36 @@ mod set_config;
 mod tests;
 mod token;
 
+use std::sync::Arc;
+
+pub use classifier::Language;
+use classifier::{Classifier, Scanned};
+pub use currval::SequenceName;
 pub use effects::{Effects, Flags, IDENTITIES, LITERAL_SETTINGS, MAX_SETTINGS, Name, NameUse};
 pub use lexer::{Dialect, Scanner};
+pub use names::{Key, KeyMap, Suspects, Use};
 pub use plain::{is_deallocate_all, is_plain_begin, is_plain_end, starts_with_query};
 pub use redact::redact;
 
 pub fn scan(sql: &[u8], dialect: Dialect) -> Effects {
-    let mut scanner = Scanner::new(dialect);
+    scan_with(sql, dialect, None)
+}
+
+#[inline]
+pub fn scan_with(sql: &[u8], dialect: Dialect, suspects: Option<&Arc<Suspects>>) -> Effects {
+    let mut scanner = Scanner::new(dialect, suspects);
     scanner.feed(sql);
-    scanner.finish()
+    let mut effects = scanner.finish();
+    if effects.runs_unknown_code() {
+        effects.guess_settings(sql);
+    }
+    effects
+}
+
+/// Returns a routine's own effects, and the names that its body uses.
+pub fn scan_body(body: &[u8], language: Language) -> (Effects, Vec<Key>) {
+    let mut scanner = Scanner::with(Dialect::default(), Classifier::for_body(language));
+    scanner.feed(body);
+    let Scanned { effects, names, .. } = scanner.end();
+    (effects, names.iter().flat_map(|names| names.keys()).collect())
 }

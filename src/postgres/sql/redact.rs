@@ -4,7 +4,7 @@ use super::lexer::{Dialect, LexerState, Scanner};
 
 /// Returns `sql` without its literals and comments. No literal shows, even if `sql` is cut off in the middle of one.
 pub fn redact(sql: &[u8], dialect: Dialect) -> String {
-    let (mut scanner, mut shown) = (Scanner::new(dialect), Vec::new());
+    let (mut scanner, mut shown) = (Scanner::new(dialect, None), Vec::new());
     let (mut is_in_number, mut tag_start) = (false, 0);
     for &byte in sql.iter().take_while(|byte| **byte != 0) {
         let before = scanner.state;

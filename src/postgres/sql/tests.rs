@@ -53,7 +53,7 @@ const CASES: &[(&str, &str)] = &[
         "deallocate prepare a; deallocate prepare; deallocate prepare all",
         "RELEASES DEALLOCATES Deallocate:a Deallocate:prepare",
     ),
-    ("create function f() returns void as 'set a.b = 1' language sql", "TEMP"),
+    ("create function f() returns void as 'set a.b = 1' language sql", "TEMP DDL"),
 ];
 
 #[test]
@@ -66,7 +66,7 @@ fn each_spelling_has_its_effects() {
 #[test]
 fn a_do_block_is_read_down_to_its_dynamic_sql() {
     let block = "do language plpgsql $a$ begin if x then set a.b = 1; end if; execute $b$reset c.d$b$; execute e'select 1;\\nset e.f = ''1'''; end $a$";
-    assert!(summary(&scan(block.as_bytes(), Dialect::default())).ends_with("SETS_ANY a.b c.d e.f"));
+    assert!(summary(&scan(block.as_bytes(), Dialect::default())).ends_with("UNKNOWN_CODE a.b c.d e.f"));
     for unreadable in [
         "execute 'set a.b_' || x || '= 1'",
         "execute 'select set_config($1, $2, false)' using x, y",
@@ -105,15 +105,21 @@ fn the_dialect_decides_where_a_string_ends() {
 fn chunking_changes_nothing() {
     let mut rng = fastrand::Rng::with_seed(1);
     let long = "x".repeat(300);
+    let by_key = [(Key::of_name(b"f", Use::Call), Flags::LOCK), (Key::of_name(b"t", Use::Write), Flags::CURSOR)];
+    let by_key = by_key.into_iter().map(|(key, flags)| (key, flags.into())).collect();
+    let suspects = Arc::new(Suspects { by_key, ..Suspects::default() });
     let scraps = ["'", "$$", "$a$", "\\", "\"", "/*", "*/", "--", "\n", ";", "do ", " e'", "\0", &long];
     for _ in 0..5000 {
         let piece = |rng: &mut fastrand::Rng| {
             if rng.bool() { CASES[rng.usize(..CASES.len())].0 } else { scraps[rng.usize(..scraps.len())] }
         };
         let sql: String = (0..rng.usize(..10)).map(|_| piece(&mut rng)).collect();
-        let mut scanner = Scanner::new(Dialect::default());
-        sql.as_bytes().chunks(rng.usize(1..20)).for_each(|chunk| scanner.feed(chunk));
-        assert_eq!(scanner.finish(), scan(sql.as_bytes(), Dialect::default()), "{sql}");
+        let [in_chunks, whole] = [rng.usize(1..20), usize::MAX].map(|size| {
+            let mut scanner = Scanner::new(Dialect::default(), Some(&suspects));
+            sql.as_bytes().chunks(size).for_each(|chunk| scanner.feed(chunk));
+            scanner.finish()
+        });
+        assert_eq!(in_chunks, whole, "{sql}");
     }
 }
 

@@ -12,7 +12,7 @@ use super::{
     text_store::{EvictableText, SharedText},
 };
 use crate::postgres::{
-    sql::{Effects, Name, NameUse},
+    sql::{self, Effects, Name, NameUse, Suspects},
     wire::{Fields, Violation},
 };
 
@@ -107,6 +107,18 @@ impl Statement {
         (self.has_resolved_types || self.whole.is_none() && !self.sql.contains(&b'$')).then_some(&self.types)
     }
 
+    /// Finds the statement's effects anew, because the suspects have changed.
+    pub fn scan_again(&mut self, suspects: Option<&Arc<Suspects>>) {
+        let dialect = self.parsed_under.as_ref().map(|parameters| parameters.dialect).unwrap_or_default();
+        match self.whole.as_ref().map(EvictableText::get) {
+            None => self.effects = sql::scan_with(&self.sql, dialect, suspects),
+            Some(Some(whole)) => {
+                self.effects = sql::scan_with(Fields(&whole).text().unwrap_or_default(), dialect, suspects)
+            }
+            Some(None) => suspects.iter().for_each(|suspects| _ = self.effects.include(&suspects.anything)),
+        }
+    }
+
     pub fn resolve_types(&mut self, description: &[u8]) {
         description.clone_into(&mut self.types);
         self.has_resolved_types = true;
@@ -152,6 +164,10 @@ impl Statements {
 
     pub fn get_mut(&mut self, name: &[u8]) -> Option<&mut NamedStatement> {
         self.named.get_mut(name).map(|named| &mut **named)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Statement> {
+        self.named.values_mut().map(|named| &mut named.statement)
     }
 
     /// Adds the effects of each prepared statement that the SQL runs with EXECUTE, in the order in which they run.

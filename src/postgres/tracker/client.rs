@@ -14,7 +14,7 @@ use crate::{
     frontend::pump::MAX_BYTES_WITHOUT_BACKEND,
     net::Pipe,
     postgres::{
-        sql::{self, Flags},
+        sql::{self, Flags, Suspects},
         state::{NamedStatement, Parameters, Settings, Statement, StatementTextStore, Statements, TextId},
         wire::{Fields, Message, PgError, Violation, sqlstate, write},
     },
@@ -47,6 +47,8 @@ pub struct ClientSession {
     pub(super) last_server: u64,
     /// The client has called `currval` or `lastval`.
     pub(super) reads_sequences: bool,
+    /// The stored code that its SQL is scanned for. This is `None` for a database that has no suspects.
+    pub(super) suspects: Option<Arc<Suspects>>,
     /// How many requests the server has answered.
     pub queries: u64,
     /// How many of the answered requests left the server outside a transaction.
@@ -73,6 +75,20 @@ impl ClientSession {
             UnnamedStatement::Remembered(statement) if name.is_empty() => Some(statement),
             _ => self.statements.get(name).map(|named| &named.statement),
         }
+    }
+
+    /// Scans for other suspects from now on, and scans the client's prepared statements again.
+    pub fn set_suspects(&mut self, suspects: Arc<Suspects>) {
+        self.suspects = Some(suspects).filter(|suspects| !suspects.is_empty());
+        let unnamed =
+            if let UnnamedStatement::Remembered(unnamed) = &mut self.unnamed { Some(&mut **unnamed) } else { None };
+        self.statements.iter_mut().chain(unnamed).for_each(|statement| statement.scan_again(self.suspects.as_ref()));
+    }
+
+    /// If the current message has a tail, scans the SQL that begins with `start` and continues there.
+    #[inline]
+    pub(super) fn scan_tail(&mut self, start: &[u8], is_query: bool) {
+        self.framer.scan_tail(start, self.parameters.dialect, self.suspects.as_ref(), is_query);
     }
 
     /// Refuses the client's next request. The request will not run, and gets `error` as its reply.
@@ -158,7 +174,7 @@ impl ClientSession {
                     return Ok(false);
                 }
                 let Some(sql) = self.statements.share_text(text, &self.store) else { return Ok(false) };
-                let effects = sql::scan(text, self.parameters.dialect);
+                let effects = sql::scan_with(text, self.parameters.dialect, self.suspects.as_ref());
                 let statement =
                     Statement { sql, types: fields.0.to_vec(), columns: Some(0), effects, ..Statement::default() };
                 self.statements.insert(name, NamedStatement::new(statement, Some(self.settings.literals)));
@@ -212,7 +228,7 @@ impl ClientSession {
                 if message.tag == b'Q' || fields.name()?.is_empty() {
                     self.drop_unnamed();
                 }
-                self.framer.scan_tail(fields.0, self.parameters.dialect, false);
+                self.framer.scan_tail(fields.0, self.parameters.dialect, None, false);
                 self.note_refused(sql::scan(fields.0, self.parameters.dialect).flags);
             }
             b'B' => {

@@ -63,6 +63,7 @@ pub enum ScriptKind {
     Replay,
     /// Prepares an alias or a placeholder. Nothing is left to finish or undo.
     Aliases,
+    CheckSequences,
     DiscardSequences,
     /// Prepares a client's statement again. `cached` is `None` for the unnamed statement.
     Prepare {

@@ -1,10 +1,12 @@
 //! Splits the client's bytes into messages. Only the start of a long message is buffered. The rest,
 //! its tail, is streamed.
 
+use std::sync::Arc;
+
 use crate::{
     net::Pipe,
     postgres::{
-        sql::{Dialect, Effects, Scanner},
+        sql::{Dialect, Effects, Scanner, Suspects},
         wire::{HEADER, Message, Violation, header},
     },
 };
@@ -82,9 +84,9 @@ impl RequestFramer {
     }
 
     /// If there is a tail, scans the SQL that begins with `start` and continues in the tail.
-    pub fn scan_tail(&mut self, start: &[u8], dialect: Dialect, is_query: bool) {
+    pub fn scan_tail(&mut self, start: &[u8], dialect: Dialect, suspects: Option<&Arc<Suspects>>, is_query: bool) {
         if let Some(tail) = &mut self.0 {
-            let mut scanner = Box::new(Scanner::new(dialect));
+            let mut scanner = Box::new(Scanner::new(dialect, suspects));
             scanner.feed(start);
             tail.scan = Some((scanner, is_query));
         }

@@ -1,7 +1,8 @@
 //! The state that lasts from when a client borrows a backend until it gives it back.
 
 use super::{
-    aliases::Aliases, batch::Batch, suspicions::Suspicions, transaction::Transaction, unnamed::UnnamedChanges,
+    aliases::Aliases, batch::Batch, sequences::SequenceCheck, suspicions::Suspicions, transaction::Transaction,
+    unnamed::UnnamedChanges,
 };
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -21,6 +22,7 @@ pub struct Staged {
     pub is_for_query: bool,
     /// The row shape of the message's statement, if the script has prepared that statement again.
     pub columns: Option<u64>,
+    pub sequences: SequenceCheck,
 }
 
 /// The state of one loan. Every field goes back to its default when the loan ends.

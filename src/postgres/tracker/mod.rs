@@ -43,6 +43,7 @@ mod replies;
 mod reply_queue;
 mod requests;
 mod rules;
+mod sequences;
 mod server;
 mod staging;
 mod suspicions;
@@ -93,23 +94,26 @@ impl Tracker<'_> {
 
     /// Whether the caller must set up the backend in separate round trips, which can be retried, before `start`.
     pub fn needs_set_up(&self) -> bool {
-        let (wanted, present) = (&self.client.settings, &self.server.settings);
         self.client.is_failed
-            || (wanted.needs_round_trip || present.needs_round_trip)
-                && (wanted.fingerprint != present.fingerprint || self.needs_reset())
+            || (self.client.settings.needs_round_trip || self.server.settings.needs_round_trip)
+                && (self.has_other_settings() || self.needs_reset())
+    }
+
+    /// Whether the backend may have a setting that is not the client's.
+    fn has_other_settings(&self) -> bool {
+        self.server.settings.fingerprint != self.client.settings.fingerprint
+            || self.server.has_unknown_settings && self.server.last_client != self.client.id
     }
 
     /// Starts the loan, and writes any reset and replay of settings. The request follows with no round trip.
     pub fn start(&mut self, out: &mut Vec<u8>) {
         let needs_reset = self.needs_reset();
-        let (client, server) = (&mut *self.client, &mut *self.server);
         if needs_reset {
-            server.handle_reset();
+            self.server.handle_reset();
         }
+        let needs_replay = self.has_other_settings() || needs_reset && !self.server.repairs.values().is_empty();
+        let (client, server) = (&mut *self.client, &mut *self.server);
         server.start_loan(client);
-
-        let needs_replay = server.settings.fingerprint != client.settings.fingerprint
-            || needs_reset && !server.repairs.values().is_empty();
         let shares_sequences = client.reads_sequences && !server.has_private_sequences && server.status == IDLE;
         if !(needs_reset || needs_replay || shares_sequences) {
             return;
@@ -119,12 +123,12 @@ impl Tracker<'_> {
             server.reset_steps().iter().for_each(|sql| script.run(sql));
         }
         if shares_sequences {
-            staging::DISCARD_SEQUENCES.into_iter().for_each(|sql| script.run(sql));
+            sequences::DISCARD.into_iter().for_each(|sql| script.run(sql));
             server.has_private_sequences = true;
         }
         if needs_replay {
             client.settings.over(&server.repairs).replay(&server.settings, &mut script);
-            server.settings = client.settings.clone();
+            (server.settings, server.has_unknown_settings) = (client.settings.clone(), false);
         }
         server.replies.push(Expected::Script { closes: script.end(), kind: ScriptKind::Replay });
         // Cancels wait for the acknowledgement, so the server must not buffer it behind a slow request.
@@ -159,10 +163,23 @@ impl Tracker<'_> {
         self.server.is_idle(self.client)
     }
 
-    /// Makes the next probe ask about everything. Call it before a session moves, since a function may have done
-    /// what no scan can see.
-    pub fn suspect_everything(&mut self) {
-        self.server.suspect(&Effects { flags: Flags::SESSION_OBJECTS | Flags::SETS_ANY, ..Effects::default() });
+    /// Makes the next probe ask about effects that the scan may have missed.
+    pub fn suspect(&mut self, effects: &Effects) {
+        self.server.suspect(effects);
+    }
+
+    /// Call it after [`ClientSession::set_suspects`]. What the loan has run so far was scanned for the old suspects.
+    pub fn handle_new_suspects(&mut self) {
+        let suspects = self.client.suspects.as_ref();
+        self.server.replies.unnamed_statements().for_each(|statement| statement.scan_again(suspects));
+        if let Some(suspects) = suspects.filter(|_| self.server.is_started()) {
+            self.server.suspect(&suspects.anything);
+        }
+    }
+
+    /// Whether the client may have created or changed stored code since the last probe.
+    pub fn has_run_ddl(&self) -> bool {
+        self.server.loan.suspicions.suspects(Flags::DDL)
     }
 
     pub fn needs_probe(&self) -> bool {

@@ -10,7 +10,7 @@ use super::{
     unnamed::MAX_INLINE_BYTES,
 };
 use crate::postgres::{
-    sql::{self, Effects, Flags},
+    sql::{self, Effects, Flags, SequenceName},
     state::{InternalName, NamedStatement, Statement, StatementText},
     wire::{Fields, Message, Script, Violation, write},
 };
@@ -33,7 +33,7 @@ pub fn parse(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
     if shared.is_none() && !name.is_empty() {
         return parse_native(cx, name, rest, message);
     }
-    let effects = cx.server.scan(text, cx.client.parameters.dialect);
+    let effects = cx.server.scan(text, cx.client);
     staging::prepare_aliases(cx, &effects, false)?;
     if let Some(sql) = shared {
         cx.pipe.skip(message.seen());
@@ -93,9 +93,9 @@ fn parse_duplicate(cx: &mut Context, name: &[u8], message: &Message) -> Result<(
 fn parse_native(cx: &mut Context, name: &[u8], text: &[u8], message: &Message) -> Result<(), NotSent> {
     cx.server.hide_internal_statements(name, cx.pipe);
     cx.client.framer.forward(message, cx.pipe);
-    cx.client.framer.scan_tail(text, cx.client.parameters.dialect, false);
+    cx.client.scan_tail(text, false);
     if message.uninspected == 0 {
-        cx.server.suspect_unbound(&cx.server.scan(text, cx.client.parameters.dialect));
+        cx.server.suspect_unbound(&cx.server.scan(text, cx.client));
     }
     if name.is_empty() {
         expect_unnamed(cx, Expected::ParseUnnamed(None), Effects::default());
@@ -118,8 +118,9 @@ pub fn bind(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
     let (whole_portal, name) = (fields.text()?, fields.name()?);
     let portal = Fields(message.body).name()?;
     await_statement(cx, name)?;
-    let notable = notable_effects(cx, name);
-    if let Some(effects) = &notable {
+    let mut notable = notable_effects(cx, name);
+    if let Some(effects) = &mut notable {
+        name_sequences(effects, fields);
         staging::stage(cx, effects, false)?;
     }
     let bind = BindInfo { portal: Some(whole_portal), supplied: skip_to_parameters(&mut fields.clone()).ok() };
@@ -165,6 +166,18 @@ pub fn bind(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
     Ok(())
 }
 
+/// Fills in the sequences that a Bind's parameters name. An OID in binary format stays unknown.
+fn name_sequences(effects: &mut Effects, parameters: Fields) {
+    for sequence in &mut effects.sequences {
+        if let SequenceName::Parameter(number) = *sequence
+            && let Ok(Some(name)) = parameter(parameters, number)
+            && !name.iter().any(u8::is_ascii_control)
+        {
+            *sequence = SequenceName::Literal(name.into());
+        }
+    }
+}
+
 /// Records the effects of a Bind, now that its parameters show which settings `set_config` will change.
 fn note_portal(cx: &mut Context, portal: &[u8], mut effects: Effects, parameters: Fields) {
     for (number, is_local) in std::mem::take(&mut effects.bound_settings) {
@@ -177,6 +190,12 @@ fn note_portal(cx: &mut Context, portal: &[u8], mut effects: Effects, parameters
             Ok(None) => {}
             _ => effects.add_unreadable_setting(is_local),
         }
+    }
+    let mut values = parameters;
+    if effects.runs_unknown_code()
+        && let Ok(count) = skip_to_parameters(&mut values)
+    {
+        (0..count).map_while(|_| values.value().ok()).flatten().for_each(|value| effects.guess_settings(value));
     }
     cx.server.suspect(&effects);
     cx.server.loan.transaction.note_portal(portal, effects);

@@ -8,6 +8,7 @@ use super::{
     expected::{Expected, ScriptKind},
     loan::LoanPhase,
     outcome::Fault,
+    sequences::SequenceCheck,
     transaction::{IDLE, IN_TRANSACTION},
     unnamed::{MAX_INLINE_BYTES, UnnamedStatement},
 };
@@ -163,6 +164,9 @@ fn script_reply(cx: &mut Context, message: &Message) -> Result<(), Violation> {
     match (message.tag, kind) {
         (b't', ScriptKind::Prepare { types, .. }) => message.body.clone_into(types),
         (b'T', ScriptKind::Prepare { columns, .. }) => *columns = row_shape(message.body)?,
+        (b'C', ScriptKind::CheckSequences) if message.body != b"SELECT 0\0" => {
+            cx.server.loan.staged.sequences = SequenceCheck::Foreign;
+        }
         (b'3', _) => *closes -= 1,
         (b'1' | b'2' | b'C' | b'n' | b'N', _) => {}
         _ => return Err(UNEXPECTED),

@@ -10,7 +10,7 @@ use super::{expected::Expected, framing::pass_or_skip, outcome::NotSent};
 use crate::{
     net::Pipe,
     postgres::{
-        state::InternalName,
+        state::{InternalName, Statement},
         wire::{HEADER, Message, Violation, header, write},
     },
 };
@@ -50,6 +50,14 @@ impl ReplyQueue {
 
     pub fn back(&self) -> Option<&Expected> {
         self.expected.back()
+    }
+
+    /// Lists the unnamed statements whose Parse has not been answered yet.
+    pub fn unnamed_statements(&mut self) -> impl Iterator<Item = &mut Statement> {
+        self.expected.iter_mut().filter_map(|reply| match reply {
+            Expected::ParseUnnamed(statement) => statement.as_deref_mut(),
+            _ => None,
+        })
     }
 
     pub fn is_full(&self) -> bool {

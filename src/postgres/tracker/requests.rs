@@ -5,11 +5,11 @@ use super::{
     expected::Expected,
     framing,
     outcome::{Fault, NotSent, Stop},
-    prepared, staging,
+    prepared, sequences, staging,
     unnamed::UnnamedStatement,
 };
 use crate::postgres::{
-    sql::{Effects, Flags},
+    sql::{self, Effects, Flags, Key, SequenceName, Use},
     wire::{Fields, MAX_INSPECTED_BYTES, Message, write},
 };
 
@@ -121,20 +121,24 @@ fn query(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
     let is_whole = message.uninspected == 0;
     if !is_whole {
         cx.server.replies.require_settled()?;
-        // A long Query may call `currval` in its tail, and by then it is too late to send anything ahead of it.
-        staging::discard_sequences(cx, true)?;
     }
     let dialect = cx.client.parameters.dialect;
-    let effects = cx.client.statements.expand(cx.server.scan(message.body, dialect));
+    let effects = cx.client.statements.expand(cx.server.scan(message.body, cx.client));
     if !effects.is_ordinary() {
         staging::stage(cx, &effects, true)?;
+    }
+    // A long Query may call `lastval` in its tail, and by then it is too late to send anything ahead of it. Within a
+    // block, a script takes the snapshot, so it may go only ahead of SQL that would take it too.
+    if !is_whole && (!cx.server.loan.transaction.is_in_block(cx.server.status) || sql::starts_with_query(message.body))
+    {
+        sequences::hide_others(cx, &[], true)?;
     }
     cx.server.note_statement(message.body, dialect);
     if is_whole {
         note_query(cx, &effects);
     }
     cx.client.framer.forward(message, cx.pipe);
-    cx.client.framer.scan_tail(message.body, dialect, true);
+    cx.client.scan_tail(message.body, true);
     cx.server.loan.unnamed.note_query();
     cx.server.loan.transaction.note_query(cx.server.loan.batch.has_execute);
     cx.server.end_request(Expected::Query);
@@ -164,14 +168,20 @@ fn execute(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
 
 fn call_function(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
     // These are the OIDs of currval and lastval, setseed, set_config, and the advisory locks, in every release.
-    let flags = match Fields(message.body).int()? {
+    let oid = Fields(message.body).int()?;
+    let flags = match oid {
         1575 | 2559 => Flags::READS_SEQUENCE,
         1599 => Flags::TAINT,
         2078 => Flags::UNREADABLE | Flags::LITERALS,
         2880..=2892 => Flags::LOCK,
         _ => Flags::empty(),
     };
-    let effects = Effects { flags, ..Effects::default() };
+    let mut effects = Effects::from(flags);
+    effects.sequences.extend((oid == 1575).then_some(SequenceName::Unknown));
+    if let Some(suspects) = &cx.client.suspects {
+        suspects.add_effects_of(Key::of_oid(oid as u32, Use::Call), &mut effects);
+        effects.include(&suspects.always);
+    }
     staging::stage(cx, &effects, true)?;
     cx.server.suspect(&effects);
     cx.client.framer.forward(message, cx.pipe);

@@ -46,6 +46,8 @@ pub struct ServerSession {
     pub(super) has_clients_unnamed: bool,
     /// `currval` cannot reveal a value that another client drew.
     pub(super) has_private_sequences: bool,
+    /// Code that could not be read has run, and may have set a custom setting that no probe can list.
+    pub has_unknown_settings: bool,
     /// The backend has sent a FATAL error, or cannot be trusted to take another request.
     pub is_broken: bool,
     /// A replaced unnamed statement. The next one reuses its buffers, so that a Parse does not allocate.
@@ -65,7 +67,7 @@ impl ServerSession {
 
     /// Call this when DISCARD ALL has run, or is certain to.
     pub fn handle_reset(&mut self) {
-        self.settings = Arc::default();
+        (self.settings, self.has_unknown_settings) = (Arc::default(), false);
         self.cache.clear();
         (self.status, self.last_client) = (IDLE, 0);
         self.end_loan();
@@ -183,11 +185,13 @@ impl ServerSession {
     }
 
     /// Scans the client's SQL. If the dialect may have changed, a backslash is read in every way that it could be.
-    pub(super) fn scan(&self, sql: &[u8], announced: Dialect) -> Effects {
-        let mut effects = sql::scan(sql, announced);
+    pub(super) fn scan(&self, sql: &[u8], client: &ClientSession) -> Effects {
+        let (announced, suspects) = (client.parameters.dialect, client.suspects.as_ref());
+        let mut effects = sql::scan_with(sql, announced, suspects);
         if self.loan.suspicions.has_unannounced_literals && sql.contains(&b'\\') {
             for (backslash_escapes, has_trail_bytes) in [(false, false), (false, true), (true, false), (true, true)] {
-                let mut other = sql::scan(sql, Dialect { backslash_escapes, has_trail_bytes, ..announced });
+                let mut other =
+                    sql::scan_with(sql, Dialect { backslash_escapes, has_trail_bytes, ..announced }, suspects);
                 other.bound_settings.retain(|bound| !effects.bound_settings.contains(bound));
                 effects.absorb_unbound(&other);
             }
@@ -200,6 +204,7 @@ impl ServerSession {
         self.loan.transaction.note_sql(effects.flags);
         if !effects.is_ordinary() {
             self.loan.suspicions.add(effects);
+            self.has_unknown_settings |= effects.runs_unknown_code();
             if effects.flags.contains(Flags::DEALLOCATES_UNSEEN) {
                 self.cache.invalidate();
             }

@@ -7,6 +7,7 @@ use super::{
     context::Context,
     expected::{CacheSlot, Expected, ScriptKind},
     outcome::NotSent,
+    sequences,
     server::ServerSession,
     unnamed::UnnamedStatement,
 };
@@ -15,8 +16,6 @@ use crate::postgres::{
     state::{InternalName, Parameters, SET_LOCALLY, Statement},
     wire::{Fields, MAX_NAME_BYTES, Script, write},
 };
-
-pub const DISCARD_SEQUENCES: [&str; 3] = ["BEGIN", "DISCARD SEQUENCES", "COMMIT"];
 
 /// The result of looking for the statement that a Bind or Describe names.
 pub enum Location {
@@ -40,37 +39,18 @@ pub struct BindInfo<'a> {
 
 /// Sends any script that must run before SQL with these effects. `is_query` is true for a Query or FunctionCall.
 pub fn stage(cx: &mut Context, effects: &Effects, is_query: bool) -> Result<(), NotSent> {
-    if effects.flags.contains(Flags::READS_SEQUENCE) {
-        cx.client.reads_sequences = true;
-        discard_sequences(cx, is_query)?;
+    if effects.flags.intersects(Flags::READS_SEQUENCE | Flags::LOCKS_SEQUENCE) {
+        cx.client.reads_sequences |= effects.flags.contains(Flags::READS_SEQUENCE);
+        sequences::hide_others(cx, &effects.sequences, is_query)?;
     }
     prepare_aliases(cx, effects, is_query)
 }
 
 /// Records that a script has been sent, and holds back the client's message until it is answered.
-fn await_script(server: &mut ServerSession, closes: u32, kind: ScriptKind, is_query: bool) -> NotSent {
+pub fn await_script(server: &mut ServerSession, closes: u32, kind: ScriptKind, is_query: bool) -> NotSent {
     server.expect(Expected::Script { closes, kind });
     (server.loan.batch.has_barrier, server.loan.staged.is_for_query) = (true, is_query);
     NotSent::Wait
-}
-
-/// Runs DISCARD SEQUENCES, so that `currval` fails and does not return another client's value. This is skipped within a
-/// transaction block, where it would also discard the client's own values.
-pub fn discard_sequences(cx: &mut Context, is_query: bool) -> Result<(), NotSent> {
-    if cx.server.has_private_sequences {
-        return Ok(());
-    }
-    cx.server.replies.require_settled()?;
-    if cx.server.loan.transaction.is_in_block(cx.server.status) {
-        return Ok(());
-    }
-    cx.server.has_private_sequences = true;
-    let mut script = Script::new(cx.pipe.inject());
-    // The script commits, or a Query that follows would join its implicit transaction. After an Execute it must
-    // not, since that transaction is the client's.
-    let steps = if cx.server.loan.batch.has_execute { &DISCARD_SEQUENCES[1..2] } else { &DISCARD_SEQUENCES };
-    steps.iter().for_each(|sql| script.run(sql));
-    Err(await_script(cx.server, script.end(), ScriptKind::DiscardSequences, is_query))
 }
 
 /// Prepares an alias for each statement that the SQL names. An alias is a copy under the client's own name, which lasts

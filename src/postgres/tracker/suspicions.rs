@@ -77,7 +77,7 @@ impl Suspicions {
         self.has_unannounced_literals |= effects.flags.contains(Flags::LITERALS);
         let lasting = Flags::SESSION_OBJECTS | Flags::TAINT | Flags::UNREADABLE | Flags::RESETS_ALL | Flags::SETS_ANY;
         let may_unpin = effects.flags.contains(Flags::RELEASES) && self.pins.intersects(Flags::SESSION_OBJECTS);
-        if effects.flags.intersects(lasting) || !effects.settings.is_empty() || may_unpin {
+        if effects.flags.intersects(lasting | Flags::DDL) || !effects.settings.is_empty() || may_unpin {
             self.require_probe(Flags::empty());
         }
     }
@@ -120,9 +120,9 @@ impl Suspicions {
         self.pins = lasting | found.unwrap_or(self.suspected.flags & Flags::SESSION_OBJECTS | Flags::UNREADABLE);
         match found {
             // A statement that the tracker does not remember may run again unseen, so its suspicions stay.
-            Some(found) if found.contains(Flags::PREPARED) => self.suspected.flags -= Flags::UNREADABLE,
+            Some(found) if found.contains(Flags::PREPARED) => self.suspected.flags -= Flags::UNREADABLE | Flags::DDL,
             Some(found) => self.suspected = Effects { flags: found & Flags::SESSION_OBJECTS, ..Effects::default() },
-            None => {}
+            None => self.suspected.flags -= Flags::DDL,
         }
         (self.probe, self.has_seen_error) = (ProbeState::NotNeeded, false);
     }

@@ -1,0 +1,317 @@
+//! Learns from the catalog which stored code may leave session state, so that a statement that reaches it is probed.
+//!
+//! `sources` has the SQL, and `catalog` keeps a copy of each `definition`. `graph` turns the copy into the [`Suspects`]
+//! that the scan of a client's SQL looks for.
+//!
+//! There is no timer and no extra connection. A client that holds a backend between transactions calls
+//! [`Routines::refresh`] when a poll is due, so an unused pool asks nothing. Only a large read gets a task, which
+//! borrows a backend for one step at a time. Until it has finished, every statement is suspect.
+
+mod catalog;
+mod definition;
+mod graph;
+mod sources;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use catalog::Catalog;
+use parking_lot::Mutex;
+use tokio::{
+    sync::OwnedMutexGuard,
+    time::{sleep, timeout},
+};
+use tracing::{debug, info, warn};
+
+use super::{
+    PgConnector,
+    backend::{Backend, ScriptError},
+    sql::{Effects, Name, Suspects},
+};
+use crate::{
+    frontend::SuspectRoutine,
+    pool::{Borrower, CloseReason, Pool, PoolHandle},
+};
+
+/// A poll is due this long after the last one. It then runs when a transaction ends, where no client waits for it.
+pub const POLL_INTERVAL: Duration = Duration::from_secs(3);
+/// No statement is sent on the strength of an older poll. This is the window for DDL that is made elsewhere.
+pub const MAX_AGE: Duration = Duration::from_secs(5);
+/// How long a client waits for another client's poll, before it goes on and suspects everything.
+const MAX_WAIT: Duration = Duration::from_millis(250);
+/// More rows than this are read in the background.
+const MAX_INLINE_ROWS: u32 = 3000;
+/// The pause between two background reads, so that a long migration does not cause one for each statement.
+const DDL_PAUSE: Duration = Duration::from_millis(300);
+/// After DDL on a large catalog, the settings of this many of the newest routines are learned at once.
+const NEWEST_ROUTINES: u32 = 20;
+
+type CatalogGuard = OwnedMutexGuard<Catalog>;
+
+/// Why a client asks for a refresh.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    /// A poll is due, and another client's will do.
+    Poll,
+    /// The last poll is too old for the client's statement.
+    Fresh,
+    /// The client's own transaction has run DDL.
+    AfterDdl,
+}
+
+/// What one pool knows of its database's stored code.
+pub struct Routines {
+    backends: Arc<Pool<PgConnector>>,
+    catalog: Arc<tokio::sync::Mutex<Catalog>>,
+    known: Mutex<Known>,
+    /// Grows whenever the suspects change. Each turn of each relay reads it.
+    version: AtomicU64,
+    created_at: Instant,
+    /// When the last poll began, in milliseconds after `created_at` less [`MAX_AGE`]. So zero is always too old.
+    polled_at: AtomicU64,
+    /// The operator has declared every routine harmless.
+    is_off: AtomicBool,
+}
+
+#[derive(Default)]
+struct Known {
+    suspects: Arc<Suspects>,
+    report: Vec<SuspectRoutine>,
+    harmless: Vec<String>,
+    /// A task is reading the catalog, and holds its lock.
+    is_reading: bool,
+    /// DDL or a reload has come since the catalog was last compared.
+    is_outdated: bool,
+    /// Why every statement is suspect for now.
+    doubt: Option<String>,
+}
+
+impl Routines {
+    pub fn new(backends: Arc<Pool<PgConnector>>) -> Arc<Self> {
+        let suspects = Arc::new(Suspects { anything: graph::anything([]), ..Suspects::default() });
+        Arc::new(Self {
+            backends,
+            catalog: Arc::default(),
+            known: Mutex::new(Known { suspects, ..Known::default() }),
+            version: AtomicU64::new(0),
+            created_at: Instant::now(),
+            polled_at: AtomicU64::new(0),
+            is_off: AtomicBool::new(false),
+        })
+    }
+
+    /// Sets the routines that the operator vouches for. `*` stands for all of them.
+    pub fn set_harmless(&self, names: &[String]) {
+        let mut known = self.known.lock();
+        if known.harmless != names {
+            (known.harmless, known.is_outdated) = (names.to_vec(), true);
+            self.is_off.store(names.iter().any(|name| name == "*"), Ordering::Relaxed);
+            self.polled_at.store(0, Ordering::Release);
+            if self.is_off.load(Ordering::Relaxed) {
+                self.publish(&mut known, graph::find_suspects(&[]));
+            }
+        }
+    }
+
+    #[inline]
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    pub fn suspects(&self) -> (u64, Arc<Suspects>) {
+        let known = self.known.lock();
+        (self.version(), known.suspects.clone())
+    }
+
+    /// Returns what code may do that is not known yet.
+    pub fn anything(&self) -> Effects {
+        self.known.lock().suspects.anything.clone()
+    }
+
+    pub fn report(&self) -> Vec<SuspectRoutine> {
+        let known = self.known.lock();
+        let all = |reason: &String| SuspectRoutine { kind: "all".into(), name: "*".into(), reason: reason.clone() };
+        known.doubt.iter().map(all).chain(known.report.iter().cloned()).collect()
+    }
+
+    #[inline]
+    pub fn is_older_than(&self, age: Duration) -> bool {
+        self.clock() >= self.polled_at.load(Ordering::Acquire) + age.as_millis() as u64
+            && !self.is_off.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    fn clock(&self) -> u64 {
+        let elapsed = self.created_at.elapsed() + MAX_AGE;
+        elapsed.as_secs() * 1000 + u64::from(elapsed.subsec_millis())
+    }
+
+    /// Brings the suspects up to date on a backend that is outside any transaction. Returns false if they may still be
+    /// out of date. It fails only if the backend is lost.
+    pub async fn refresh(self: &Arc<Self>, backend: &mut Backend, need: Need) -> Result<bool, ScriptError> {
+        if self.is_off.load(Ordering::Relaxed) {
+            return Ok(true);
+        }
+        let is_reading = {
+            let mut known = self.known.lock();
+            known.is_outdated |= need == Need::AfterDdl;
+            known.is_reading
+        };
+        let wait = if need == Need::Poll || is_reading { Duration::ZERO } else { MAX_WAIT };
+        let (began, outcome) = match self.lock_catalog(wait).await {
+            Some(_) if need != Need::AfterDdl && !self.is_older_than(POLL_INTERVAL) => return Ok(true),
+            Some(catalog) => (self.clock(), self.catch_up(catalog, backend).await),
+            None if need == Need::AfterDdl => {
+                self.polled_at.store(0, Ordering::Release);
+                (0, self.suspect_everything(backend, NEWEST_ROUTINES).await)
+            }
+            None => return Ok(is_reading || !self.is_older_than(MAX_AGE)),
+        };
+        match outcome {
+            Err(lost @ ScriptError::Broken(_)) => {
+                self.known.lock().is_outdated = true;
+                return Err(lost);
+            }
+            Err(error) => self.handle_failure(&error),
+            Ok(()) => {}
+        }
+        self.polled_at.fetch_max(began, Ordering::Release);
+        Ok(true)
+    }
+
+    async fn lock_catalog(&self, wait: Duration) -> Option<CatalogGuard> {
+        match self.catalog.clone().try_lock_owned() {
+            Err(_) if !wait.is_zero() => timeout(wait, self.catalog.clone().lock_owned()).await.ok(),
+            attempt => attempt.ok(),
+        }
+    }
+
+    /// Reads what has changed, or hands that to a task if it is much.
+    async fn catch_up(self: &Arc<Self>, mut catalog: CatalogGuard, backend: &mut Backend) -> Result<(), ScriptError> {
+        let is_outdated = self.take_doubts(&mut catalog);
+        let mut newest = NEWEST_ROUTINES;
+        if !is_outdated || catalog.rows(false) <= MAX_INLINE_ROWS {
+            catalog.poll(backend).await?;
+            while catalog.rows(true) <= MAX_INLINE_ROWS {
+                if catalog.step(backend).await? {
+                    continue;
+                } else if !catalog.has_changed {
+                    return Ok(());
+                }
+                catalog = self.find_suspects(catalog).await?;
+            }
+            newest = u32::MAX;
+        }
+        self.suspect_everything(backend, newest).await?;
+        self.known.lock().is_reading = true;
+        self.backends.spawn(self.clone().read_in_background(catalog));
+        Ok(())
+    }
+
+    /// Passes on to the catalog that it is outdated. Returns whether it is.
+    fn take_doubts(&self, catalog: &mut Catalog) -> bool {
+        let mut known = self.known.lock();
+        let is_outdated = std::mem::take(&mut known.is_outdated);
+        if is_outdated {
+            catalog.doubt_everything();
+        }
+        catalog.has_changed |= is_outdated || known.doubt.is_some();
+        is_outdated
+    }
+
+    async fn read_in_background(self: Arc<Self>, catalog: CatalogGuard) {
+        let began = Instant::now();
+        match self.read_by_steps(catalog).await {
+            Ok(()) => debug!(pool = self.backends.name(), took = ?began.elapsed(), "read the catalog"),
+            Err(error) => self.handle_failure(&error),
+        }
+        self.known.lock().is_reading = false;
+    }
+
+    async fn read_by_steps(self: &Arc<Self>, mut catalog: CatalogGuard) -> Result<(), ScriptError> {
+        let borrower = Arc::new(Borrower::of_leasepool("leasepool catalog"));
+        loop {
+            let borrowed = self.backends.acquire(&borrower).await;
+            let mut loan = borrowed.map_err(|error| ScriptError::Broken(std::io::Error::other(error.to_string())))?;
+            let stepped = catalog.step(&mut loan).await;
+            if loan.server.is_broken {
+                loan.discard(CloseReason::Broken)
+            } else {
+                loan.release()
+            }
+            if stepped? {
+                continue;
+            } else if self.known.lock().is_outdated {
+                sleep(DDL_PAUSE).await;
+                self.take_doubts(&mut catalog);
+            } else if catalog.has_changed || self.known.lock().doubt.is_some() {
+                catalog = self.find_suspects(catalog).await?;
+            } else {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn find_suspects(self: &Arc<Self>, mut catalog: CatalogGuard) -> Result<CatalogGuard, ScriptError> {
+        let routines = self.clone();
+        let search = tokio::task::spawn_blocking(move || {
+            let harmless = routines.known.lock().harmless.clone();
+            let findings = catalog.find_suspects(&harmless);
+            let mut known = routines.known.lock();
+            // Newer DDL has made every statement suspect, and that must last until it has been read too.
+            if !(known.is_outdated && known.doubt.is_some() || routines.is_off.load(Ordering::Relaxed)) {
+                routines.publish(&mut known, findings);
+            }
+            drop(known);
+            catalog
+        });
+        search.await.map_err(|error| ScriptError::Broken(error.into()))
+    }
+
+    fn publish(&self, known: &mut Known, findings: graph::Findings) {
+        if known.report.len() != findings.report.len() {
+            info!(pool = self.backends.name(), count = findings.report.len(), "suspect routines changed");
+        }
+        (known.report, known.doubt) = (findings.report, None);
+        if *known.suspects != findings.suspects {
+            known.suspects = Arc::new(findings.suspects);
+            self.version.fetch_add(1, Ordering::Release);
+        }
+    }
+
+    /// Makes every statement suspect, also of setting what the `newest` routines set.
+    async fn suspect_everything(&self, backend: &mut Backend, newest: u32) -> Result<(), ScriptError> {
+        let settings = catalog::preview_settings(backend, newest).await?;
+        self.doubt(settings, "the catalog is being read".into());
+        Ok(())
+    }
+
+    fn handle_failure(&self, error: &ScriptError) {
+        let reason = format!("the catalog cannot be read: {error}");
+        if self.known.lock().doubt.as_ref() != Some(&reason) {
+            warn!(pool = self.backends.name(), %error, "cannot read the catalog, so every transaction is probed");
+        }
+        self.known.lock().is_outdated = true;
+        self.doubt(BTreeSet::new(), reason);
+    }
+
+    fn doubt(&self, mut settings: BTreeSet<Name>, reason: String) {
+        let mut known = self.known.lock();
+        settings.extend(known.suspects.anything.settings.iter().cloned());
+        let anything = graph::anything(&settings);
+        if known.doubt.replace(reason).is_none() || anything != known.suspects.anything {
+            let mut always = known.suspects.always.clone();
+            always.include(&anything);
+            known.suspects = Arc::new(Suspects { by_key: known.suspects.by_key.clone(), always, anything });
+            self.version.fetch_add(1, Ordering::Release);
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! The system catalogs that hold code or lead to it, and the SQL that reads them.
+//!
+//! The SQL runs with `search_path` set to `pg_catalog`. It deparses an expression only if that calls one of a few
+//! built-in functions, because deparsing locks tables.
+
+use std::ops::RangeInclusive;
+
+/// Objects with a lower OID come with the server.
+const FIRST_USER_OID: u32 = 16384;
+/// Objects are compared and read in buckets of consecutive OIDs. This many bits of an OID lie within its bucket.
+pub const BUCKET_BITS: u32 = 9;
+const NEWEST_BUCKETS: u32 = 16;
+/// A longer body is cut, and counts as unreadable. Each row must fit in one message that the backend inspects.
+pub const MAX_BODY_BYTES: usize = 250_000;
+
+/// A pattern that finds calls of the built-in functions that matter in a stored expression. Built-in objects are not
+/// in `pg_depend`.
+const BUILT_INS: &str = "(SELECT ':funcid (' || string_agg(oid::text, '|') || ') ' FROM pg_proc WHERE oid < 16384 \
+    AND proname IN ('set_config', 'currval', 'lastval', 'setval', 'setseed', 'query_to_xml', 'pg_advisory_lock', \
+    'pg_advisory_lock_shared', 'pg_try_advisory_lock', 'pg_try_advisory_lock_shared', 'pg_advisory_unlock', \
+    'pg_advisory_unlock_shared', 'pg_advisory_unlock_all'))";
+
+/// The modules whose volatile C functions are known to leave no session state.
+const HARMLESS_MODULES: &str = "/(pgcrypto|uuid-ossp|pg_uuidv7|hstore|vector|postgis[^/]*|pg_stat_statements|\
+    pgstattuple|pg_buffercache|pg_prewarm|moddatetime|insert_username|tcn|lo)$";
+
+/// One system catalog. Each field is SQL about its row `x`.
+pub struct Source {
+    table: &'static str,
+    id: &'static str,
+    /// How many of the newest rows each poll looks at. One is enough where a change always makes a new row.
+    watched: u32,
+    filter: &'static str,
+    kind: &'static str,
+    name: &'static str,
+    /// The letter of a [`Reach`](super::definition::Reach).
+    reach: &'static str,
+    relation: &'static str,
+    /// The stored expressions, as text.
+    tree: &'static str,
+    /// The same expressions as SQL.
+    deparsed: &'static str,
+    /// The language and the text of a body.
+    body: (&'static str, &'static str),
+    /// The objects that it uses, where `pg_depend` does not say. Each is `p` or `r` and an OID.
+    uses: &'static str,
+}
+
+const PLAIN: Source = Source {
+    table: "",
+    id: "x.oid",
+    watched: 1,
+    filter: "true",
+    kind: "",
+    name: "''",
+    reach: "'w'",
+    relation: "0",
+    tree: "''",
+    deparsed: "''",
+    body: ("'sql'", "''"),
+    uses: "NULL",
+};
+
+/// The index of `pg_proc` in [`SOURCES`].
+pub const ROUTINES: usize = 0;
+
+pub const SOURCES: [Source; 12] = [
+    Source {
+        table: "pg_proc",
+        kind: "CASE x.prokind WHEN 'p' THEN 'procedure' WHEN 'a' THEN 'aggregate' ELSE 'function' END",
+        name: "x.proname",
+        reach: "'c'",
+        tree: "concat(x.prosqlbody, x.proargdefaults)",
+        deparsed: "concat(pg_get_function_sqlbody(x.oid), ';', pg_get_expr(x.proargdefaults, 0))",
+        // A C function that is not volatile promises to change nothing, and SQL cannot call one with internal types.
+        body: (
+            "CASE WHEN x.prolang > 13 THEN (SELECT lanname FROM pg_language WHERE oid = x.prolang) \
+             WHEN x.provolatile = 'v' AND x.prokind <> 'a' AND coalesce(x.probin, '') !~ '$HARMLESS' \
+             AND 'internal'::regtype <> ALL (x.proargtypes::oid[] || x.prorettype) \
+             AND x.prorettype::regtype::text NOT LIKE '%_handler' THEN 'c' ELSE 'sql' END",
+            "CASE WHEN x.prolang > 13 THEN x.prosrc END",
+        ),
+        ..PLAIN
+    },
+    Source {
+        table: "pg_trigger",
+        watched: 200,
+        filter: "NOT x.tgisinternal",
+        kind: "'trigger'",
+        name: "x.tgname",
+        reach: "CASE WHEN x.tgtype & 32 > 0 THEN 't' ELSE 'w' END",
+        relation: "x.tgrelid",
+        tree: "x.tgqual",
+        deparsed: "substring(pg_get_triggerdef(x.oid) FROM ' WHEN (.*) EXECUTE FUNCTION')",
+        ..PLAIN
+    },
+    Source {
+        table: "pg_rewrite",
+        watched: 200,
+        kind: "CASE x.ev_type WHEN '1' THEN 'view' ELSE 'rule' END",
+        name: "nullif(x.rulename, '_RETURN')",
+        reach: "CASE WHEN x.ev_type = '1' AND c.relkind = 'v' THEN 'v' ELSE 'w' END",
+        relation: "x.ev_class",
+        tree: "concat(x.ev_action, x.ev_qual)",
+        deparsed: "substring(pg_get_ruledef(x.oid) FROM ' ON .*')",
+        ..PLAIN
+    },
+    Source {
+        table: "pg_policy",
+        watched: 200,
+        kind: "'policy'",
+        name: "x.polname",
+        reach: "'r'",
+        relation: "x.polrelid",
+        tree: "concat(x.polqual, x.polwithcheck)",
+        deparsed: "concat(pg_get_expr(x.polqual, x.polrelid), ';', pg_get_expr(x.polwithcheck, x.polrelid))",
+        ..PLAIN
+    },
+    Source {
+        table: "pg_attrdef",
+        kind: "'default'",
+        relation: "x.adrelid",
+        tree: "x.adbin",
+        deparsed: "pg_get_expr(x.adbin, x.adrelid)",
+        ..PLAIN
+    },
+    Source {
+        table: "pg_constraint",
+        filter: "x.contype = 'c' OR x.contype = 'f' AND NOT (x.confdeltype IN ('a', 'r') AND x.confupdtype IN ('a', 'r'))",
+        kind: "CASE x.contype WHEN 'f' THEN 'foreign key' ELSE 'check' END",
+        name: "x.conname",
+        reach: "CASE x.conrelid WHEN 0 THEN 'a' ELSE 'w' END",
+        relation: "CASE x.contype WHEN 'f' THEN x.confrelid ELSE x.conrelid END",
+        tree: "x.conbin",
+        deparsed: "pg_get_expr(x.conbin, x.conrelid)",
+        ..PLAIN
+    },
+    Source {
+        table: "pg_index",
+        id: "x.indexrelid",
+        filter: "x.indexprs IS NOT NULL OR x.indpred IS NOT NULL",
+        kind: "'index'",
+        relation: "x.indrelid",
+        uses: "(SELECT string_agg('p' || id[1], ' ') \
+            FROM regexp_matches(concat(x.indexprs, x.indpred), 'funcid ([0-9]{5,})', 'g') id)",
+        ..PLAIN
+    },
+    Source {
+        table: "pg_inherits",
+        id: "x.inhrelid",
+        watched: 200,
+        kind: "'partition'",
+        relation: "x.inhparent",
+        uses: "'r' || x.inhrelid",
+        ..PLAIN
+    },
+    Source {
+        table: "pg_type",
+        filter: "x.typdefaultbin IS NOT NULL",
+        kind: "'domain'",
+        name: "x.typname",
+        reach: "'a'",
+        tree: "x.typdefaultbin",
+        deparsed: "x.typdefault",
+        ..PLAIN
+    },
+    Source { table: "pg_event_trigger", kind: "'event trigger'", name: "x.evtname", reach: "'d'", ..PLAIN },
+    Source { table: "pg_operator", kind: "'operator'", name: "x.oprname", reach: "'a'", ..PLAIN },
+    Source { table: "pg_cast", kind: "'cast'", name: "x.casttarget::regtype", reach: "'a'", ..PLAIN },
+];
+
+/// Returns SQL for one `bytea` that holds the values, each followed by a NUL.
+fn fields(values: &[&str]) -> String {
+    let field = |value| format!("convert_to(concat({value}), getdatabaseencoding()) || decode('00', 'hex')");
+    values.iter().map(field).collect::<Vec<_>>().join(" || ")
+}
+
+/// Returns SQL whose cost does not grow with the catalog. Its fields are a hint for each source, which changes when
+/// the source does, then one for the names of relations, and last whether `pg_proc` may have changed.
+///
+/// The server's statistics count every change, but up to ten seconds late. So each hint also has the newest rows.
+/// CREATE OR REPLACE may change any routine, but it also makes each backend forget which routines have which name. A
+/// backend that has to scan the index for a name that it has looked up before has therefore seen a change.
+pub fn hints() -> String {
+    // PostgreSQL 14 would write and read a file with the statistics of every table, so it is not asked.
+    let count = |table: &str, kinds: &[&str]| {
+        let counts: Vec<_> =
+            kinds.iter().map(|kind| format!("pg_stat_get_tuples_{kind}('{table}'::regclass)")).collect();
+        format!("CASE WHEN current_setting('server_version_num') >= '15' THEN {} END", counts.join(" + "))
+    };
+    let hint = |Source { table, id, watched, .. }: &Source| {
+        format!(
+            "{}, ' ', (SELECT sum(id::int8 + xmin::text::int8) FROM (SELECT {id} id, xmin FROM {table} x \
+             WHERE {id} >= {FIRST_USER_OID} ORDER BY {id} DESC LIMIT {watched}) newest)",
+            count(table, &["inserted", "updated", "deleted"])
+        )
+    };
+    let scans = "pg_stat_get_xact_numscans('pg_proc_proname_args_nsp_index'::regclass)";
+    let has_scanned = format!(
+        "{scans}::text <> concat(to_regproc('leasepool_none'), {scans}) OR NOT current_setting('track_counts')::bool"
+    );
+    let all: Vec<_> = SOURCES.iter().map(hint).chain([count("pg_class", &["updated"]), has_scanned]).collect();
+    format!("SELECT {}", fields(&all.iter().map(String::as_str).collect::<Vec<_>>()))
+}
+
+/// Returns SQL for the OID and the name of each of these relations that exists.
+pub fn relation_names(oids: &[u32]) -> String {
+    let list: Vec<_> = oids.iter().map(u32::to_string).collect();
+    format!("SELECT {} FROM pg_class WHERE oid = ANY ('{{{}}}')", fields(&["oid", "relname"]), list.join(","))
+}
+
+/// Returns SQL for the bodies that may set a custom setting, among the `newest` routines.
+pub fn bodies_with_settings(newest: u32) -> String {
+    format!(
+        "SELECT convert_to(left(prosrc, 20000), getdatabaseencoding()) FROM (SELECT prosrc FROM pg_proc \
+         WHERE oid >= {FIRST_USER_OID} ORDER BY oid DESC LIMIT {newest}) newest \
+         WHERE prosrc ~ '[Ss][Ee][Tt](_[Cc]|[[:space:]][^=;]*[.])' LIMIT 1000"
+    )
+}
+
+impl Source {
+    /// Whether a change that matters always makes a row with a new OID.
+    pub fn only_grows(&self) -> bool {
+        self.watched == 1 && self.table != SOURCES[ROUTINES].table
+    }
+
+    /// Returns SQL that gives 16 bytes for each bucket: its number, its count of rows, and a digest of them.
+    pub fn digests(&self, only_newest: bool) -> String {
+        let Self { table, id, filter, .. } = self;
+        let start = format!(
+            "greatest(((max({id})::int8 >> {BUCKET_BITS}) - {NEWEST_BUCKETS}) << {BUCKET_BITS}, {FIRST_USER_OID})"
+        );
+        let newest = format!("AND {id} BETWEEN (SELECT {start}::oid FROM {table} x) AND '{}'", u32::MAX);
+        let newest = if only_newest { &newest } else { "" };
+        format!(
+            "SELECT string_agg(int4send(bucket::int4) || int4send(rows::int4) || int8send(digest), '') \
+             FROM (SELECT {id}::int8 >> {BUCKET_BITS} bucket, count(*) rows, sum(hashtext(xmin::text)) digest \
+             FROM {table} x WHERE {id} >= {FIRST_USER_OID} AND ({filter}) {newest} GROUP BY 1) buckets GROUP BY bucket >> 12"
+        )
+    }
+
+    /// Returns SQL for the rows that [`Definition::parse`](super::definition::Definition::parse) reads.
+    pub fn definitions(&self, buckets: RangeInclusive<u32>) -> String {
+        let Self {
+            table, id, filter, kind, name, reach, relation, tree, deparsed, body: (language, body), uses, ..
+        } = self;
+        let (first, last) = (buckets.start() << BUCKET_BITS, buckets.end() << BUCKET_BITS | ((1 << BUCKET_BITS) - 1));
+        let uses = format!(
+            "coalesce({uses}, (SELECT string_agg(DISTINCT CASE refclassid WHEN 1255 THEN 'p' ELSE 'r' END || refobjid, ' ') \
+             FROM pg_depend WHERE classid = '{table}'::regclass AND objid = {id} AND refclassid IN (1255, 1259)))"
+        );
+        let language = language.replace("$HARMLESS", HARMLESS_MODULES);
+        let writes = format!("{tree}::text ~ ':commandType [2-5]'");
+        let row = fields(&[id, kind, name, reach, relation, "c.relname", &uses, &writes, &language]);
+        format!(
+            "SELECT {row} || substr(convert_to(concat(CASE WHEN {tree}::text ~ {BUILT_INS} THEN {deparsed} END, ';', {body}), \
+             getdatabaseencoding()), 1, {MAX_BODY_BYTES}) FROM {table} x LEFT JOIN pg_class c ON c.oid = {relation} \
+             AND c.oid > 0 WHERE {id} BETWEEN '{first}' AND '{last}' AND ({filter})"
+        )
+    }
+}

@@ -1,0 +1,150 @@
+//! Finds the routines and relations that SQL names, so that their effects count as the statement's own.
+//!
+//! Only the last part of a name is compared. Overloads and namesakes in other schemas therefore share their effects.
+
+use std::{
+    collections::{HashMap, HashSet},
+    hash::BuildHasher,
+    sync::Arc,
+};
+
+use foldhash::fast::FixedState;
+
+use super::{
+    Effects,
+    token::SqlToken::{self, Quoted, Symbol, Word},
+};
+
+pub type KeyMap<V> = HashMap<Key, V, FixedState>;
+
+/// How SQL uses a name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Use {
+    Call,
+    Read,
+    /// A write reaches all that a read does, and also triggers, defaults and constraints.
+    Write,
+}
+
+/// The hash of a name or an OID, with a [`Use`] in its lowest two bits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(u64);
+
+impl Key {
+    /// All names that are not ASCII share one key, because their bytes depend on the client's encoding.
+    pub fn of_name(name: &[u8], usage: Use) -> Self {
+        Self(FixedState::default().hash_one(if name.is_ascii() { name } else { b"" })).used_as(usage)
+    }
+
+    pub fn of_oid(oid: u32, usage: Use) -> Self {
+        Self(u64::from(oid) << 2).used_as(usage)
+    }
+
+    pub fn used_as(self, usage: Use) -> Self {
+        Self(self.0 & !3 | usage as u64)
+    }
+
+    fn is_call(self) -> bool {
+        self == self.used_as(Use::Call)
+    }
+}
+
+/// The routines and relations of one database whose code may leave state behind.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Suspects {
+    /// A relation that has effects when it is read also has an entry for a write.
+    pub by_key: KeyMap<Effects>,
+    /// What any statement may do, through code that it need not name.
+    pub always: Effects,
+    /// What code that cannot be read may do. It includes every custom setting that some routine sets.
+    pub anything: Effects,
+}
+
+impl Suspects {
+    pub fn is_empty(&self) -> bool {
+        self.by_key.is_empty() && self.always == Effects::default()
+    }
+
+    pub fn add_effects_of(&self, key: Key, effects: &mut Effects) {
+        if let Some(found) = self.by_key.get(&key) {
+            effects.include(found);
+        }
+    }
+}
+
+/// Collects the names in one piece of SQL: the suspect ones, or all of them if it has no [`Suspects`].
+#[derive(Default)]
+pub struct NameWatch {
+    suspects: Option<Arc<Suspects>>,
+    keys: HashSet<Key, FixedState>,
+    /// The last token, if it would count as a call once a parenthesis follows.
+    callee: Option<Key>,
+    previous: Option<u8>,
+    writes: bool,
+    /// A name has Unicode escapes, which the lexer does not decode.
+    has_escaped_name: bool,
+}
+
+impl NameWatch {
+    pub fn for_suspects(suspects: Arc<Suspects>) -> Self {
+        Self { suspects: Some(suspects), ..Self::default() }
+    }
+
+    /// Returns an empty watch of the same kind, for code within a string.
+    pub fn nested(&self) -> Self {
+        Self { suspects: self.suspects.clone(), ..Self::default() }
+    }
+
+    pub fn needs_next_symbol(&self) -> bool {
+        self.callee.is_some() || self.previous.is_some()
+    }
+
+    pub fn feed(&mut self, token: SqlToken) {
+        let (callee, previous) = (self.callee.take(), self.previous.take());
+        match token {
+            Symbol(b'(') => self.keys.extend(callee),
+            Symbol(symbol @ (b'.' | b'&')) => self.previous = Some(symbol),
+            Word(name) | Quoted(name) => {
+                self.has_escaped_name |= previous == Some(b'&') && token == Quoted(name);
+                self.writes |= token == Word(name) && is_write(name);
+                let call = Key::of_name(name, Use::Call);
+                self.callee = self.is_wanted(call).then_some(call);
+                // `t.f` calls `f(t)`.
+                self.keys.extend(self.callee.filter(|_| previous == Some(b'.')));
+                if self.is_wanted(call.used_as(Use::Write)) {
+                    self.keys.insert(call.used_as(Use::Read));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn is_wanted(&self, key: Key) -> bool {
+        self.suspects.as_ref().is_none_or(|suspects| suspects.by_key.contains_key(&key))
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.keys.extend(other.keys);
+        self.writes |= other.writes;
+        self.has_escaped_name |= other.has_escaped_name;
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = Key> {
+        self.keys.iter().map(|key| if self.writes && !key.is_call() { key.used_as(Use::Write) } else { *key })
+    }
+
+    /// Adds the effects of the suspects that were named.
+    pub fn add_effects(&self, effects: &mut Effects) {
+        let Some(suspects) = &self.suspects else { return };
+        self.keys().for_each(|key| suspects.add_effects_of(key, effects));
+        effects.include(&suspects.always);
+        if self.has_escaped_name || effects.runs_unknown_code() {
+            effects.include(&suspects.anything);
+        }
+    }
+}
+
+fn is_write(word: &[u8]) -> bool {
+    matches!(word, b"insert" | b"update" | b"delete" | b"merge" | b"copy" | b"truncate")
+        || matches!(word, b"alter" | b"refresh" | b"reindex" | b"cluster" | b"vacuum" | b"analyze")
+}

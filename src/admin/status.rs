@@ -43,6 +43,7 @@ fn pool(view: &View, pool: &PoolView) -> Value {
         "idle": snapshot.count(Phase::Idle),
         "waiting": snapshot.waiting,
         "clients": clients,
+        "listening_clients": route.protocol.listening_clients(),
         "usual_query_seconds": snapshot.usual_query_time.map(|usual| usual.as_secs_f64()),
         "diagnosis": {
             "state": snapshot.diagnosis.condition.label(),
@@ -65,6 +66,7 @@ fn connection(view: &View, open: &ConnectionSnapshot) -> Value {
         "age_seconds": view.since(open.opened_at).as_secs_f64(),
         "held_seconds": open.borrower.as_ref().map(|_| view.since(open.used_at).as_secs_f64()),
         "pinned": open.pin,
+        "lease_warning": open.lease_warning.map(|(holding, end)| json!({ "holding": holding, "ends_at": time(view, end) })),
         "client": open.borrower.as_ref().map(|borrower| client(view, borrower)),
     })
 }

@@ -77,6 +77,7 @@ impl PoolConfig {
         vec![
             ("credentials", credentials),
             ("credentials.login_only", self.url.takes_only_login().to_string()),
+            ("credentials.rotate_before", self.credential_rules.rotate_before.map(span).unwrap_or_default()),
             ("role", self.profile.role.clone().unwrap_or_default()),
             // A custom setting may hold a secret, so only the names are shown.
             ("settings", list(self.profile.settings.iter().map(|(name, _)| name.clone()))),

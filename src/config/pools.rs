@@ -82,6 +82,7 @@ struct CredentialsTable {
     path: String,
     lease: Option<Keyword<LeaseMode>>,
     login_only: Option<bool>,
+    rotate_before: Option<TimeSpan>,
     expired_grace: Option<TimeSpan>,
     check_interval: Option<TimeSpan>,
 }
@@ -238,6 +239,9 @@ impl CredentialsTable {
             SourceKind::File if self.lease.is_some() => {
                 return Err(KeyError::at("lease", "a file has no lease; remove this key"));
             }
+            SourceKind::File if self.rotate_before.is_some() => {
+                return Err(KeyError::at("rotate_before", "a file has no lease; remove this key"));
+            }
             SourceKind::File if text::looks_like_secret(&self.path) => {
                 return Err(KeyError::at("path", "expected the path of a file, not its content"));
             }
@@ -247,6 +251,7 @@ impl CredentialsTable {
             per_connection: self.lease == Some(Keyword(LeaseMode::PerConnection)),
             is_from_vault: self.source.0 == SourceKind::Vault,
             check_interval: self.check_interval.map(|span| span.not_zero("check_interval")).transpose()?,
+            rotate_before: self.rotate_before.map(|span| span.not_zero("rotate_before")).transpose()?,
             expired_grace: self.expired_grace.map_or(Duration::ZERO, |grace| grace.0),
             ..credentials::LeaseRules::default()
         };

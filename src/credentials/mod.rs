@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 pub use broker::{Broker, Credential};
 pub use conninfo::{Conninfo, MAX_POOL_SIZE, OptionKind, Syntax};
 pub use generations::{GenerationRecord, LeaseRules};
-use lifetime::{LeaseRequest, Lifetime, TtlStatus, VAULT_RETRY};
+use lifetime::{LeaseRequest, Lifetime, MAX_DRAIN_TIME, Rotation, TtlStatus, VAULT_RETRY};
 pub use source::CredentialSource;
 pub use subscription::Subscription;
 use tokens::{TokenAction, TokenId, TokenStatus, Tokens};
@@ -84,7 +84,9 @@ pub struct Validity {
     pub retire_by: Option<Instant>,
     /// The connection must be closed by this, whatever is running on it.
     pub ends_at: Option<Instant>,
-    /// Why it must be closed then.
+    /// Its lease has been replaced, and renewals can keep it until this.
+    pub drains_until: Option<Instant>,
+    /// Why it must be closed at `ends_at`.
     pub ending: EndReason,
     /// How often to ask the server whether the login role still exists.
     pub role_check_interval: Option<Duration>,
@@ -96,6 +98,7 @@ impl Validity {
         replaceable: false,
         retire_by: None,
         ends_at: None,
+        drains_until: None,
         ending: EndReason::Rotated,
         role_check_interval: None,
     };

@@ -61,6 +61,7 @@ struct CredentialSimulation {
     generations: Generations,
     token_ttls: (Duration, Duration),
     lease_ttls: (Duration, Duration),
+    rotate_before: Option<Duration>,
     vault_tokens: HashMap<TokenId, VaultRecord>,
     vault_leases: HashMap<GenerationId, (TokenId, VaultRecord)>,
     replies: Vec<(Instant, PendingReply)>,
@@ -77,8 +78,9 @@ struct CredentialSimulation {
 impl CredentialSimulation {
     fn new(seed: u64) -> Self {
         let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
+        let (per_connection, rotate_before) = (seed % 2 == 1, (seed % 3 == 2).then(|| HOUR * rng.u32(1..20) / 2));
         let rules =
-            LeaseRules { per_connection: seed % 2 == 1, check_interval: Some(CHECK_INTERVAL), ..LeaseRules::default() };
+            LeaseRules { per_connection, rotate_before, check_interval: Some(CHECK_INTERVAL), ..LeaseRules::default() };
         let mut ttls = || {
             let ttl = HOUR * rng.u32(1..6) / 2;
             (ttl, ttl * rng.u32(1..8))
@@ -88,6 +90,7 @@ impl CredentialSimulation {
             lease_ttls: ttls(),
             tokens: Tokens::new(false, rng.fork()),
             generations: Generations::new(rules, false, rng.fork()),
+            rotate_before,
             now,
             rng,
             vault_tokens: HashMap::new(),
@@ -119,6 +122,13 @@ impl CredentialSimulation {
         let (token, lease) = self.vault_leases[&id];
         let token = self.vault_tokens[&token];
         (lease.ends_at.min(token.ends_at), lease.revoked_at.or(token.revoked_at))
+    }
+
+    fn has_time_for_long_work(&self, id: GenerationId) -> bool {
+        let (token, lease) = self.vault_leases[&id];
+        let life = self.lease_ttls.1;
+        let left = self.rotate_before.map_or(life / 2, |left| left.min(life * 3 / 4)).min(self.token_ttls.1 / 2);
+        self.now + left < lease.max_at.min(self.vault_tokens[&token].max_at) + 5 * SECOND
     }
 
     fn is_alive(&self, id: GenerationId) -> bool {
@@ -244,6 +254,7 @@ impl CredentialSimulation {
             let is_due = validity.retire_by.into_iter().chain(validity.ends_at).any(|at| at <= now);
             if self.last_fault_at + shorter_ttl < now {
                 assert!(now + shorter_ttl / 5 < ends_at, "a short transaction could not have finished");
+                assert!(is_due || self.has_time_for_long_work(id), "work could start too near the real end");
             }
             if is_due || self.is_stopping || needs_slot && validity.replaceable {
                 self.generations.handle_release(self.connections.remove(index), now);

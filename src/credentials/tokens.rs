@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use slotmap::{SlotMap, new_key_type};
 
 use super::lifetime::{Lifetime, TtlStatus, VAULT_RETRY};
-use crate::clock::{Backoff, before, next_after};
+use crate::clock::{Backoff, before, earlier, next_after};
 
 /// How often a token that the operator supplies is read again.
 const REREAD_INTERVAL: Duration = Duration::from_secs(2);
@@ -70,9 +70,11 @@ impl TrackedToken {
     }
 
     /// Returns when to log in again. That is before the half-way point at which leases want a successor, so that
-    /// the successors get a fresh token.
+    /// the successors get a fresh token. It is also before half of the token's whole life, which bounds its leases'.
     fn replace_at(&self) -> Option<Instant> {
-        self.lifetime.as_ref().map(|lifetime| before(lifetime.ends_at, lifetime.ttl * 3 / 5))
+        let lifetime = self.lifetime.as_ref()?;
+        let by_age = lifetime.rotation(None).map(|rotation| rotation.begins_at);
+        earlier(Some(before(lifetime.ends_at, lifetime.ttl * 3 / 5)), by_age)
     }
 }
 
@@ -125,7 +127,9 @@ impl Tokens {
         }
     }
 
-    pub fn handle_login(&mut self, lifetime: Option<Lifetime>, now: Instant) -> TokenId {
+    pub fn handle_login(&mut self, mut lifetime: Option<Lifetime>, now: Instant) -> TokenId {
+        // A supplied token cannot be replaced early, so there is no reason to stretch it for a moment.
+        lifetime.iter_mut().filter(|_| self.is_supplied).for_each(Lifetime::never_ask_for_maximum);
         let token = TrackedToken {
             lifetime,
             is_revoked: false,
@@ -177,26 +181,30 @@ impl Tokens {
         let (TokenAction::Renew(id, _) | TokenAction::Verify(id)) = action else { return };
         let Some(token) = self.tokens.get_mut(id) else { return };
         let Some(sent_at) = token.sent_at.take() else { return };
+        if let (TokenAction::Renew(_, increment), Some(lifetime)) = (action, &mut token.lifetime) {
+            if let TtlStatus::Remaining(granted) = status
+                && lifetime.is_final
+                && lifetime.ends_at + MAX_ROUNDING < sent_at + granted
+            {
+                lifetime.ttl = granted;
+            }
+            lifetime.handle_renewal(increment, sent_at, status);
+        }
         if status == TtlStatus::Unavailable {
             return token.retry.fail(sent_at, &mut self.rng);
         }
         token.retry.reset();
         token.needs_verification = false;
-        match (status, action, &mut token.lifetime) {
+        match (status, action) {
             (TtlStatus::Gone, ..) => {
                 token.is_revoked = true;
                 self.login_retry.reset();
             }
-            (TtlStatus::Remaining(granted), TokenAction::Renew(..), Some(lifetime)) => {
-                if lifetime.is_final && lifetime.ends_at + MAX_ROUNDING < sent_at + granted {
-                    lifetime.ttl = granted;
-                }
-                lifetime.handle_renewal(sent_at, granted);
+            (TtlStatus::Remaining(granted), TokenAction::Renew(..)) => {
                 token.retry_final_at = (self.is_supplied && granted > MAX_ROUNDING).then(|| sent_at + granted / 3);
             }
-            (TtlStatus::Declined, TokenAction::Renew(..), Some(lifetime)) => {
-                (lifetime.is_final, token.retry_final_at) = (true, None);
-                token.needs_verification = true;
+            (TtlStatus::Declined, TokenAction::Renew(..)) => {
+                (token.retry_final_at, token.needs_verification) = (None, true)
             }
             _ => {}
         }
@@ -220,7 +228,9 @@ impl Tokens {
             }
             let action = match &token.lifetime {
                 // A renewal comes first. Otherwise a stream of 403s would have the token verified until it expired.
-                Some(lifetime) if token.renew_at().is_some_and(|at| at <= now) => TokenAction::Renew(id, lifetime.ttl),
+                Some(lifetime) if token.renew_at().is_some_and(|at| at <= now) => {
+                    TokenAction::Renew(id, lifetime.increment())
+                }
                 _ if token.needs_verification => TokenAction::Verify(id),
                 _ => continue,
             };
@@ -308,7 +318,8 @@ mod tests {
         let id = tokens.handle_login(Some(Lifetime::new(ttl, start + ttl, true)), start);
         for second in 1..100 {
             tokens.request_verification(id);
-            let expected = if second % 10 == 0 { TokenAction::Renew(id, ttl) } else { TokenAction::Verify(id) };
+            let increment = if second == 10 { super::super::lifetime::BEYOND_ANY_MAXIMUM } else { ttl };
+            let expected = if second % 10 == 0 { TokenAction::Renew(id, increment) } else { TokenAction::Verify(id) };
             let now = start + SECOND * second;
             assert_eq!([tokens.poll_action(now), tokens.poll_action(now)], [Some(expected), None]);
             tokens.handle_status(expected, TtlStatus::Remaining(ttl));

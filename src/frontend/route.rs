@@ -28,6 +28,7 @@ pub trait ProtocolPool: Any + Send + Sync {
     fn mode(&self) -> Mode;
     /// The role that the pool's backends act as.
     fn role(&self) -> Option<String>;
+    fn listening_clients(&self) -> usize;
     fn suspect_routines(&self) -> Vec<SuspectRoutine>;
     fn report(&self, scrape: &mut Scrape, clients: &[Arc<Borrower>]);
 }

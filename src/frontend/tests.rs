@@ -19,6 +19,10 @@ impl<const N: u8> ProtocolPool for Protocol<N> {
         None
     }
 
+    fn listening_clients(&self) -> usize {
+        0
+    }
+
     fn suspect_routines(&self) -> Vec<SuspectRoutine> {
         Vec::new()
     }

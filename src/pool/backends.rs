@@ -18,6 +18,8 @@ pub struct Entry<K> {
     pub credential: Credential,
     /// Cancelled when the server is gone, so that no task waits for its answer.
     pub abandoned: CancellationToken,
+    /// What keeps its borrower on a lease that is draining, once that borrower has been warned.
+    pub lease_warning: Option<&'static str>,
     place: Place<K>,
     /// How many bytes the borrower had been sent, and when that count was first seen.
     streamed: (u64, Instant),
@@ -34,7 +36,15 @@ enum Place<K> {
 impl<K: PooledConnection> Entry<K> {
     pub fn new(id: u64, connection: K, credential: Credential, now: Instant) -> Self {
         let (info, abandoned) = (Arc::new(connection.info()), CancellationToken::new());
-        Self { id, info, credential, abandoned, place: Place::Pool(Box::new(connection)), streamed: (0, now) }
+        Self {
+            id,
+            info,
+            credential,
+            abandoned,
+            lease_warning: None,
+            place: Place::Pool(Box::new(connection)),
+            streamed: (0, now),
+        }
     }
 
     pub fn validity(&self) -> Validity {

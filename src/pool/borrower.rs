@@ -117,6 +117,10 @@ impl Borrower {
         )
     }
 
+    pub fn is_leasepool(&self) -> bool {
+        self.id == 0
+    }
+
     /// Returns one more than the microseconds since the client connected, so that a tick is never zero.
     fn tick(&self, now: Instant) -> u64 {
         let age = now.saturating_duration_since(self.connected_at);

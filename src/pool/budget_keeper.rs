@@ -267,7 +267,7 @@ impl<C: Connector> Keeper<C> {
     fn measure_need(&mut self) -> Need {
         let (connections, most, peak) = self.with_pool(|state| {
             let peak = takes_part(&state.ledger).then(|| state.ledger.take_peak_demand());
-            (state.budget.config.as_ref().map(|budget| budget.connections), state.ledger.limits().max_size, peak)
+            (state.budget.config.as_ref().map(|budget| budget.connections), state.ledger.max_size(), peak)
         });
         self.peaks.truncate(DEMAND_ROUNDS - 1);
         self.peaks.push_front(peak.unwrap_or(0));

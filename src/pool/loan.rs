@@ -7,6 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tracing::warn;
+
 use super::{
     BorrowError, Borrower, CloseReason, Connector, Maintenance, Pool, PoolHandle, PooledConnection,
     ledger::{SlotId, WaiterId},
@@ -92,6 +94,18 @@ impl<'p, C: Connector> Loan<'p, C> {
         self.end(Returned::Unusable(reason));
     }
 
+    /// Closes a connection that the pool has recalled, or that has failed.
+    pub fn retire(self) {
+        let reason = self.pool.state.lock().ledger.slots()[self.slot].due_for_retirement(Instant::now());
+        self.discard(reason.unwrap_or(CloseReason::Broken));
+    }
+
+    /// Retires the connection, and goes on with `next`. That is pinned or shared if this one was.
+    pub fn replace_with(&mut self, next: Self) {
+        self.pool.state.lock().ledger.handle_succession(self.slot, next.slot);
+        std::mem::replace(self, next).retire();
+    }
+
     /// Closes the connection and queues for another, ahead of everyone else.
     pub fn exchange(mut self, borrower: &Arc<Borrower>) -> QueueTicket<'p, C> {
         let waiter = self.pool.update(|state, now| {
@@ -120,6 +134,34 @@ impl<'p, C: Connector> Loan<'p, C> {
             Some(reason) => LoanStatus::Recalled(reason),
             None => LoanStatus::Good,
         }
+    }
+
+    /// Whether the connection would be closed if it were given back. Unlike a recall, this counts `max_lifetime` too.
+    pub fn is_due(&self) -> bool {
+        self.pool.state.lock().ledger.slots()[self.slot].due_for_retirement(Instant::now()).is_some()
+    }
+
+    /// Returns when the connection's lease will end, if that has been replaced.
+    pub fn drains_until(&self) -> Option<Instant> {
+        self.pool.state.lock().ledger.slots()[self.slot].validity.drains_until
+    }
+
+    /// Tells the operator that the borrower will be ended with the connection's lease, if that is draining and the
+    /// borrower goes on `holding` something. Returns the whole seconds that are left.
+    pub fn warn_of_lease_end(&self, holding: &'static str) -> Option<Duration> {
+        let seconds_left = self.drains_until()?.saturating_duration_since(Instant::now()).as_secs();
+        let client = self.pool.state.lock().backends.get_mut(self.slot).and_then(|entry| {
+            entry.lease_warning = Some(holding);
+            entry.borrower().cloned()
+        })?;
+        warn!(pool = self.pool.name(), %client, holding, seconds_left, "a client cannot leave a lease that is draining");
+        Some(Duration::from_secs(seconds_left))
+    }
+
+    /// Marks the connection as the one that the pool's listeners share. Returns false if the pool would then have none
+    /// left for queries.
+    pub fn share(&self) -> bool {
+        self.pool.update(|state, _| state.ledger.handle_share(self.slot))
     }
 
     /// Marks the connection as kept for the client's state. Fails with the limit if too many connections are pinned

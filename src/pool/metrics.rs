@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{BorrowErrorKind, Borrower, ClientState, CloseReason, Condition, Overdue, Phase, Snapshot, Usage};
+use super::{BorrowErrorKind, Borrower, ClientState, CloseReason, Condition, Ending, Overdue, Phase, Snapshot, Usage};
 use crate::telemetry::{Histogram, LabeledCounter, Scrape};
 
 #[derive(Clone)]
@@ -15,6 +15,7 @@ pub struct Counts {
     pub rejections: LabeledCounter,
     pub refused_when_full: u64,
     pub client_timeouts: LabeledCounter,
+    pub clients_ended: LabeledCounter,
     pub usage: Usage,
 }
 
@@ -29,6 +30,7 @@ impl Default for Counts {
             rejections: LabeledCounter::of(&["queue_full", "unreachable", "shutdown"]),
             refused_when_full: 0,
             client_timeouts: LabeledCounter::of(Overdue::TIMEOUTS),
+            clients_ended: LabeledCounter::of(Ending::LABELS),
             usage: Usage::default(),
         }
     }
@@ -85,13 +87,23 @@ impl Snapshot {
             scrape.gauge("pool_diagnosis", help, &[pool, ("state", condition.label())], is_current);
         }
         let max_size = self.limits.max_size as f64;
+        let warned = self.connections.iter().filter(|connection| connection.lease_warning.is_some()).count();
         let usual = self.usual_query_time.as_ref().map_or(f64::NAN, Duration::as_secs_f64);
         for (name, help, value) in [
             ("pool_max_connections", "The pool's max_size.", max_size),
-            ("pool_utilization_ratio", "Connections in use, over max_size.", self.count(Phase::Lent) as f64 / max_size),
+            (
+                "pool_utilization_ratio",
+                "Connections in use, over max_size.",
+                self.count(Phase::Lent) as f64 / self.size as f64,
+            ),
             ("pool_waiting_clients", "Clients queued for a backend.", self.waiting as f64),
             ("pool_paused", "1 from PAUSE until RESUME.", self.is_paused.into()),
             ("suspected_leaks", "Clients idle in a transaction past leak_threshold.", self.leaks().count() as f64),
+            (
+                "clients_on_draining_lease",
+                "Clients that have been warned that their lease will end them.",
+                warned as f64,
+            ),
             ("usual_query_seconds", "The query time that the diagnosis takes as usual.", usual),
         ] {
             scrape.gauge(name, help, &[pool], value);
@@ -124,6 +136,7 @@ impl Counts {
             ("acquire_rejections_total", "Borrows refused other than by timeout.", &self.rejections),
             ("connections_closed_total", "Backends closed.", &self.closed),
             ("client_timeouts_total", "Clients or queries ended by a timeout of the pool.", &self.client_timeouts),
+            ("clients_ended_total", "Clients that leasepool has disconnected.", &self.clients_ended),
         ] {
             scrape.counters(name, help, pool, "reason", counter);
         }

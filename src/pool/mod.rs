@@ -16,6 +16,7 @@ mod borrower;
 pub mod budget_keeper;
 mod connector;
 mod diagnosis;
+mod ending;
 mod error;
 mod failover;
 mod handle;
@@ -29,6 +30,7 @@ mod role_check;
 mod signals;
 mod snapshot;
 mod state;
+mod successor;
 mod tasks;
 #[cfg(test)]
 pub mod tests;
@@ -41,6 +43,7 @@ use std::{sync::Arc, time::Instant};
 pub use borrower::{Activity, Borrower, ClientIdentity, ClientProgress, ClientState, Usage};
 pub use connector::{ConnectionInfo, Connector, PooledConnection};
 pub use diagnosis::{Condition, Diagnosis, Product, SAMPLE_INTERVAL};
+pub use ending::Ending;
 pub use error::BorrowError;
 pub use handle::PoolHandle;
 use ledger::{Action, WaiterId};
@@ -53,10 +56,11 @@ pub use signals::{Signal, Signals};
 pub use snapshot::{ConnectionSnapshot, Snapshot};
 pub use state::PoolSettings;
 use state::PoolState;
+pub use successor::Successor;
 pub use timeouts::{ClientTimeouts, Overdue};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
-use tracing::debug;
+use tracing::{debug, warn};
 pub use trial::try_login;
 
 use crate::{credentials::Subscription, supervisor::Supervisor};
@@ -141,6 +145,27 @@ impl<C: Connector> Pool<C> {
     /// Runs a task of the pool's protocol, under the pool's supervisor.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.supervisor.spawn(task);
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.state.lock().ledger.waiting() > 0
+    }
+
+    /// Whether clients wait while a budget allows no more than one connection.
+    pub fn is_starved(&self) -> bool {
+        let ledger = &self.state.lock().ledger;
+        ledger.size() <= 1 && ledger.waiting() > 0
+    }
+
+    /// Counts and logs that leasepool has ended one of the pool's clients.
+    pub fn note_ended(&self, client: &Borrower, ending: Ending, error: &str) {
+        let (pool, peer, reason) = (&*self.name, client.identity.peer, ending.label());
+        self.state.lock().counts.clients_ended.count(reason);
+        if ending.is_intended() {
+            debug!(pool, %peer, %client, reason, error, "ended a client");
+        } else {
+            warn!(pool, %peer, %client, reason, error, "ended a client");
+        }
     }
 
     pub fn count_timeout(&self, overdue: Overdue) {

@@ -119,7 +119,7 @@ impl Monitor {
             query_time: Duration::from_micros(totals.usage.query_micros - before.usage.query_micros),
             ..survey_holders(&state, self.diagnoser.slow(), now)
         };
-        let max_size = state.ledger.limits().max_size;
+        let max_size = state.ledger.max_size();
         log_who_blocks_pause(pool, &state, &mut self.pause_logged_at, now);
         drop(state);
         let is_quiet = sample.is_quiet() && waiting == 0;
@@ -179,7 +179,7 @@ fn survey_holders<K: PooledConnection>(state: &PoolState<K>, slow: Duration, now
         ..Sample::default()
     };
     let mut suspects = Vec::new();
-    for borrower in state.holders() {
+    for borrower in state.holders().filter(|borrower| !borrower.is_leasepool()) {
         let activity = borrower.activity(now);
         match (activity.state, activity.request) {
             (ClientState::Running, Some(age)) if age > slow => sample.slow = (sample.slow.0 + 1, sample.slow.1 + age),

@@ -25,6 +25,8 @@ bitflags::bitflags! {
         const KILL = 1 << 5;
         /// The client seems to be past one of the pool's [`ClientTimeouts`](super::ClientTimeouts).
         const OVERDUE = 1 << 6;
+        /// Notifications are queued for the client.
+        const NOTIFICATION = 1 << 7;
     }
 }
 

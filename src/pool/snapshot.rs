@@ -26,6 +26,8 @@ pub struct Snapshot {
     pub diagnosis: Diagnosis,
     pub diagnosed_at: Instant,
     pub usual_query_time: Option<Duration>,
+    /// `max_size`, and any connection that the pool may have beyond it.
+    pub(super) size: usize,
     pub(super) by_phase: [usize; 5],
     pub(super) counts: Counts,
 }
@@ -40,6 +42,8 @@ pub struct ConnectionSnapshot {
     pub used_at: Instant,
     pub must_close: bool,
     pub pin: Option<&'static str>,
+    /// What keeps its borrower on a lease that is draining, and when that lease ends.
+    pub lease_warning: Option<(&'static str, Instant)>,
     pub borrower: Option<Arc<Borrower>>,
 }
 
@@ -56,6 +60,7 @@ impl Snapshot {
             used_at: slot.used_at,
             must_close: slot.must_close(now).is_some(),
             pin: slot.pin,
+            lease_warning: entry.lease_warning.zip(slot.validity.drains_until),
             borrower: entry.borrower().cloned(),
         });
         let [start, end] = monitor.history.period;
@@ -72,6 +77,7 @@ impl Snapshot {
             diagnosis: monitor.diagnoser.diagnosis().clone(),
             diagnosed_at: monitor.diagnosed_at,
             usual_query_time: monitor.diagnoser.usual(),
+            size: ledger.max_size(),
             by_phase: Phase::ALL.map(|phase| ledger.count(phase)),
             counts: state.counts.clone(),
         }

@@ -131,7 +131,7 @@ impl<K: PooledConnection> PoolState<K> {
         self.size.in_secret = pool_size;
         let Some(size) = self.size.size() else { return true };
         self.ledger.handle_resize(size);
-        self.ledger.slots().len() <= size
+        self.ledger.slots().len() <= self.ledger.max_size()
     }
 
     /// Returns the budget's status if the budget, and not `max_size`, is what limits the pool.

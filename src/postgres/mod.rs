@@ -12,7 +12,8 @@
 //!    statements that may leave state behind, and `state` to remember settings and prepared statements.
 //! 4. `backend` logs in to the server, and runs leasepool's own SQL: probes, resets and checks.
 //!
-//! `wire` frames and encodes the messages for all of them. `routines` tells the scan which stored code is suspect.
+//! `wire` frames and encodes the messages for all of them. `routines` tells the scan which stored code is suspect,
+//! and `listen` lets listeners share one backend.
 
 mod backend;
 mod console;
@@ -21,6 +22,7 @@ pub mod fuzzing;
 mod libpq;
 #[cfg(test)]
 mod libpq_tests;
+mod listen;
 mod login;
 mod peers;
 mod pool;

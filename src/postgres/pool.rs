@@ -15,6 +15,7 @@ use tracing::info;
 
 use super::{
     backend::{BackendProfile, PgConnector, ScriptError},
+    listen::Listeners,
     routines::Routines,
     sql::IDENTITIES,
     state::{Parameters, Settings},
@@ -33,6 +34,7 @@ pub(super) const REPLICATION: &str = "replication";
 pub struct PgPool {
     pub backends: Arc<Pool<PgConnector>>,
     pub(super) routines: Arc<Routines>,
+    pub(super) listeners: Arc<Listeners>,
     rules: Mutex<SessionRules>,
     sessions_moved: AtomicU64,
     /// The key is the fingerprint of a login's startup settings.
@@ -63,8 +65,15 @@ impl From<&BorrowError> for PgError {
 impl PgPool {
     pub fn new(backends: Arc<Pool<PgConnector>>, rules: SessionRules) -> Arc<Self> {
         let greetings = Mutex::new(LruCache::sparse(GREETINGS_KEPT));
-        let routines = Routines::new(backends.clone());
-        Arc::new(Self { backends, routines, rules: Mutex::new(rules), sessions_moved: AtomicU64::new(0), greetings })
+        let (routines, listeners) = (Routines::new(backends.clone()), Listeners::new(backends.clone()));
+        Arc::new(Self {
+            backends,
+            routines,
+            listeners,
+            rules: Mutex::new(rules),
+            sessions_moved: AtomicU64::new(0),
+            greetings,
+        })
     }
 
     #[inline]
@@ -214,6 +223,10 @@ impl ProtocolPool for PgPool {
         self.backends.connector.profile().role
     }
 
+    fn listening_clients(&self) -> usize {
+        self.listeners.count()
+    }
+
     fn suspect_routines(&self) -> Vec<SuspectRoutine> {
         self.routines.report()
     }
@@ -223,5 +236,6 @@ impl ProtocolPool for PgPool {
         self.backends.snapshot().report(scrape, self.name(), clients, &pin_reasons);
         let (pool, moved) = ([("pool", self.name())], self.sessions_moved.load(Ordering::Relaxed));
         scrape.counter("sessions_moved_total", "Session-mode clients moved to another backend.", &pool, moved);
+        scrape.gauge("listening_clients", "Clients that listen on a channel.", &pool, self.listeners.count() as f64);
     }
 }

@@ -2,8 +2,6 @@
 
 use std::future::poll_fn;
 
-use tracing::info;
-
 use super::{
     backend::{BackendKind, Replication},
     login::Admitted,
@@ -13,7 +11,7 @@ use super::{
 use crate::{
     frontend::{Mode, pump},
     net::Link,
-    pool::{CloseReason, LoanStatus, Signal},
+    pool::{CloseReason, Ending, LoanStatus, Signal},
 };
 
 pub async fn serve(pool: &PgPool, admitted: &Admitted, kind: Replication, client: &mut Link) -> Result<(), PgError> {
@@ -38,6 +36,7 @@ pub async fn serve(pool: &PgPool, admitted: &Admitted, kind: Replication, client
     }
     admitted.announce(&loan.server.parameters, client);
     loan.link.outbox.append(&mut client.inbox);
+    let mut is_warned = false;
     loop {
         let signals = tokio::select! {
             biased;
@@ -47,12 +46,16 @@ pub async fn serve(pool: &PgPool, admitted: &Admitted, kind: Replication, client
         if signals.contains(Signal::CANCEL) {
             loan.cancel().await;
         }
-        if signals.intersects(Signal::DRAIN | Signal::DISMISS | Signal::KILL)
-            || matches!(loan.status(), LoanStatus::Evicted(_))
-        {
-            info!(pool = pool.name(), peer = %borrower.identity.peer, "closed a replication connection");
-            break;
-        }
+        let ending = match loan.status() {
+            _ if signals.intersects(Signal::DRAIN | Signal::DISMISS | Signal::KILL) => Ending::of_signals(signals),
+            LoanStatus::Evicted(reason) => Ending::of_eviction(reason),
+            LoanStatus::Recalled(_) | LoanStatus::Good => {
+                is_warned = is_warned || loan.warn_of_lease_end("its replication stream").is_some();
+                continue;
+            }
+        };
+        pool.backends.note_ended(borrower, ending, "closed a replication connection");
+        break;
     }
     loan.discard(CloseReason::Tainted);
     Ok(())

@@ -3,7 +3,7 @@
 use std::{io::ErrorKind, sync::Arc, time::Duration};
 
 use tokio::{io::AsyncWriteExt, sync::mpsc, time::timeout};
-use tracing::{debug, warn};
+use tracing::debug;
 
 use super::{
     PgPool,
@@ -141,13 +141,7 @@ async fn serve(login: impl Future<Output = Option<LoggedIn>>) {
     let mut relay = Relay::new(&pool, &registration.borrower, *{ start });
     let disconnect = relay.run().await;
     drop(relay);
-    let (pool, peer) = (pool.name(), registration.borrower.identity.peer);
-    match disconnect {
-        Disconnect::Goodbye => {}
-        Disconnect::Vanished => debug!(pool, %peer, "a client left without a goodbye"),
-        Disconnect::Fatal(error) if error.code == sqlstate::ADMIN_SHUTDOWN => {
-            debug!(pool, %peer, error = error.text, "ended a client")
-        }
-        Disconnect::Fatal(error) => warn!(pool, %peer, error = error.text, "ended a client"),
+    if let Disconnect::Vanished = disconnect {
+        debug!(pool = pool.name(), peer = %registration.borrower.identity.peer, "a client left without a goodbye");
     }
 }

@@ -216,7 +216,8 @@ fn client_text_stays_text_in_our_sql_and_in_the_log() {
 fn a_servers_bytes_are_not_trusted_either() {
     let fake_server = TcpListener::bind("127.0.0.1:0").unwrap();
     let config = format!(
-        "[pools.shop]\nurl = 'postgres://app:pw@{}/shop?sslmode=disable'\nmax_size = 1\ncheck_after = '1h'",
+        "[pools.shop]\nurl = 'postgres://app:pw@{}/shop?sslmode=disable'\nmax_size = 1\ncheck_after = '1h'\n\
+         harmless_routines = ['*']",
         fake_server.local_addr().unwrap()
     );
     let pooler = Pooler::launch(&config, |_| {});

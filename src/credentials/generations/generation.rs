@@ -12,10 +12,9 @@ use super::{
 };
 use crate::{
     clock::{Backoff, before, earlier, next_after},
-    credentials::{Conninfo, EndReason, LeaseRequest, Validity},
+    credentials::{Conninfo, EndReason, LeaseRequest, MAX_DRAIN_TIME, Validity},
 };
 
-const MAX_DRAIN_TIME: Duration = Duration::from_secs(30);
 const UNLEASED_DRAIN_TIME: Duration = Duration::from_secs(5);
 /// How long a lease that no connection needs is kept, in case one does after all.
 const SPARE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -195,17 +194,19 @@ impl Generation {
             None => "changed",
             Some(_) if self.is_rotation_requested => "manual",
             Some(_) if self.give_up_at.is_some() => "refused",
-            Some(lease) if lease.is_limited_by_token() => "token",
+            Some(lease) if lease.is_limited_by_token(now) => "token",
             Some(_) => "lease",
         }
     }
 
     /// Takes the generation out of service. Its connections are last lent while three tenths of the shorter TTL
-    /// remain, so that a transaction which takes a fifth of it can finish.
+    /// remain, so that a transaction which takes a fifth of it can finish, and while `rotate_before` remains of its
+    /// whole life.
     pub fn drain(&mut self, now: Instant) {
         let retire_by = self.lease.as_ref().map_or(now + UNLEASED_DRAIN_TIME, |lease| {
             let ttl = lease.shorter_ttl();
-            (now + MAX_DRAIN_TIME.min(ttl / 5)).min(before(lease.ends_at(), ttl * 3 / 10))
+            let at = (now + MAX_DRAIN_TIME.min(ttl / 5)).min(before(lease.ends_at(), ttl * 3 / 10));
+            lease.rotation_ends_at().map_or(at, |latest| latest.min(at))
         });
         (self.phase, self.left_service_at) = (GenerationPhase::Draining { retire_by }, Some(now));
     }
@@ -274,7 +275,8 @@ impl Generation {
         let validity = Validity { role_check_interval, ..Validity::OPEN_ENDED };
         match self.phase {
             GenerationPhase::Draining { retire_by } => {
-                Validity { retire_by: Some(retire_by), ends_at: lease_end, ..validity }
+                let drains_until = self.lease.as_ref().map(Lease::real_end);
+                Validity { retire_by: Some(retire_by), ends_at: lease_end, drains_until, ..validity }
             }
             GenerationPhase::Ended { since, close_by, reason } => {
                 let ends_at = earlier(Some(close_by), grace_end);

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use crate::{
-    clock::{Backoff, before, next_after},
-    credentials::{LeaseRequest, LeaseTerms, Lifetime, TokenStatus, TtlStatus, VAULT_RETRY},
+    clock::{Backoff, before, earlier, next_after},
+    credentials::{LeaseRequest, LeaseTerms, Lifetime, Rotation, TokenStatus, TtlStatus, VAULT_RETRY},
 };
 
 /// Vault counts in whole seconds, so its figures and ours differ by up to this.
@@ -17,21 +17,49 @@ const SUSPICION_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Lease {
     lifetime: Lifetime,
     token: TokenStatus,
+    rotate_before: Option<Duration>,
     lookup_at: Instant,
     /// The request that Vault has yet to answer, and when it was sent.
     in_flight: Option<(LeaseRequest, Instant)>,
     /// When a connection broke, as it would if the lease were being revoked.
     suspected_at: Option<Instant>,
     retry: Backoff,
-    /// A renewal whose answer was lost may have worked, and then the lease lasts until this.
+    /// The lease may last until this, as after a renewal whose answer was lost.
     may_last_until: Option<Instant>,
     is_gone: bool,
 }
 
 impl Lease {
-    pub fn new((lifetime, token): LeaseTerms, lookup_at: Instant) -> Self {
+    pub fn new((lifetime, token): LeaseTerms, rotate_before: Option<Duration>, lookup_at: Instant) -> Self {
         let (in_flight, suspected_at, may_last_until) = (None, None, None);
-        Self { lifetime, token, lookup_at, in_flight, suspected_at, retry: VAULT_RETRY, may_last_until, is_gone: false }
+        let (retry, is_gone) = (VAULT_RETRY, false);
+        Self { lifetime, token, rotate_before, lookup_at, in_flight, suspected_at, retry, may_last_until, is_gone }
+    }
+
+    pub fn set_rotate_before(&mut self, rotate_before: Option<Duration>) {
+        self.rotate_before = rotate_before;
+    }
+
+    /// Returns the latest time to which renewals are known to be able to keep the lease.
+    pub fn real_end(&self) -> Instant {
+        let of_token = self.token.lifetime.as_ref().and_then(Lifetime::real_end);
+        earlier(self.lifetime.real_end(), of_token).unwrap_or(self.ends_at())
+    }
+
+    /// Returns when new work must have left the lease, so that what runs on it has its time.
+    pub fn rotation_ends_at(&self) -> Option<Instant> {
+        let [own, of_token] = self.rotations().map(|rotation| Some(rotation?.ends_at));
+        earlier(own, of_token)
+    }
+
+    /// Returns the rotations that the lease's real end and its token's call for. Each counts only if a successor would
+    /// last longer.
+    fn rotations(&self) -> [Option<Rotation>; 2] {
+        let token = self.token.lifetime.as_ref();
+        let ends = token.and_then(Lifetime::real_end).zip(self.lifetime.real_end());
+        let is_futile = self.token.is_newest && ends.is_some_and(|(token, own)| token < own + MAX_ROUNDING);
+        let of_token = token.and_then(|token| token.rotation(None)).filter(|_| !self.token.is_newest);
+        [self.lifetime.rotation(self.rotate_before).filter(|_| !is_futile), of_token]
     }
 
     /// A lease ends with the token that fetched it, whatever its own duration says.
@@ -53,9 +81,15 @@ impl Lease {
         self.token.lifetime.as_ref().map_or(self.lifetime.ttl, |token| token.ttl.min(self.lifetime.ttl))
     }
 
-    /// Returns when a successor is due. Renewals keep more than half of the shorter TTL ahead, so this one rule
-    /// covers a maximum TTL, a token's end, and a renewal that Vault declines.
+    /// Returns when a successor is due.
     pub fn stale_at(&self, fetched_at: Instant) -> Option<Instant> {
+        let [own, of_token] = self.rotations().map(|rotation| Some(rotation?.begins_at));
+        let planned = earlier(own, of_token).map(|at| at.max(fetched_at + self.shorter_ttl() / 8));
+        earlier(planned, self.runs_short_at(fetched_at))
+    }
+
+    /// Renewals keep more than half of the shorter TTL ahead. With less, they have failed or were cut short.
+    fn runs_short_at(&self, fetched_at: Instant) -> Option<Instant> {
         let slack = |token: &Lifetime| if token.is_final { MAX_ROUNDING } else { Duration::ZERO };
         match (&self.token.lifetime, self.shorter_ttl()) {
             _ if self.token.is_outgoing => Some(fetched_at),
@@ -66,8 +100,9 @@ impl Lease {
     }
 
     /// Whether it is the token, and not the lease itself, that calls for a successor.
-    pub fn is_limited_by_token(&self) -> bool {
-        self.token.is_outgoing || self.ends_at() < self.lifetime.ends_at
+    pub fn is_limited_by_token(&self, now: Instant) -> bool {
+        let [own, of_token] = self.rotations().map(|rotation| rotation.is_some_and(|planned| planned.begins_at <= now));
+        self.token.is_outgoing || of_token || !own && self.ends_at() < self.lifetime.ends_at
     }
 
     /// Whether Vault no longer has the lease, so that there is nothing to revoke.
@@ -110,11 +145,13 @@ impl Lease {
 
     /// Returns the request that is due, which is the revocation once the lease is no longer needed.
     pub fn poll_request(&mut self, is_needed: bool, now: Instant) -> Option<LeaseRequest> {
-        let renew_at = self.suspected_at.or(self.lifetime.renew_at());
+        // A long `rotate_before` may call for a successor before the first renewal would show the real end.
+        let asks_now = self.rotate_before.is_some() && self.lifetime.is_new();
+        let renew_at = asks_now.then_some(now).or(self.suspected_at).or(self.lifetime.renew_at());
         let request = match is_needed {
             _ if self.in_flight.is_some() || !self.retry.allows(now) => return None,
             false => LeaseRequest::Revoke,
-            true if renew_at.is_some_and(|at| at <= now) => LeaseRequest::Renew(self.lifetime.ttl),
+            true if renew_at.is_some_and(|at| at <= now) => LeaseRequest::Renew(self.lifetime.increment()),
             true => (self.lookup_at <= now).then_some(LeaseRequest::LookUp)?,
         };
         self.in_flight = Some((request, now));
@@ -133,10 +170,15 @@ impl Lease {
     ) -> bool {
         let Some((request, sent_at)) = self.in_flight.take() else { return false };
         self.suspected_at.take_if(|at| *at <= sent_at || status == TtlStatus::Unavailable);
+        if let LeaseRequest::Renew(increment) = request {
+            self.lifetime.handle_renewal(increment, sent_at, status);
+            self.may_last_until = match status {
+                TtlStatus::Remaining(granted) => Some(sent_at + granted),
+                TtlStatus::Unavailable => self.may_last_until.max(Some(now + increment)),
+                TtlStatus::Gone | TtlStatus::Declined => self.may_last_until,
+            };
+        }
         if status == TtlStatus::Unavailable {
-            if let LeaseRequest::Renew(ttl) = request {
-                self.may_last_until = Some(now + ttl);
-            }
             self.retry.fail(sent_at, rng);
             return false;
         }
@@ -146,12 +188,11 @@ impl Lease {
         match (request, status) {
             (LeaseRequest::Revoke, _) => self.is_gone = true,
             (_, TtlStatus::Gone) => is_lost = true,
-            (LeaseRequest::Renew(_), TtlStatus::Remaining(granted)) => self.lifetime.handle_renewal(sent_at, granted),
-            (LeaseRequest::Renew(_), _) => self.lifetime.is_final = true,
+            (LeaseRequest::Renew(_), _) => {}
             // Vault revokes in the background by moving the expiry to the present.
             (_, TtlStatus::Remaining(left)) if sent_at + left + MAX_ROUNDING < self.lifetime.ends_at => {
                 self.lifetime.ends_at = sent_at + left.max(Duration::from_secs(1));
-                is_lost = left.is_zero();
+                (is_lost, self.may_last_until) = (left.is_zero(), None);
             }
             _ => {}
         }

@@ -113,7 +113,7 @@ impl Generations {
         self.fetches.handle_success(lease.is_some(), now + self.rules.lookup_interval(1));
         let per_connection = self.is_per_connection();
         let lookup_at = now + self.rules.lookup_interval(if per_connection { self.live_leases() + 1 } else { 1 });
-        let lease = lease.map(|terms| Lease::new(terms, lookup_at));
+        let lease = lease.map(|terms| Lease::new(terms, self.rules.rotate_before, lookup_at));
 
         let mut is_known = false;
         for old in self.all.values_mut().filter(|old| old.is_in_service()) {
@@ -207,7 +207,10 @@ impl Generations {
     pub fn handle_rules(&mut self, rules: LeaseRules, now: Instant) {
         self.rules = rules;
         let latest = now + self.rules.lookup_interval(self.live_leases());
-        self.all.values_mut().flat_map(|generation| &mut generation.lease).for_each(|lease| lease.look_up_by(latest));
+        for lease in self.all.values_mut().flat_map(|generation| &mut generation.lease) {
+            lease.look_up_by(latest);
+            lease.set_rotate_before(self.rules.rotate_before);
+        }
         self.fetches.reread_by(latest);
     }
 

@@ -17,6 +17,8 @@ pub struct LeaseRules {
     pub is_from_vault: bool,
     /// How often to look for an early revocation or a changed secret.
     pub check_interval: Option<Duration>,
+    /// How much of a lease must be left for new work to start on it. The default is half of its whole life.
+    pub rotate_before: Option<Duration>,
     /// How long connections may go on after their lease has expired without a successor.
     pub expired_grace: Duration,
     /// How long open transactions may go on after a revocation.

@@ -97,6 +97,8 @@ pub struct Slot {
     pub close_reason: Option<CloseReason>,
     /// The reason why the borrower keeps the connection between transactions.
     pub pin: Option<&'static str>,
+    /// The pool's listeners share the connection.
+    pub is_shared: bool,
     /// Whether the borrower has been asked to give the connection back.
     pub is_recalled: bool,
     /// Whether the borrower has been told to give the connection up at once.
@@ -118,6 +120,7 @@ impl Slot {
             retires_at: None,
             close_reason: None,
             pin: None,
+            is_shared: false,
             is_recalled: false,
             is_evicted: false,
             is_server_gone: false,

@@ -18,6 +18,7 @@ pub struct Slots {
     /// The idle slots, with the most recently used last.
     idle: Vec<SlotId>,
     pinned: usize,
+    shared: usize,
 }
 
 impl Slots {
@@ -69,7 +70,7 @@ impl Slots {
 
     /// Records that the borrower has given the connection back. The caller chooses the next phase.
     pub fn take_back(&mut self, id: SlotId, now: Instant) -> &Slot {
-        self.unpin(id);
+        self.end_loan(id);
         self.all[id].used_at = now;
         self.set_verified(id, now)
     }
@@ -101,7 +102,7 @@ impl Slots {
 
     /// Closes a connection that cannot be used again. One that was evicted keeps the reason for its eviction.
     pub fn discard(&mut self, id: SlotId, reason: CloseReason, now: Instant) -> Action {
-        self.unpin(id);
+        self.end_loan(id);
         let slot = &self.all[id];
         self.close(id, slot.must_close(now).filter(|_| slot.is_evicted).unwrap_or(reason))
     }
@@ -134,6 +135,34 @@ impl Slots {
         self.pinned -= usize::from(self.all[id].pin.take().is_some());
     }
 
+    pub fn pinned(&self) -> usize {
+        self.pinned
+    }
+
+    pub fn shared(&self) -> usize {
+        self.shared
+    }
+
+    pub fn set_shared(&mut self, id: SlotId, is_shared: bool) {
+        self.shared += usize::from(is_shared);
+        self.shared -= usize::from(std::mem::replace(&mut self.all[id].is_shared, is_shared));
+    }
+
+    /// Makes `next` pinned or shared in place of `old`.
+    pub fn pass_on(&mut self, old: SlotId, next: SlotId) {
+        let Slot { pin, is_shared, .. } = self.all[old];
+        self.end_loan(old);
+        self.set_shared(next, is_shared);
+        pin.into_iter().for_each(|reason| _ = self.pin(next, reason, usize::MAX));
+    }
+
+    #[inline]
+    fn end_loan(&mut self, id: SlotId) {
+        let slot = &mut self.all[id];
+        self.pinned -= usize::from(slot.pin.take().is_some());
+        self.shared -= usize::from(std::mem::take(&mut slot.is_shared));
+    }
+
     /// Marks every slot that `filter` accepts to be closed.
     pub fn retire(&mut self, reason: CloseReason, filter: impl Fn(SlotId) -> bool) {
         for (_, slot) in self.all.iter_mut().filter(|(id, slot)| slot.phase != Phase::Closing && filter(*id)) {
@@ -148,7 +177,8 @@ impl Slots {
     /// Marks one slot that `filter` accepts to be closed, choosing the one that is likely to be free first.
     pub fn retire_one(&mut self, reason: CloseReason, filter: impl Fn(SlotId, &Slot) -> bool) {
         let candidates = self.all.iter_mut().filter(|(id, slot)| slot.is_staying() && filter(*id, slot));
-        let rank = |slot: &&mut Slot| (slot.phase != Phase::Idle, slot.pin.is_some(), Reverse(slot.used_at));
+        let rank =
+            |slot: &&mut Slot| (slot.phase != Phase::Idle, slot.is_shared, slot.pin.is_some(), Reverse(slot.used_at));
         if let Some(slot) = candidates.map(|(_, slot)| slot).min_by_key(rank) {
             slot.close_reason = Some(reason);
         }

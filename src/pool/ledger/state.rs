@@ -1,12 +1,13 @@
 //! The [`Ledger`], which passes each event to its parts and decides between them.
 
+mod measures;
 #[cfg(test)]
 mod tests;
 
 use std::time::{Duration, Instant};
 
 use super::{
-    Action, Actions, Allowance, BorrowErrorKind, CloseReason, Limits, Maintenance, Phase, Slot, SlotId, WaiterId,
+    Action, Actions, Allowance, BorrowErrorKind, CloseReason, Limits, Maintenance, Phase, SlotId, WaiterId,
     breaker::Breaker, pause::Pause, queue::WaitQueue, refresh::Refresh, role_check::RoleCheck, slots::Slots,
     trial_logins::TrialLogins,
 };
@@ -28,6 +29,8 @@ pub struct Ledger {
     allowance: Option<Allowance>,
     /// The number of slots kept free for connections outside the pool.
     reserved: usize,
+    /// How many borrowers need a second connection for a moment. They take turns with one beyond `max_size`.
+    overlaps: usize,
     slots: Slots,
     queue: WaitQueue,
     pause: Pause,
@@ -73,7 +76,7 @@ impl Ledger {
     /// Asks for a connection. Exactly one `Lend` or `Deny` answers, at once if a recently verified one is idle.
     pub fn handle_borrow(&mut self, waiter: WaiterId, now: Instant) {
         self.used_at = Some(now);
-        let unlent = self.limits.max_size.saturating_sub(self.count(Phase::Lent));
+        let unlent = self.max_size().saturating_sub(self.count(Phase::Lent));
         let kind = if self.is_stopping {
             BorrowErrorKind::Stopping
         } else if self.breaker.is_tripped() && !self.breaker.expedite_probe(now) {
@@ -126,6 +129,29 @@ impl Ledger {
 
     pub fn handle_unpin(&mut self, id: SlotId) {
         self.slots.unpin(id);
+    }
+
+    /// Marks a lent connection as the listeners'. Returns false if that would leave clients only pinned ones.
+    pub fn handle_share(&mut self, id: SlotId) -> bool {
+        self.slots.set_shared(id, true);
+        let is_allowed = self.slots.pinned() < self.size_for_clients();
+        self.slots.set_shared(id, is_allowed);
+        self.wants_tick = true;
+        is_allowed
+    }
+
+    /// Records that a borrower goes on with `next` in place of `old`. Both are lent.
+    pub fn handle_succession(&mut self, old: SlotId, next: SlotId) {
+        self.slots.pass_on(old, next);
+    }
+
+    /// Allows one connection beyond `max_size`, until [`handle_overlap_end`](Self::handle_overlap_end).
+    pub fn handle_overlap(&mut self) {
+        (self.overlaps, self.wants_tick) = (self.overlaps + 1, true);
+    }
+
+    pub fn handle_overlap_end(&mut self) {
+        (self.overlaps, self.wants_tick) = (self.overlaps - 1, true);
     }
 
     pub fn handle_opened(&mut self, id: SlotId, validity: Validity, now: Instant) {
@@ -246,7 +272,7 @@ impl Ledger {
 
     /// Retires one connection that `filter` accepts. It skips pinned ones, which their borrowers would keep.
     pub fn handle_retire_one(&mut self, reason: CloseReason, filter: impl Fn(SlotId) -> bool) {
-        self.slots.retire_one(reason, |id, slot| slot.pin.is_none() && filter(id));
+        self.slots.retire_one(reason, |id, slot| slot.pin.is_none() && !slot.is_shared && filter(id));
         self.wants_tick = true;
     }
 
@@ -263,7 +289,7 @@ impl Ledger {
             self.reset_breaker();
         }
         self.expire_waiters(now);
-        let reason = if self.size() < self.limits.max_size { CloseReason::Budget } else { CloseReason::Resized };
+        let reason = if self.size() < self.max_size() { CloseReason::Budget } else { CloseReason::Resized };
         self.slots.shrink_to(self.size(), reason);
         let capacity = self.capacity();
         self.trial_logins.free_slot(&mut self.slots, trial_logins, capacity, now);
@@ -379,100 +405,5 @@ impl Ledger {
 
     fn deadline_of(&self, since: Instant) -> Instant {
         self.pause.deadline(since, &self.limits, self.breaker.is_tripped())
-    }
-
-    /// The pool's size, less what is reserved and what the server is known to have no room for.
-    fn capacity(&self) -> usize {
-        let size = self.breaker.ceiling().map_or(self.size(), |ceiling| ceiling.min(self.size()));
-        size.saturating_sub(self.reserved).max(size.min(1))
-    }
-
-    fn is_fully_lent(&self) -> bool {
-        self.is_in_service() && self.count(Phase::Lent) >= self.capacity()
-    }
-
-    pub fn limits(&self) -> &Limits {
-        &self.limits
-    }
-
-    /// The smaller of `max_size` and the pool's share of its budget.
-    pub fn size(&self) -> usize {
-        self.allowance.map_or(self.limits.max_size, |allowance| allowance.size.min(self.limits.max_size))
-    }
-
-    pub fn max_pinned(&self) -> usize {
-        self.limits.max_pinned.unwrap_or(self.size().saturating_sub(1).max(1))
-    }
-
-    pub fn is_limited_by_budget(&self) -> bool {
-        let limit = |allowance: Allowance| if allowance.may_open { allowance.size } else { self.slots().len() };
-        self.allowance.is_some_and(|allowance| limit(allowance) < self.limits.max_size)
-    }
-
-    pub fn is_within_capacity(&self) -> bool {
-        self.slots().len() <= self.capacity()
-    }
-
-    pub fn slots(&self) -> &slotmap::SlotMap<SlotId, Slot> {
-        self.slots.all()
-    }
-
-    pub fn idle(&self) -> &[SlotId] {
-        self.slots.idle()
-    }
-
-    pub fn count(&self, phase: Phase) -> usize {
-        self.slots.count(phase)
-    }
-
-    pub fn open_count(&self) -> usize {
-        self.slots.open_count()
-    }
-
-    pub fn waiting(&self) -> usize {
-        self.queue.len()
-    }
-
-    /// The number of waiters for whom no connection can be opened or checked, because the rest are lent.
-    pub fn queued(&self) -> usize {
-        self.waiting().saturating_sub(self.size().saturating_sub(self.count(Phase::Lent)))
-    }
-
-    pub fn times_queued(&self) -> u64 {
-        self.times_queued
-    }
-
-    pub fn waiting_since(&self) -> Option<Instant> {
-        self.queue.start_times().min()
-    }
-
-    pub fn paused_at(&self) -> Option<Instant> {
-        if let Pause::PausedAt(at) = self.pause { Some(at) } else { None }
-    }
-
-    pub fn is_paused(&self) -> bool {
-        self.paused_at().is_some()
-    }
-
-    pub fn is_in_service(&self) -> bool {
-        !self.is_stopping && !self.is_paused()
-    }
-
-    /// Whether the pool is empty, may stay so, and has had no recent client. It then stops retrying in an outage.
-    pub fn is_dormant(&self, now: Instant) -> bool {
-        let is_unused = self.used_at.is_none_or(|at| at + DORMANT_AFTER <= now);
-        self.limits.min_size == 0 && self.open_count() + self.waiting() == 0 && is_unused
-    }
-
-    pub fn is_server_full(&self) -> bool {
-        self.breaker.ceiling().is_some()
-    }
-
-    pub fn is_failing(&self) -> bool {
-        self.breaker.is_failing() || self.is_server_full()
-    }
-
-    pub fn is_finished(&self) -> bool {
-        self.is_stopping && self.slots().is_empty()
     }
 }

@@ -16,6 +16,7 @@ pub(super) const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 /// A cancelled script is tried up to this many times. A client's short `statement_timeout` or late cancel request can
 /// hit a script, though rarely twice.
 const ATTEMPTS: usize = 20;
+const CATALOG_LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 const MAX_ROWS: usize = 16 * 1024;
 pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 
@@ -188,12 +189,25 @@ impl Backend {
         timeout(MAINTENANCE_TIMEOUT, self.read_replies()).await?.map(drop)
     }
 
-    /// Runs one query of the system catalogs, whatever the client has set, and returns the values that are not NULL.
+    /// Runs one query of the system catalogs, and returns the values that are not NULL.
     pub async fn read_catalog(&mut self, sql: &str) -> Result<Vec<Vec<u8>>, ScriptError> {
-        const SETTINGS: &str = "SELECT NULL, pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true), \
-            pg_catalog.set_config('statement_timeout', '0', true), pg_catalog.set_config('lock_timeout', '200', true), \
-            pg_catalog.set_config('jit', 'off', true), pg_catalog.set_config('max_parallel_workers_per_gather', '0', true)";
-        let rows = self.run(|script| [BEGIN, SETTINGS, sql, "ROLLBACK"].iter().for_each(|sql| script.run(sql))).await?;
+        self.run_unhindered(sql, CATALOG_LOCK_TIMEOUT).await
+    }
+
+    /// Runs one query, whatever the client has set, and returns the values that are not NULL.
+    pub(super) async fn run_unhindered(
+        &mut self,
+        sql: &str,
+        lock_timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>, ScriptError> {
+        let settings = format!(
+            "SELECT NULL, pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true), \
+             pg_catalog.set_config('statement_timeout', '0', true), pg_catalog.set_config('lock_timeout', '{}', true), \
+             pg_catalog.set_config('jit', 'off', true), pg_catalog.set_config('max_parallel_workers_per_gather', '0', true)",
+            lock_timeout.as_millis()
+        );
+        let rows =
+            self.run(|script| [BEGIN, &settings, sql, "ROLLBACK"].iter().for_each(|sql| script.run(sql))).await?;
         Ok(rows.into_iter().flatten().collect())
     }
 

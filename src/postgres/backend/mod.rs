@@ -5,13 +5,15 @@
 //!
 //! While a client has the backend, the relay uses its `link` directly. In between, leasepool runs SQL of its own:
 //! resets and checks in `maintenance`, the question of what a client has left behind in `probe`, and a budget's
-//! advisory locks in `claims`.
+//! advisory locks in `claims`. `listen` and `locks` hand a client's channels and advisory locks to another backend.
 
 mod auth;
 mod baseline;
 mod claims;
 mod connector;
 mod dial;
+mod listen;
+mod locks;
 mod maintenance;
 mod probe;
 mod scram;
@@ -28,6 +30,8 @@ pub use claims::MEMBER_SETTINGS;
 pub use connector::PgConnector;
 pub use dial::tls_config;
 use dial::{NewSession, PgDialer, Transport};
+pub use listen::{Marker, Notification};
+pub use locks::{AdvisoryLock, LockMoveError};
 pub use maintenance::ScriptError;
 pub use probe::ProbeRequest;
 pub use startup::{BackendKind, BackendProfile, Replication};

@@ -204,7 +204,7 @@ fn write_probe(script: &mut Script, objects: &[&(Flags, &str)], names: &[Name], 
     };
     script.run(BEGIN);
     for (_, source) in objects {
-        script.run(&format!("SELECT EXISTS (SELECT FROM pg_catalog.{source})"));
+        script.run(format!("SELECT EXISTS (SELECT FROM pg_catalog.{source})"));
     }
     let (identities, others) = names.split_at(names.iter().take_while(|name| IDENTITIES.contains(&&***name)).count());
     if !identities.is_empty() || has_identity && !others.is_empty() {

@@ -1,4 +1,4 @@
-//! What a client's task does off the path of its queries: probes, cancels, timeouts, moves and disconnecting.
+//! What a client's task does off the path of its queries: probes, cancels, timeouts and disconnecting.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use super::{BackendState, Disconnect, Event, Relay};
 use crate::{
     frontend::{Mode, pump::Stop},
     net::LINGER,
-    pool::{CloseReason, Overdue, PoolHandle, Signal},
+    pool::{CloseReason, Ending, Overdue, PoolHandle, Signal},
     postgres::{
         backend::{ProbeRequest, ScriptError},
         routines::Need,
@@ -21,21 +21,21 @@ use crate::{
 /// How long a query may outlive the cancel that `query_timeout` sent it.
 const CANCEL_GRACE: Duration = Duration::from_secs(2);
 
-fn eviction(reason: CloseReason) -> PgError {
-    let (code, why) = match reason {
-        CloseReason::Credentials(ending) => (sqlstate::ADMIN_SHUTDOWN, ending.explanation()),
-        CloseReason::WrongServer => (sqlstate::CONNECTION_FAILURE, "its server no longer fits target_session_attrs"),
-        _ => (sqlstate::ADMIN_SHUTDOWN, "leasepool is shutting down"),
-    };
-    PgError::new(code, format!("terminating connection because {why}"))
-}
-
 impl Relay<'_> {
     pub(super) async fn handle(&mut self, event: Event) -> Result<(), Disconnect> {
         match (event, &mut self.backend) {
             (Event::Disconnect(end), _) => return Err(*end),
             (Event::Overdue, _) => self.handle_overdue().await?,
-            (Event::Probe, _) => self.probe().await?,
+            (Event::Probe, _) => {
+                self.probe().await?;
+                // The ReadyForQuery waits, so that the backend is free by the time the client's next connection asks.
+                if self.should_park() {
+                    self.park().await?;
+                }
+            }
+            (Event::Park, _) => self.park().await?,
+            (Event::Relocate, _) => self.relocate().await?,
+            (Event::RetirementTick, _) => self.handle_retirement_tick(),
             (Event::Poll, _) => {
                 self.refresh_routines(Need::Poll).await.ok();
                 self.pass_notifications();
@@ -57,20 +57,13 @@ impl Relay<'_> {
         Ok(())
     }
 
-    /// Passes on the notifications that arrived during leasepool's own SQL.
-    fn pass_notifications(&mut self) {
-        if let BackendState::Held(loan) = &mut self.backend {
-            self.client.link.outbox.append(&mut loan.notifications);
-        }
-    }
-
     /// Acts on each of the pool's timeouts that has really passed.
     async fn handle_overdue(&mut self) -> Result<(), Disconnect> {
         self.note_activity();
         let (pool, activity) = (&self.pool.backends, self.borrower.activity(Instant::now()));
         let timeouts = pool.timeouts();
-        let fatal = |code, key| {
-            Disconnect::Fatal(PgError::new(code, format!("terminating connection due to leasepool's {key}")))
+        let fatal = |ending, code, key| {
+            Disconnect::Fatal(ending, PgError::new(code, format!("terminating connection due to leasepool's {key}")))
         };
         for (overdue, _) in timeouts.countdowns(&activity).filter(|(_, left)| left.is_zero()) {
             match (overdue, &mut self.backend) {
@@ -81,15 +74,19 @@ impl Relay<'_> {
                 }
                 (Overdue::IdleInTransaction, _) => {
                     pool.count_timeout(overdue);
-                    return Err(fatal(sqlstate::IDLE_IN_TRANSACTION_TIMEOUT, "idle_in_transaction_timeout"));
+                    return Err(fatal(
+                        Ending::IdleInTransaction,
+                        sqlstate::IDLE_IN_TRANSACTION_TIMEOUT,
+                        "idle_in_transaction_timeout",
+                    ));
                 }
                 (Overdue::ClientIdle, _) => {
                     pool.count_timeout(overdue);
-                    return Err(fatal(sqlstate::IDLE_SESSION_TIMEOUT, "client_idle_timeout"));
+                    return Err(fatal(Ending::ClientIdle, sqlstate::IDLE_SESSION_TIMEOUT, "client_idle_timeout"));
                 }
                 (Overdue::Query, _) if activity.request >= timeouts.query_timeout.map(|limit| limit + CANCEL_GRACE) => {
                     let why = "query_timeout: the query did not stop when cancelled";
-                    return Err(fatal(sqlstate::QUERY_CANCELED, why));
+                    return Err(fatal(Ending::QueryTimeout, sqlstate::QUERY_CANCELED, why));
                 }
                 (Overdue::Query, BackendState::Held(loan)) if !loan.server.is_replaying() => {
                     if loan.server.handle_query_timeout() {
@@ -103,40 +100,47 @@ impl Relay<'_> {
         Ok(())
     }
 
-    /// Resets the backend and applies the client's settings in round trips of their own, which can be retried.
+    /// Prepares the backend for the client in round trips of their own, which can be retried on another backend.
     async fn set_up_backend(&mut self) -> Result<(), Disconnect> {
         if self.needs_poll_first() && self.refresh_routines(Need::Fresh).await.is_err() {
             self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
         }
-        let Some(needs_reset) = self.tracker().filter(Tracker::needs_set_up).map(|tracker| tracker.needs_reset())
-        else {
-            return Ok(());
-        };
+        if self.tracker().is_some_and(|tracker| tracker.needs_set_up() || tracker.needs_reset()) {
+            self.restore_settings().await?;
+        }
+        self.unpark().await?;
+        let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
+        if self.session.is_in_failed_transaction() {
+            if let Err(error) = loan.fail_transaction().await {
+                self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
+                return if self.listener.is_some() { Err(error.into()) } else { Ok(()) };
+            }
+            // From here on the backend has the client's transaction, so a cancel must not give it back.
+            let backend = &mut **loan;
+            Tracker { client: &mut self.session, server: &mut backend.server, rules: &self.rules }
+                .start(&mut backend.link.outbox);
+            self.client.stop = Stop::NeedsBytes;
+        }
+        Ok(())
+    }
+
+    async fn restore_settings(&mut self) -> Result<(), Disconnect> {
+        let needs_reset = self.tracker().is_some_and(|tracker| tracker.needs_reset());
         let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
         let outcome = if needs_reset { loan.reset().await } else { Ok(()) };
         let outcome = match outcome {
             Ok(()) => self.pool.apply(loan, &self.session.settings).await.map(drop),
             failed => failed,
         };
-        let is_failed = self.session.is_in_failed_transaction();
-        let outcome = if is_failed && outcome.is_ok() { loan.fail_transaction().await } else { outcome };
         match outcome {
             Err(error @ (ScriptError::Sql(..) | ScriptError::TempBuffersFixed)) => {
                 let PgError { code, text } = error.to_pg_error();
                 let text = format!("cannot restore this session's settings on another backend: {text}");
-                Err(Disconnect::Fatal(PgError { code, text }))
+                Err(Disconnect::Fatal(Ending::RestoreFailed, PgError { code, text }))
             }
             // Nothing of the client's was sent, so another backend will do.
             Err(ScriptError::Broken(_)) => {
                 self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
-                Ok(())
-            }
-            // From here on the backend has the client's transaction, so a cancel must not give it back.
-            Ok(()) if is_failed => {
-                let backend = &mut **loan;
-                Tracker { client: &mut self.session, server: &mut backend.server, rules: &self.rules }
-                    .start(&mut backend.link.outbox);
-                self.client.stop = Stop::NeedsBytes;
                 Ok(())
             }
             Ok(()) => Ok(()),
@@ -144,9 +148,9 @@ impl Relay<'_> {
     }
 
     /// Finds out what the last transaction left behind, and pins or unpins the backend.
-    async fn probe(&mut self) -> Result<(), Disconnect> {
+    pub(super) async fn probe(&mut self) -> Result<(), Disconnect> {
         if self.tracker().is_some_and(|tracker| tracker.has_run_ddl()) {
-            self.refresh_routines(Need::AfterDdl).await.map_err(|error| Disconnect::Fatal(error.to_pg_error()))?;
+            self.refresh_routines(Need::AfterDdl).await?;
         }
         let Some((suspected, has_seen_error)) = self.tracker().map(|tracker| tracker.suspicions()) else {
             return Ok(());
@@ -160,7 +164,7 @@ impl Relay<'_> {
         };
         let findings = match loan.probe(request).await {
             Ok(findings) => Some(findings),
-            Err(error @ ScriptError::Broken(_)) => return Err(Disconnect::Fatal(error.to_pg_error())),
+            Err(error @ ScriptError::Broken(_)) => return Err(error.into()),
             Err(error) => {
                 let (pool, error) = (self.pool.name(), error.to_string());
                 warn!(pool, error, "cannot read a client's state, so it keeps its backend");
@@ -170,65 +174,42 @@ impl Relay<'_> {
         let mut ready = std::mem::take(&mut loan.notifications);
         let mut tracker = Tracker { client: &mut self.session, server: &mut loan.server, rules: &self.rules };
         tracker.handle_findings(findings, &mut ready);
-        match tracker.pin_reason() {
-            _ if self.rules.mode == Mode::Session => {}
-            Some(reason) => {
-                loan.pin(reason).map_err(|limit| Disconnect::Fatal(self.pool.too_many_pins(reason, limit)))?
-            }
-            None => loan.unpin(),
+        let pins = tracker.pins();
+        if self.follow_listening(pins) || pins.is_empty() {
+            self.unpin();
+        } else {
+            self.pin()?;
         }
         self.client.link.outbox.append(&mut ready);
         *self.borrower.application_name.lock() = self.session.application_name().into();
         Ok(())
     }
 
-    /// Leaves the backend if the client's state can move to another. With a `forced_by`, the client ends if it cannot.
-    async fn move_session(&mut self, forced_by: Option<CloseReason>) -> Result<(), Disconnect> {
-        let rules = self.rules;
-        let is_allowed =
-            (rules.mode == Mode::Transaction || rules.move_sessions) && forced_by != Some(CloseReason::Shutdown);
-        let is_drained = matches!(&self.backend, BackendState::Held(loan) if loan.link.is_empty());
-        let Some(tracker) = self.tracker() else { return Ok(()) };
-        let may_try = is_allowed && is_drained && tracker.is_idle();
-        if may_try && tracker.server.is_started() {
-            self.suspect_anything();
-            self.probe().await.map_err(|end| forced_by.map_or(end, |reason| Disconnect::Fatal(eviction(reason))))?;
-        }
-        let Some(tracker) = self.tracker() else { return Ok(()) };
-        let (can_move, pin) = (may_try && tracker.can_move(), tracker.pin_reason());
-        match (forced_by, pin) {
-            _ if can_move => {
-                self.note_move("its backend is being retired");
-                let keeps_place = rules.mode == Mode::Session || self.client.stop == Stop::NeedsBackend;
-                if let Some(loan) = self.take_loan().filter(|_| keeps_place) {
-                    self.backend = BackendState::Queued(loan.exchange(self.borrower));
-                }
-                Ok(())
-            }
-            (None, _) => Ok(()),
-            (Some(reason), None) => Err(Disconnect::Fatal(eviction(reason))),
-            (Some(reason), Some(pin)) => {
-                let PgError { code, text } = eviction(reason);
-                Err(Disconnect::Fatal(PgError {
-                    code,
-                    text: format!("{text}, and its state ({pin}) cannot move to another"),
-                }))
-            }
+    pub(super) fn pin(&mut self) -> Result<(), Disconnect> {
+        let reason = self.tracker().and_then(|tracker| tracker.pin_reason());
+        match (&self.backend, reason) {
+            (BackendState::Held(loan), Some(reason)) if self.rules.mode == Mode::Transaction => loan
+                .pin(reason)
+                .map_err(|limit| Disconnect::Fatal(Ending::MaxPinned, self.pool.too_many_pins(reason, limit))),
+            _ => Ok(()),
         }
     }
 
-    pub(super) fn note_move(&self, why: &str) {
-        if self.rules.mode == Mode::Session {
-            self.pool.count_session_move(why);
+    fn unpin(&self) {
+        if let BackendState::Held(loan) = &self.backend {
+            loan.unpin();
         }
     }
 
     pub(super) async fn disconnect(&mut self, end: &Disconnect) {
+        *self.borrower.application_name.lock() = self.session.application_name().into();
+        self.listener = None;
         let may_interrupt = self.tracker().is_none_or(|tracker| tracker.server.may_interrupt());
         self.note_activity();
         self.leak.clear(self.pool.name(), self.borrower);
         self.give_back();
-        if let Disconnect::Fatal(error) = end {
+        if let Disconnect::Fatal(ending, error) = end {
+            self.pool.backends.note_ended(self.borrower, *ending, &error.text);
             if may_interrupt {
                 error.write_fatal(&mut self.client.link.outbox);
             }
@@ -238,7 +219,7 @@ impl Relay<'_> {
         }
     }
 
-    fn give_back(&mut self) {
+    pub(super) fn give_back(&mut self) {
         let Some(mut loan) = self.take_loan() else { return };
         let is_drained = loan.link.is_empty();
         let mut tracker = Tracker { client: &mut self.session, server: &mut loan.server, rules: &self.rules };

@@ -4,9 +4,12 @@
 //! if the [`Tracker`] says that it is idle, and pumps requests to the backend. A turn neither allocates nor awaits.
 //!
 //! Anything rarer ends the turn with an [`Event`], which `events` handles in a boxed future. So an idle client's task
-//! stays small.
+//! stays small. The events of a listener are in `listening`, those of a backend that must close in `retiring`, and the
+//! polls for stored code in `routines`.
 
 mod events;
+mod listening;
+mod retiring;
 mod routines;
 #[cfg(test)]
 mod tests;
@@ -18,10 +21,14 @@ use std::{
     time::Duration,
 };
 
+use listening::Listener;
+use retiring::Retirement;
+pub use retiring::eviction;
 use routines::RoutinesSeen;
 
 use super::{
     PgConnector, PgPool,
+    backend::ScriptError,
     tracker::{ClientSession, Fault, SessionRules, Tracker},
     wire::{PgError, sqlstate},
 };
@@ -32,7 +39,8 @@ use crate::{
     },
     net::{Link, Pipe, Scratch, with_scratch},
     pool::{
-        Borrow, BorrowResult, Borrower, ClientProgress, ClientState, CloseReason, Loan, LoanStatus, QueueTicket, Signal,
+        Borrow, BorrowResult, Borrower, ClientProgress, ClientState, CloseReason, Ending, Loan, LoanStatus,
+        QueueTicket, Signal,
     },
 };
 
@@ -50,6 +58,8 @@ pub struct Relay<'r> {
     /// The signals that could not be acted on yet.
     signals: Signal,
     routines: RoutinesSeen,
+    listener: Option<Box<Listener>>,
+    retirement: Option<Box<Retirement>>,
     leak: LeakWatch,
     stall: StallTimer,
 }
@@ -81,6 +91,11 @@ pub enum Event {
     Overdue,
     /// The client must leave its backend: at once if there is a reason, or else as soon as its session can move.
     Move(Option<CloseReason>),
+    /// Hand the client's LISTEN to the pool's shared connection.
+    Park,
+    /// Try to take the client's locks and channels to another backend.
+    Relocate,
+    RetirementTick,
     Disconnect(Box<Disconnect>),
 }
 
@@ -91,7 +106,25 @@ pub enum Disconnect {
     Goodbye,
     Vanished,
     /// leasepool ends the client with this error.
-    Fatal(PgError),
+    Fatal(Ending, PgError),
+}
+
+impl Disconnect {
+    fn for_signals(signals: Signal) -> Self {
+        Self::Fatal(Ending::of_signals(signals), ClientError::terminated(signals).into())
+    }
+}
+
+impl From<(Ending, PgError)> for Disconnect {
+    fn from((ending, error): (Ending, PgError)) -> Self {
+        Self::Fatal(ending, error)
+    }
+}
+
+impl From<ScriptError> for Disconnect {
+    fn from(error: ScriptError) -> Self {
+        Self::Fatal(Ending::BackendLost, error.to_pg_error())
+    }
 }
 
 impl From<Disconnect> for Event {
@@ -102,10 +135,12 @@ impl From<Disconnect> for Event {
 
 impl From<Fault> for Event {
     fn from(fault: Fault) -> Self {
-        Disconnect::Fatal(match fault {
-            Fault::Client(error) => error,
-            Fault::Server(violation) => PgError::new(sqlstate::CONNECTION_FAILURE, violation),
-        })
+        match fault {
+            Fault::Client(ending, error) => Disconnect::Fatal(ending, error),
+            Fault::Server(violation) => {
+                Disconnect::Fatal(Ending::BackendLost, PgError::new(sqlstate::CONNECTION_FAILURE, violation))
+            }
+        }
         .into()
     }
 }
@@ -121,6 +156,8 @@ impl<'r> Relay<'r> {
             backend: BackendState::None,
             signals: Signal::empty(),
             routines: RoutinesSeen::default(),
+            listener: None,
+            retirement: None,
             leak: LeakWatch::default(),
             stall: StallTimer::new(start.stall_timeout),
         }
@@ -149,15 +186,23 @@ impl<'r> Relay<'r> {
                     Ok(true) => {}
                     Ok(false) => {
                         self.note_activity();
+                        if self.is_retirement_due(cx) {
+                            return Poll::Ready(Some(Event::RetirementTick));
+                        }
                         let stalled = self.stall.poll(cx, &self.client.link, self.stalled_at());
                         let error = stalled.map(|text| PgError::new(sqlstate::CONNECTION_FAILURE, text));
-                        return error.map(|error| Some(Disconnect::Fatal(error).into()));
+                        return error.map(|error| Some(Disconnect::Fatal(Ending::Stalled, error).into()));
                     }
                     Err(event) => return Poll::Ready(Some(event)),
                 }
             }
-            Poll::Ready(None)
+            Poll::Ready(self.is_retirement_due(cx).then_some(Event::RetirementTick))
         })
+    }
+
+    #[inline]
+    fn is_retirement_due(&mut self, cx: &mut Context<'_>) -> bool {
+        self.retirement.as_mut().is_some_and(|retirement| retirement.is_due(cx))
     }
 
     /// Returns whether anything moved.
@@ -171,6 +216,7 @@ impl<'r> Relay<'r> {
         if has_replies {
             self.note_activity();
         }
+        let has_notifications = self.signals.contains(Signal::NOTIFICATION) && self.deliver_notifications()?;
         self.release_if_idle()?;
         if let BackendState::Queued(ticket) = &mut self.backend
             && let Poll::Ready(outcome) = ticket.poll()
@@ -178,12 +224,12 @@ impl<'r> Relay<'r> {
             self.take_answer(outcome);
         }
         let has_requests = pump::requests(self, cx, scratch)?;
-        Ok(has_replies || has_requests)
+        Ok(has_replies || has_notifications || has_requests)
     }
 
     fn handle_signals(&mut self) -> Result<(), Event> {
         if self.signals.contains(Signal::KILL) {
-            return Err(Disconnect::Fatal(ClientError::terminated(self.signals).into()).into());
+            return Err(Disconnect::for_signals(self.signals).into());
         }
         if self.signals.contains(Signal::OVERDUE) {
             self.signals -= Signal::OVERDUE;
@@ -194,7 +240,10 @@ impl<'r> Relay<'r> {
             if let BackendState::Held(loan) = &mut self.backend {
                 match loan.status() {
                     LoanStatus::Good => {}
-                    LoanStatus::Recalled(_) => loan.server.handle_recall(),
+                    LoanStatus::Recalled(_) => {
+                        loan.server.handle_recall();
+                        self.retirement.get_or_insert_with(Retirement::new);
+                    }
                     LoanStatus::Evicted(reason) => return Err(Event::Move(Some(reason))),
                 }
             } else if let BackendState::Queued(_) = self.backend {
@@ -217,14 +266,15 @@ impl<'r> Relay<'r> {
             && self.client.link.inbox.is_empty()
             && self.session.is_between_requests()
         {
-            return Err(Disconnect::Fatal(ClientError::terminated(self.signals).into()).into());
+            return Err(Disconnect::for_signals(self.signals).into());
         }
         Ok(())
     }
 
     fn cancel_queued(&mut self) {
-        if let Some(loan) = self.take_loan() {
-            loan.release();
+        // A backend that has begun to listen for the client stays, until the client has been parked again.
+        if self.tracker().is_none_or(|tracker| tracker.pins().is_empty()) {
+            self.take_loan().into_iter().for_each(|loan| loan.release());
         }
         self.session.handle_refusal(PgError::new(sqlstate::QUERY_CANCELED, "canceling statement due to user request"));
         self.client.may_resume = true;
@@ -250,7 +300,7 @@ impl<'r> Relay<'r> {
                 loan.server.is_broken = true;
             }
             let text = format!("the connection to PostgreSQL was lost: {error}");
-            return Err(Disconnect::Fatal(PgError::new(sqlstate::CONNECTION_FAILURE, text)).into());
+            return Err(Disconnect::Fatal(Ending::BackendLost, PgError::new(sqlstate::CONNECTION_FAILURE, text)).into());
         }
         if let Some(loan) = self.take_loan() {
             self.note_move("its backend was lost");
@@ -302,8 +352,18 @@ impl<'r> Relay<'r> {
             _ if is_recalled && loan.status() == LoanStatus::Recalled(CloseReason::WrongServer) => {
                 Err(Event::Move(Some(CloseReason::WrongServer)))
             }
-            _ if self.signals.contains(Signal::ROLE_CHECK) => Err(Event::RoleCheck),
-            _ => Ok(()),
+            _ => self.next_chore().map_or(Ok(()), Err),
+        }
+    }
+
+    /// Returns what is due for a client that keeps an idle backend.
+    fn next_chore(&mut self) -> Option<Event> {
+        if self.should_park() {
+            Some(Event::Park)
+        } else if self.retirement.as_ref().is_some_and(|retirement| retirement.may_try) {
+            Some(Event::Relocate)
+        } else {
+            self.signals.contains(Signal::ROLE_CHECK).then_some(Event::RoleCheck)
         }
     }
 
@@ -363,6 +423,7 @@ impl<'r> Relay<'r> {
     }
 
     fn take_loan(&mut self) -> Option<Loan<'r, PgConnector>> {
+        self.retirement = None;
         match std::mem::replace(&mut self.backend, BackendState::None) {
             BackendState::Held(loan) => Some(loan),
             _ => None,
@@ -390,7 +451,10 @@ impl RequestSink for Relay<'_> {
                 self.client.stop = self.session.handle_without_backend(pipe, &mut self.client.link.outbox, rules)?;
             }
             let is_starting = !is_started && self.client.stop == Stop::NeedsBackend;
-            if is_starting && matches!(self.backend, BackendState::Held(_)) && self.needs_poll_first() {
+            if is_starting
+                && matches!(self.backend, BackendState::Held(_))
+                && (self.needs_poll_first() || self.is_parked())
+            {
                 return Err(Event::SetUp);
             }
             match (&mut self.backend, self.client.stop) {

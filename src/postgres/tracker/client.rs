@@ -13,6 +13,7 @@ use super::{
 use crate::{
     frontend::pump::MAX_BYTES_WITHOUT_BACKEND,
     net::Pipe,
+    pool::Ending,
     postgres::{
         sql::{self, Flags, Suspects},
         state::{NamedStatement, Parameters, Settings, Statement, StatementTextStore, Statements, TextId},
@@ -250,7 +251,7 @@ impl ClientSession {
 
     fn report_refusal(&mut self, is_end: bool, to_client: &mut Vec<u8>) -> Result<(), Fault> {
         let Some(refusal) = &mut self.refusal else { return Ok(()) };
-        let fails_transaction = refusal.report(to_client).map_err(Fault::Client)?;
+        let fails_transaction = refusal.report(to_client).map_err(|error| Fault::Client(Ending::NoBackend, error))?;
         if is_end {
             self.is_failed |= fails_transaction;
             write::ready(to_client, self.status());

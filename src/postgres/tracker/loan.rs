@@ -40,4 +40,6 @@ pub struct LoanState {
     /// The relay has cancelled the request under way, for taking too long.
     pub is_timed_out: bool,
     pub has_forwarded_fatal: bool,
+    /// A message of leasepool's own, which waits for the end of the reply that is passing.
+    pub notice: Vec<u8>,
 }

@@ -211,6 +211,16 @@ impl Tracker<'_> {
         }
     }
 
+    /// Returns the kinds of state that keep the client on this backend.
+    pub fn pins(&self) -> Flags {
+        self.server.loan.suspicions.pins()
+    }
+
+    /// Records which session objects the backend has, now that leasepool itself has moved them there or away.
+    pub fn set_pins(&mut self, pins: Flags) {
+        self.server.loan.suspicions.handle_probe(Some(pins));
+    }
+
     pub fn pin_reason(&self) -> Option<&'static str> {
         let pins = self.server.loan.suspicions.pins();
         PIN_REASONS.iter().find(|(flag, _)| pins.contains(*flag)).map(|(_, reason)| *reason)

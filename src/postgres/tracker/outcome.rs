@@ -1,20 +1,23 @@
 //! The ways in which the tracker stops taking bytes.
 
 pub use crate::frontend::pump::Stop;
-use crate::postgres::wire::{PgError, Violation};
+use crate::{
+    pool::Ending,
+    postgres::wire::{PgError, Violation},
+};
 
 /// An error that ends the session.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Fault {
     /// Send the client this error, and close its connection.
-    Client(PgError),
+    Client(Ending, PgError),
     /// The backend broke the protocol.
     Server(Violation),
 }
 
 impl From<Violation> for Fault {
     fn from(violation: Violation) -> Self {
-        Self::Client(violation.into())
+        Self::Client(Ending::Protocol, violation.into())
     }
 }
 

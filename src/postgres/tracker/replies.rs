@@ -12,6 +12,7 @@ use super::{
     transaction::{IDLE, IN_TRANSACTION},
     unnamed::{MAX_INLINE_BYTES, UnnamedStatement},
 };
+use crate::pool::Ending;
 use crate::postgres::{
     sql::Flags,
     state::{CachedStatement, Statement, Statements, row_shape},
@@ -22,6 +23,9 @@ const UNEXPECTED: Violation = Violation("the server sent a reply that nothing as
 
 /// Takes the backend's messages from the pipe, until one is incomplete.
 pub fn handle_messages(cx: &mut Context) -> Result<(), Fault> {
+    if !cx.server.loan.notice.is_empty() && cx.server.replies.finish_tail(cx.pipe) {
+        cx.pipe.inject().append(&mut cx.server.loan.notice);
+    }
     while cx.server.replies.stream_rows(cx.pipe).map_err(Fault::Server)? {
         let Some(message) = Message::peek(cx.pipe.rest(), |_, _| Ok(MAX_INSPECTED_BYTES)).map_err(Fault::Server)?
         else {
@@ -48,12 +52,12 @@ fn error(cx: &mut Context, message: &Message) -> Result<bool, Fault> {
         return Ok(is_forwarded);
     }
     if let Some(Expected::InternalClose(_)) = cx.server.replies.front() {
-        return Err(Fault::Client(PgError::from_server(message.body)));
+        return Err(Fault::Client(Ending::RestoreFailed, PgError::from_server(message.body)));
     }
     if cx.server.is_replaying() {
         let cause = PgError::from_server(message.body);
         let text = format!("cannot restore this session's settings on another backend: {}", cause.text);
-        return Err(Fault::Client(PgError::new(&cause.code, text)));
+        return Err(Fault::Client(Ending::RestoreFailed, PgError::new(&cause.code, text)));
     }
     cx.server.loan.suspicions.has_seen_error = true;
     let is_rewritten = message.uninspected == 0 && errors::rewrite(cx, message.body);

@@ -99,16 +99,23 @@ impl ReplyQueue {
     pub fn stream_rows(&mut self, pipe: &mut Pipe) -> Result<bool, Violation> {
         let forwards_rows = matches!(self.front(), Some(Expected::Query | Expected::Execute));
         loop {
-            if self.tail_bytes > 0 {
-                let count = self.tail_bytes.min(pipe.rest().len());
-                pass_or_skip(pipe, count, self.is_tail_forwarded);
-                self.tail_bytes -= count;
-            }
+            self.finish_tail(pipe);
             match header(pipe.rest())? {
                 Some((b'D' | b'd', size)) => (self.tail_bytes, self.is_tail_forwarded) = (HEADER + size, forwards_rows),
                 next => return Ok(next.is_some()),
             }
         }
+    }
+
+    /// Moves past what has arrived of a partly received reply. Returns whether that is complete.
+    #[inline]
+    pub fn finish_tail(&mut self, pipe: &mut Pipe) -> bool {
+        if self.tail_bytes > 0 {
+            let count = self.tail_bytes.min(pipe.rest().len());
+            pass_or_skip(pipe, count, self.is_tail_forwarded);
+            self.tail_bytes -= count;
+        }
+        self.tail_bytes == 0
     }
 
     pub fn end_loan(&mut self) {

@@ -18,7 +18,7 @@ use crate::{
     postgres::{
         sql::{self, Dialect, Effects, Flags, Name},
         state::{InternalName, Parameters, Settings, Statement, StatementCache},
-        wire::write,
+        wire::{PgError, write},
     },
 };
 
@@ -123,6 +123,11 @@ impl ServerSession {
     /// Whether a fatal error may be written to the client: it is between messages, and has not had one already.
     pub fn may_interrupt(&self) -> bool {
         !(self.replies.is_forwarding_tail() || self.loan.has_forwarded_fatal)
+    }
+
+    /// Sends the client a notice, at once if it is between messages.
+    pub fn send_notice(&mut self, notice: &PgError, to_client: &mut Vec<u8>) {
+        notice.write_notice(if self.replies.is_forwarding_tail() { &mut self.loan.notice } else { to_client });
     }
 
     /// Records that the request has timed out. Returns false if it had timed out before.

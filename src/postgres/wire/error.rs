@@ -61,6 +61,10 @@ impl PgError {
         write::encode(out, NoticeResponse::from(self.info("WARNING")));
     }
 
+    pub fn write_notice(&self, out: &mut Vec<u8>) {
+        write::encode(out, NoticeResponse::from(self.info("NOTICE")));
+    }
+
     fn info(&self, severity: &str) -> ErrorInfo {
         let mut info = ErrorInfo::new(severity.to_owned(), self.code.clone(), self.text.replace('\0', " "));
         info.severity_nonlocalized = Some(severity.to_owned());

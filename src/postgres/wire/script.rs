@@ -26,8 +26,8 @@ impl<'a> Script<'a> {
         script
     }
 
-    pub fn run(&mut self, sql: &str) {
-        self.prepare(sql, 0);
+    pub fn run(&mut self, sql: impl AsRef<[u8]>) {
+        self.prepare_as(OWN, sql.as_ref(), write::NO_TYPES);
         self.execute(&[]);
     }
 

@@ -1,0 +1,47 @@
+//! Lends a second connection to a borrower whose state must pass from one connection to the next without a gap.
+
+use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
+
+use tokio::time::timeout;
+
+use super::{BorrowError, Borrower, Connector, Loan, Pool, QueueTicket};
+
+/// How long the borrower waits for one of the pool's own connections, before the pool may open one more.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// While any of these exists, the pool may have one connection more than `max_size`, though never more than its budget.
+pub struct Overlap<'p, C: Connector>(&'p Arc<Pool<C>>);
+
+impl<C: Connector> Drop for Overlap<'_, C> {
+    fn drop(&mut self) {
+        self.0.update(|state, _| state.ledger.handle_overlap_end());
+    }
+}
+
+/// A second connection. Keep the overlap until the first one has been given up.
+pub type Successor<'p, C> = (Loan<'p, C>, Option<Overlap<'p, C>>);
+
+impl<C: Connector> Pool<C> {
+    /// Borrows ahead of the queue, because the borrowers that hold the connections may be waiting for this one.
+    pub async fn acquire_successor<'p>(
+        self: &'p Arc<Self>,
+        borrower: &Arc<Borrower>,
+    ) -> Result<Successor<'p, C>, Box<BorrowError>> {
+        let (waiter, is_extra) = self.update(|state, now| {
+            let waiter = state.waiters.add(borrower);
+            state.ledger.handle_borrow_again(waiter, Duration::ZERO, now);
+            (waiter, borrower.is_leasepool() && state.ledger.shares_outside_max_size())
+        });
+        let mut ticket = QueueTicket::new(self, waiter);
+        let mut answer = pin!(poll_fn(|cx| {
+            borrower.signals.register(cx.waker());
+            ticket.poll()
+        }));
+        if !is_extra && let Ok(answer) = timeout(PATIENCE, &mut answer).await {
+            return Ok((answer?, None));
+        }
+        self.update(|state, _| state.ledger.handle_overlap());
+        let overlap = Overlap(self);
+        Ok((answer.await?, Some(overlap)))
+    }
+}

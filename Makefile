@@ -36,9 +36,9 @@ test-drivers:
 test-monitoring:
 	cargo test --locked --test e2e -- --ignored monitoring::
 
-# 1,000 pools, each with a backend, and 5,000 users from Vault.
+# 1,000 pools, each with a backend, 5,000 users from Vault, and 5,000 listeners.
 test-scale:
-	ulimit -Sn 4096 && cargo test --locked --test e2e -- --ignored --nocapture vault_traffic::
+	ulimit -Sn 16384 && cargo test --locked --test e2e -- --ignored --nocapture vault_traffic:: listeners::
 
 soak:
 	SOAK_SECONDS=$${SOAK_SECONDS:-600} cargo test --locked --test e2e -- --nocapture soak::

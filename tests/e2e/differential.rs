@@ -56,13 +56,26 @@ const STATEMENTS: &[(&str, usize)] = &[
     ("DROP TABLE scratch", 0),
     ("SELECT to_regclass('scratch') IS NULL", 0),
     ("LISTEN news", 0),
+    ("LISTEN other", 0),
+    ("UNLISTEN news", 0),
     ("UNLISTEN *", 0),
+    ("CALL follow()", 0),
+    ("SELECT enter($1)", 1),
+    ("SELECT run('SET work_mem = 8000')", 0),
+    ("SELECT run('CREATE TEMP TABLE scratch ()')", 0),
+    ("INSERT INTO audited VALUES ($1)", 1),
     (SHOW, 0),
     (SHOW, 0),
     (SHOW, 0),
 ];
 const SHOW: &str = "SELECT current_user, current_setting('work_mem'), current_setting('timezone'), \
     coalesce(current_setting('app.tenant', true), ''), (SELECT count(*) FROM pg_listening_channels())";
+const ROUTINES: &str = "CREATE FUNCTION enter(t text) RETURNS text RETURN set_config('app.tenant', t, false); \
+    CREATE FUNCTION run(sql text) RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE sql; END'; \
+    CREATE PROCEDURE follow() LANGUAGE plpgsql AS 'BEGIN LISTEN news; END'; \
+    CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM enter(NEW.t); RETURN NULL; END'; \
+    CREATE TABLE audited (t text); GRANT ALL ON audited TO public; \
+    CREATE TRIGGER audit BEFORE INSERT ON audited FOR EACH ROW EXECUTE FUNCTION audit()";
 
 /// A direct client and a pooled one, which are sent the same messages.
 struct ClientPair {
@@ -72,6 +85,8 @@ struct ClientPair {
     /// The transaction status of the last ReadyForQuery, or `None` if more has been sent since.
     status: Option<u8>,
     has_unsynced_use: bool,
+    /// The notifications that each has had. They may come at different times, so they are compared apart.
+    notifications: [Vec<String>; 2],
     history: Vec<String>,
 }
 
@@ -84,6 +99,7 @@ impl ClientPair {
             is_skipping: false,
             status: Some(b'I'),
             has_unsynced_use: false,
+            notifications: Default::default(),
             history: Vec::new(),
         }
     }
@@ -134,8 +150,22 @@ impl ClientPair {
         }
     }
 
+    /// Ends any transaction, after which both must have had the same notifications.
+    fn settle(&mut self, rng: &mut Rng) {
+        self.exchange(&[SYNC.to_vec(), query("ROLLBACK")], rng);
+        let [direct, pooled] = std::mem::take(&mut self.notifications);
+        assert_eq!(direct, pooled, "{:#?}", &self.history[self.history.len().saturating_sub(60)..]);
+    }
+
     fn receive(&mut self) -> Reply {
-        let [direct, pooled] = self.both.each_mut().map(|client| client.receive());
+        let [direct, pooled] = [0, 1].map(|side| {
+            loop {
+                match self.both[side].receive() {
+                    reply if reply.tag == b'A' => self.notifications[side].push(reply.summary()),
+                    reply => break reply,
+                }
+            }
+        });
         let recent = &self.history[self.history.len().saturating_sub(30)..];
         assert!(
             direct.tag != 0 && direct.summary() == pooled.summary(),
@@ -195,9 +225,11 @@ fn random_scripts_get_equal_replies() {
     on_both(
         "CREATE TABLE items (n int); CREATE TABLE shifting AS SELECT 1 AS n; GRANT ALL ON items, shifting TO public",
     );
+    on_both(ROUTINES);
+    // One more backend listens for the clients.
     let pooler = Pooler::for_shop(
         &postgres,
-        &format!("max_size = {CLIENTS}\nmax_pinned = {CLIENTS}\nstatements_per_backend = 3"),
+        &format!("max_size = {}\nmax_pinned = {CLIENTS}\nstatements_per_backend = 3", CLIENTS + 1),
     );
     let mut clients = [(); CLIENTS].map(|()| ClientPair::connect(&postgres, &pooler));
 
@@ -211,7 +243,7 @@ fn random_scripts_get_equal_replies() {
                 }
             }
             6 => {
-                clients.iter_mut().for_each(|client| client.exchange(&[SYNC.to_vec(), query("ROLLBACK")], &mut rng));
+                clients.iter_mut().for_each(|client| client.settle(&mut rng));
                 on_both(&format!(
                     "TRUNCATE items; ALTER TABLE shifting RENAME n TO was; ALTER TABLE shifting DROP was, ADD n varchar({step})"
                 ));
@@ -221,7 +253,8 @@ fn random_scripts_get_equal_replies() {
             90..110 if client.status == Some(b'T') => client.exchange(&[execute("p", 1), SYNC.to_vec()], &mut rng),
             110..115 => client.exchange(&[parse("d", "SELECT $1::int * 2"), SYNC.to_vec()], &mut rng),
             115..125 => client.exchange(&[query("EXECUTE d(21)"), FLUSH.to_vec()], &mut rng),
-            25..90 => client.exchange(&[SYNC.to_vec(), query("ROLLBACK")], &mut rng),
+            25..90 => client.settle(&mut rng),
+            125..150 => on_both(&format!("NOTIFY {}, '{step}'", pick(&mut rng, &["news", "other"]))),
             _ => {
                 let mut messages = Vec::new();
                 for _ in 0..rng.usize(1..=3) {

@@ -24,6 +24,7 @@ fn with_rotating_pool(test: impl FnOnce(&str, &Pooler)) {
     test(&pooler.url("orders"), &pooler);
     assert!(pooler.metric("credential_rotations_total", &[]) >= 1.0);
     pooler.wait_for_metric("pool_connections", &["in_use"], 0);
+    assert_eq!(pooler.metric("clients_ended_total", &[]), 0.0);
 }
 
 fn python(script: &str) {
@@ -45,6 +46,11 @@ fn asyncpg() {
 #[test]
 fn django() {
     python("with_django.py");
+}
+
+#[test]
+fn procrastinate() {
+    python("with_procrastinate.py");
 }
 
 #[test]

@@ -89,15 +89,17 @@ fn connections_leave_a_primary_that_is_made_read_only() {
     client.value("SELECT pg_sleep(1.5)");
     assert_eq!(pooler.metric("connections_closed_total", &[]), 0.0);
 
-    let mut listener = pooler.connect("shop");
+    let [mut listener, mut leader] = [(); 2].map(|()| pooler.connect("shop"));
     listener.value("LISTEN news");
+    leader.value("SELECT pg_advisory_lock(1)");
 
     replica.sql("SELECT pg_promote()");
     primary.set("default_transaction_read_only", "on");
     wait_for("the move", || client.value(PORT) == replica.port.to_string());
     wait_for_spread(&[&primary, &replica], &[0, 3]);
-    assert_eq!(pooler.metric("connections_closed_total", &["misplaced"]), 3.0);
-    listener.until(b'E').pop().unwrap().assert_error("FATAL", "08006", "cannot move");
+    assert!((3.0..=4.0).contains(&pooler.metric("connections_closed_total", &["misplaced"])));
+    listener.until(b'E').pop().unwrap().assert_error("FATAL", "08006", "may miss notifications");
+    leader.until(b'E').pop().unwrap().assert_error("FATAL", "08006", "cannot move");
     client.value("CREATE TABLE written ()");
     reader.error("CREATE TABLE refused ()").assert_error("ERROR", "25006", "read-only");
 }

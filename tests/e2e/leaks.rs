@@ -91,10 +91,11 @@ fn client_idle_timeout_ends_only_clients_between_transactions() {
     let mut busy = pooler.connect("shop");
     busy.value("BEGIN");
     let mut pinned = pooler.connect("shop");
-    pinned.value("LISTEN news");
+    pinned.value("SELECT pg_advisory_lock(1)");
     for mut idle in [pinned, pooler.connect("shop")] {
         idle.receive().assert_error("FATAL", "57P05", "client_idle_timeout");
     }
     busy.value("COMMIT");
     pooler.wait_for_metric("pool_connections", &["in_use"], 0);
+    assert!(pooler.metric("clients_ended_total", &["client_idle_timeout"]) >= 2.0);
 }

@@ -90,16 +90,16 @@ fn a_revocation_that_leaves_backends_open_is_noticed_busy_or_idle() {
     for is_busy in [false, true] {
         let load = is_busy.then(|| Load::light(&postgres, &pooler));
         for revoke in revocations {
-            let mut listener = pooler.connect("orders");
-            let old = listener.value(&format!("LISTEN jobs; {USER}"));
+            let mut leader = pooler.connect("orders");
+            let old = leader.value(&format!("{USER} FROM pg_advisory_lock(1)"));
             revoke();
             wait_within(NOTICED_WITHIN, "fresh credentials", || {
                 postgres.dynamic_users().iter().any(|user| *user != old)
             });
-            listener.receive().assert_error(
+            leader.receive().assert_error(
                 "FATAL",
                 "57P01",
-                "was revoked, or its role was dropped, and its state (listen)",
+                "was revoked, or its role was dropped, and its state (advisory_lock)",
             );
             wait_for("the old backends to close", || postgres.sql(orphans) == "0");
             assert_ne!(pooler.connect("orders").value(USER), old);
@@ -111,6 +111,7 @@ fn a_revocation_that_leaves_backends_open_is_noticed_busy_or_idle() {
             + pooler.metric("credential_rotations_total", &["refused"]),
         6.0
     );
+    assert_eq!(pooler.metric("clients_ended_total", &["lease_revoked"]), 6.0);
 }
 
 #[test]

@@ -27,12 +27,12 @@ fn signals_pause_and_resume_and_the_log_names_who_blocks_a_pause() {
     let pooler = Pooler::for_shop(&postgres, "");
     let (mut blocker, mut other) =
         (pooler.connect_with("shop", &[("application_name", "worker")]), pooler.connect("shop"));
-    blocker.value("LISTEN jobs");
+    blocker.value("SELECT pg_advisory_lock(1)");
     pooler.process.signal(Signal::USR1);
     let blocked = || pooler.logged("a pause is waiting for clients; KILL_CLIENT ends one");
     wait_for("the log to name the client", || !blocked().is_empty());
     let named = blocked()[0]["clients"].to_string();
-    assert!(named.contains("worker") && named.contains("pinned by listen"), "{named}");
+    assert!(named.contains("worker") && named.contains("pinned by advisory_lock"), "{named}");
     other.send(&[&query("SELECT 1")]);
     pooler.wait_for_metric("pool_waiting_clients", &[], 1);
     pooler.process.signal(Signal::USR2);

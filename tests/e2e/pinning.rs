@@ -10,7 +10,6 @@ fn each_kind_of_session_state_pins_until_it_is_gone() {
     compare(|harness| {
         let mut client = harness.connect();
         for (reason, take, use_state, release) in [
-            ("listen", "LISTEN \"a b\"", "NOTIFY \"a b\", 'self'", "UNLISTEN \"a b\""),
             (
                 "advisory_lock",
                 "SELECT pg_catalog.\"pg_try_advisory_lock\" (7)",
@@ -110,7 +109,7 @@ fn max_pinned_keeps_a_backend_for_everyone_else() {
     let postgres = Postgres::start();
     let pooler = Pooler::for_shop(&postgres, "max_size = 2");
     let (mut first, mut second) = (pooler.connect("shop"), pooler.connect("shop"));
-    first.value("LISTEN a");
+    first.value("SELECT pg_advisory_lock(1)");
     let error = second.error("CREATE TABLE items AS SELECT 1; SELECT pg_advisory_lock(7)");
     error.assert_error(
         "FATAL",

@@ -58,7 +58,7 @@ fn assert_role_and_settings_outlast_every_reset(port: u16) {
         client.value("DISCARD ALL");
         assert_eq!(client.value(SEEN), "orders_owner|9MB|eu");
         // These cases rely on the pool's own resets: after a session or a pin, between users, and between settings.
-        client.value("LISTEN news");
+        client.value("SELECT pg_advisory_lock_shared(1)");
         client.quit();
         for (user, name) in [("app", ""), ("other", ""), ("other", "named"), ("other", "")] {
             let parameters = [("user", user), ("database", "shop"), ("application_name", name)];

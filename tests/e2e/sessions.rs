@@ -31,7 +31,7 @@ fn a_session_keeps_its_backend_which_is_reset_for_the_next() {
 #[test]
 fn max_lifetime_moves_neither_a_session_nor_a_pinned_client() {
     let postgres = Postgres::start();
-    for (mode, sql) in [("session", "SELECT 1"), ("transaction", "LISTEN jobs")] {
+    for (mode, sql) in [("session", "SELECT 1"), ("transaction", "SELECT pg_advisory_lock_shared(1)")] {
         let pooler = Pooler::for_shop(&postgres, &format!("mode = '{mode}'\nmin_size = 2\nmax_lifetime = '200ms'"));
         let mut client = pooler.connect("shop");
         let pid = client.value(&format!("{sql}; {PID}"));
@@ -50,21 +50,21 @@ fn a_rotation_moves_sessions_unless_their_state_cannot_move() {
         &(vault.table(json!({}))
             + &dynamic_pool(&postgres, "", "mode = 'session'\nmax_size = 3\nacquire_timeout = '60s'")),
     );
-    let [mut busy, mut idle, mut locker, mut waiter] = [(); 4].map(|()| pooler.connect("orders"));
+    let [mut busy, mut idle, mut keeper, mut waiter] = [(); 4].map(|()| pooler.connect("orders"));
     busy.value("CREATE FUNCTION hide() RETURNS text RETURN set_config('work_mem', '9MB', false)");
-    busy.value("CREATE FUNCTION lock() RETURNS bool RETURN pg_try_advisory_lock(1); SELECT pg_advisory_unlock_all()");
+    busy.value("CREATE PROCEDURE keep() LANGUAGE sql AS 'CREATE TEMP TABLE scratch ()'");
     let state = "SELECT current_setting('work_mem') || current_setting('app.tenant')";
     for client in [&mut busy, &mut idle] {
         client.value("SET app.tenant = 'a'; SELECT hide()");
         client.batch(&[&parse("state", state)]);
     }
-    let old = locker.value("SELECT session_user FROM lock()");
+    let old = keeper.value("CALL keep(); SELECT session_user");
     waiter.send(&[&query("SELECT 1")]);
     wait_for("the first user to go", || {
         assert_eq!(first_column(busy.batch(&[&call("state", &[])])).unwrap(), "9MBa");
         !postgres.dynamic_users().contains(&old)
     });
-    locker.receive().assert_error("FATAL", "57P01", "its state (advisory_lock) cannot move");
+    keeper.until(b'E').pop().unwrap().assert_error("FATAL", "57P01", "its state (temp) cannot move");
     assert_eq!(first_column(idle.batch(&[&call("state", &[])])).unwrap(), "9MBa");
     assert_eq!(first_column(waiter.until(b'Z')).unwrap(), "1");
     assert!(
@@ -83,6 +83,7 @@ fn move_sessions_can_be_turned_off() {
     );
     let mut client = pooler.connect("orders");
     client.value("SELECT 1");
+    assert!(client.receive().field('M').contains("move_sessions = false"));
     client.receive().assert_error("FATAL", "57P01", "the Vault lease of its backend");
     assert_eq!(pooler.metric("sessions_moved_total", &[]), 0.0);
 }

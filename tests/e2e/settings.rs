@@ -166,7 +166,8 @@ fn local_settings_and_matching_clients_cost_no_extra_statement() {
     postgres.end_backends();
     pooler.wait_for_metric("connections_closed_total", &["broken"], 1);
     let [mut one, mut two] = [(); 2].map(|()| pooler.connect_with("shop", &[("application_name", "same")]));
-    let own_statements = || postgres.log().matches("leasepool_own").count();
+    // Each probe and each replay has one of these.
+    let own_statements = || postgres.log().matches("leasepool_own: RESET ALL").count();
     let before = own_statements();
     assert!(before > 0, "the login's own statements were not logged");
     one.value("BEGIN; SET LOCAL timezone = 'Asia/Tokyo'; SET LOCAL ROLE visitor; SET TRANSACTION READ ONLY");
@@ -177,11 +178,14 @@ fn local_settings_and_matching_clients_cost_no_extra_statement() {
 }
 
 #[test]
-fn a_function_can_leak_a_setting_unless_isolation_is_strict() {
+fn a_function_declared_harmless_can_leak_a_setting_unless_isolation_is_strict() {
     let postgres = Postgres::start();
     postgres.superuser("shop").value("CREATE FUNCTION tune(text, text) RETURNS text RETURN set_config($1, $2, false)");
     for (isolation, seen) in [("user", "9MB"), ("strict", "4MB")] {
-        let pooler = Pooler::for_shop(&postgres, &format!("max_size = 1\nisolation = '{isolation}'"));
+        let pooler = Pooler::for_shop(
+            &postgres,
+            &format!("max_size = 1\nisolation = '{isolation}'\nharmless_routines = ['tune']"),
+        );
         let (mut client, mut other) = (pooler.connect("shop"), pooler.connect("shop"));
         client.batch(&[&parse("zone", "SHOW timezone"), &extended("SELECT tune('work_mem', '9MB')", &[])]);
         assert_eq!(other.value("SHOW work_mem"), seen);

@@ -112,8 +112,11 @@ fn a_backend_is_reset_between_users() {
         "a = { password = 'p', pools = ['shop'] }\nb = { password = 'p', pools = ['shop'] }",
     ));
     let [mut a, mut b] = ["a", "b"].map(|user| pooler.log_in(user, "p", "shop").unwrap());
-    a.value(
-        "CREATE FUNCTION hide() RETURNS text RETURN set_config('app.tenant', 'a', false) || pg_try_advisory_lock(1)",
+    // No scan can see through a second name for a built-in function that claims to change nothing.
+    postgres.superuser("shop").value(
+        "CREATE FUNCTION put(text, text, bool) RETURNS text STABLE LANGUAGE internal AS 'set_config_by_name'; \
+         CREATE FUNCTION take(int8) RETURNS bool STABLE LANGUAGE internal AS 'pg_try_advisory_lock_int8'; \
+         CREATE FUNCTION hide() RETURNS text RETURN put('app.tenant', 'a', false) || take(1)",
     );
     a.value("SET work_mem = '9MB'");
     a.batch(&[&parse("q", "SHOW work_mem"), &extended("SELECT hide()", &[])]);

@@ -60,7 +60,7 @@ impl Harness<'_> {
         self.notes.borrow_mut().push(format!("{fact:?}"));
     }
 
-    /// Checks that no client holds a backend. Another client then takes the last used backend, records what
+    /// Checks that no client holds a backend, though listeners share one. Another client then takes the last used backend, records what
     /// `sql` sees there, and keeps it. The next request therefore gets a different backend.
     #[track_caller]
     pub fn take_last_backend(&self, sql: &str) {
@@ -78,7 +78,9 @@ impl Harness<'_> {
             pooler.wait_for_metric(
                 "pool_connections",
                 &["in_use"],
-                pins.len() + usize::from(self.blocker.borrow().is_some()),
+                pins.len()
+                    + usize::from(self.blocker.borrow().is_some())
+                    + usize::from(pooler.metric("listening_clients", &[]) > 0.0),
             );
             pooler.wait_for_metric("pool_connections", &["checking"], 0);
         }

@@ -74,6 +74,14 @@ groups:
             {{ $value | humanizeDuration }} left, and no successor.
           runbook: docs/runbook.md#leasepoolcredentialsexpiring
 
+      - alert: LeasepoolLeaseEndedClients
+        expr: sum without (reason) (increase(leasepool_clients_ended_total{reason="lease_ended"}[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} ended a client at the end of its lease.
+          runbook: docs/runbook.md#leasepoolleaseendedclients
+
       # Each operation by itself, or lookups that work would hide reads that fail. A rejected AppRole login is
       # retried too seldom to have a rate, so having no token counts too.
       - alert: LeasepoolVaultFailing

@@ -409,3 +409,21 @@ tests:
             exp_annotations:
               summary: leasepool on a keeps dropping log lines.
               runbook: docs/runbook.md#leasepoolloglinesdropped
+
+  - name: one client that its lease ended fires for a while, and other ends do not
+    interval: 1m
+    input_series:
+      - series: leasepool_clients_ended_total{instance="a", pool="orders", reason="lease_ended"}
+        values: 0x4 1x30
+      - series: leasepool_clients_ended_total{instance="a", pool="other", reason="killed"}
+        values: 0+1x35
+    alert_rule_test:
+      - { alertname: LeasepoolLeaseEndedClients, eval_time: 4m, exp_alerts: [] }
+      - alertname: LeasepoolLeaseEndedClients
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, pool: orders }
+            exp_annotations:
+              summary: Pool orders on a ended a client at the end of its lease.
+              runbook: docs/runbook.md#leasepoolleaseendedclients
+      - { alertname: LeasepoolLeaseEndedClients, eval_time: 25m, exp_alerts: [] }

@@ -102,13 +102,13 @@ impl Backend {
         let [old, new] = [before, claim].map(|claim| claim.map_or(Vec::new(), |claim| locks.keys(claim).to_vec()));
         let call = |script: &mut Script, function: &str, keys: &[i64], unless_in: &[i64]| {
             for key in keys.iter().filter(|key| !unless_in.contains(key)) {
-                script.run(&format!("SELECT NULL FROM {function}('{key}'::int8)"));
+                script.run(format!("SELECT NULL FROM {function}('{key}'::int8)"));
             }
         };
         let exchange = self.run(|script| {
             call(script, "pg_try_advisory_lock_shared", &new, &old);
             call(script, "pg_advisory_unlock_shared", &old, &new);
-            script.run(&locks.query());
+            script.run(locks.query());
         });
         let rows = timeout(PUBLISH_TIMEOUT, exchange).await??;
         let (mut own, mut others) = (None, Vec::new());
@@ -129,7 +129,7 @@ impl Backend {
         let names = ["max_connections", "superuser_reserved_connections", "reserved_connections"];
         let rows = self
             .run(|script| {
-                names.iter().for_each(|name| script.run(&format!("SELECT pg_catalog.current_setting('{name}', true)")))
+                names.iter().for_each(|name| script.run(format!("SELECT pg_catalog.current_setting('{name}', true)")))
             })
             .await?;
         let mut numbers =

@@ -148,7 +148,7 @@ impl Subscribers {
 
     pub fn deliver(&mut self, id: SubscriberId, out: &mut Vec<u8>, limit: usize) -> Delivery {
         let Some(subscriber) = self.all.get_mut(id) else { return Delivery::Done };
-        while let Some(message) = subscriber.queue.pop_front_if(|_| out.len() < limit) {
+        while out.len() < limit && let Some(message) = subscriber.queue.pop_front() {
             subscriber.queued_bytes -= message.len();
             out.extend_from_slice(&message);
         }

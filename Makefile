@@ -2,7 +2,7 @@
 export RUST_TEST_THREADS ?= 4
 PGJDBC_JAR ?= /usr/share/java/postgresql.jar
 
-.PHONY: demo check test test-workers test-versions test-drivers test-monitoring test-scale soak bench bench-fleet lint fuzz
+.PHONY: demo check test test-workers test-versions test-drivers test-monitoring test-scale soak bench bench-fleet bench-sessions lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -51,6 +51,10 @@ bench:
 bench-fleet:
 	cargo build --release --locked
 	"$$(scripts/tools.sh)/python" -B scripts/fleet.py "$${CARGO_TARGET_DIR:-target}/release"
+
+bench-sessions:
+	cargo build --release --locked
+	"$$(scripts/tools.sh)/python" -B scripts/sessions.py "$${CARGO_TARGET_DIR:-target}/release"
 
 lint:
 	cargo fmt --check

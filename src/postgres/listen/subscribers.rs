@@ -148,7 +148,9 @@ impl Subscribers {
 
     pub fn deliver(&mut self, id: SubscriberId, out: &mut Vec<u8>, limit: usize) -> Delivery {
         let Some(subscriber) = self.all.get_mut(id) else { return Delivery::Done };
-        while out.len() < limit && let Some(message) = subscriber.queue.pop_front() {
+        while out.len() < limit
+            && let Some(message) = subscriber.queue.pop_front()
+        {
             subscriber.queued_bytes -= message.len();
             out.extend_from_slice(&message);
         }

@@ -14,7 +14,7 @@ from servers import scratch_folder, start_postgres
 
 OBJECTS = 50_000
 LISTENERS = 5_000
-POLL_SECONDS = 3
+POLL_SECONDS = 4
 MAKE = """DO $$ BEGIN FOR n IN {first}..{last} LOOP
     EXECUTE format('CREATE TABLE t%s (id int PRIMARY KEY, at date DEFAULT now())', n);
     EXECUTE format('CREATE FUNCTION f%s(a int) RETURNS int LANGUAGE plpgsql

@@ -11,7 +11,7 @@ use std::{
 use super::{
     definition::{Definition, Reach, number},
     graph::{self, Findings},
-    sources::{self, BUCKET_BITS, ROUTINES, SOURCES},
+    sources::{self, BUCKET_BITS, Hints, ROUTINES, SOURCES},
 };
 use crate::{
     net::Endpoint,
@@ -44,7 +44,7 @@ struct Bucket {
 pub struct Catalog {
     buckets: [BTreeMap<u32, Bucket>; SOURCES.len()],
     /// Each server counts changes by itself.
-    hints: HashMap<Endpoint, Vec<Vec<u8>>>,
+    hints: HashMap<Endpoint, Hints>,
     /// The sources whose digests must be compared.
     doubted: BTreeSet<usize>,
     all_doubted_at: Option<Instant>,
@@ -74,16 +74,14 @@ impl Catalog {
 
     /// Finds out which sources may have changed.
     pub async fn poll(&mut self, backend: &mut Backend) -> Result<(), ScriptError> {
-        let row = backend.read_catalog(&sources::hints()).await?.concat();
-        let mut hints: Vec<_> = row.split(|byte| *byte == 0).map(<[u8]>::to_vec).collect();
-        let have_routines_changed = hints.get(SOURCES.len() + 1).is_none_or(|flag| flag != b"f");
-        hints.truncate(SOURCES.len() + 1);
-        let before = self.hints.insert(backend.info().server, hints.clone()).unwrap_or_default();
-        let differs = |index: &usize| before.get(*index) != hints.get(*index);
-        self.doubted.extend((0..SOURCES.len()).filter(differs).chain(have_routines_changed.then_some(ROUTINES)));
-        if differs(&SOURCES.len()) || self.suspect_relations.len() <= NAMES_A_POLL {
+        let hints = Hints::parse(&backend.read_catalog(&Hints::query()).await?.concat());
+        let before = self.hints.entry(backend.info().server).or_default();
+        let differs = |index: &usize| before.of_sources.get(*index) != hints.of_sources.get(*index);
+        self.doubted.extend((0..SOURCES.len()).filter(differs).chain(hints.have_routines_changed.then_some(ROUTINES)));
+        if before.of_relation_names != hints.of_relation_names || self.suspect_relations.len() <= NAMES_A_POLL {
             self.unchecked_relations.clone_from(&self.suspect_relations);
         }
+        *before = hints;
         let rested: Vec<_> = self.postponed.iter().copied().filter(|source| !self.is_resting(*source)).collect();
         self.doubted.extend(rested);
         let cost: Duration = self.compared.iter().flatten().map(|(_, took)| *took).sum();

@@ -42,7 +42,7 @@ use crate::{
 };
 
 /// A poll is due this long after the last one. It then runs when a transaction ends, where no client waits for it.
-pub const POLL_INTERVAL: Duration = Duration::from_secs(3);
+pub const POLL_INTERVAL: Duration = Duration::from_secs(4);
 /// No statement is sent on the strength of an older poll. This is the window for DDL that is made elsewhere.
 pub const MAX_AGE: Duration = Duration::from_secs(5);
 /// How long a client waits for another client's poll, before it goes on and suspects everything.

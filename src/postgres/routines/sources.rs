@@ -175,32 +175,45 @@ fn fields(values: &[&str]) -> String {
     values.iter().map(field).collect::<Vec<_>>().join(" || ")
 }
 
-/// Returns SQL whose cost does not grow with the catalog. Its fields are a hint for each source, which changes when
-/// the source does, then one for the names of relations, and last whether `pg_proc` may have changed.
-///
-/// The server's statistics count every change, but up to ten seconds late. So each hint also has the newest rows.
-/// CREATE OR REPLACE may change any routine, but it also makes each backend forget which routines have which name. A
-/// backend that has to scan the index for a name that it has looked up before has therefore seen a change.
-pub fn hints() -> String {
-    // PostgreSQL 14 would write and read a file with the statistics of every table, so it is not asked.
-    let count = |table: &str, kinds: &[&str]| {
-        let counts: Vec<_> =
-            kinds.iter().map(|kind| format!("pg_stat_get_tuples_{kind}('{table}'::regclass)")).collect();
-        format!("CASE WHEN current_setting('server_version_num') >= '15' THEN {} END", counts.join(" + "))
-    };
-    let hint = |Source { table, id, watched, .. }: &Source| {
+/// What one poll has shown. A hint means nothing by itself, but changes when its source does.
+#[derive(Default)]
+pub struct Hints {
+    /// Each source's newest rows, and its count of changes.
+    pub of_sources: Vec<[Vec<u8>; 2]>,
+    pub of_relation_names: Vec<u8>,
+    pub have_routines_changed: bool,
+}
+
+impl Hints {
+    /// Returns SQL whose cost does not grow with the catalog. Most of that cost is planning, so the SQL is plain.
+    ///
+    /// The server's statistics count every change, but up to ten seconds late. So each hint also has the newest rows.
+    /// CREATE OR REPLACE may change any routine, but it also makes each backend forget which routines have which name.
+    /// A backend that has to scan the index for a name that it has looked up before has therefore seen a change.
+    pub fn query() -> String {
+        // PostgreSQL 14 would write and read a file with the statistics of every table, so it is not asked.
+        const HAS_STATISTICS: &str = "current_setting('server_version_num') >= '15'";
+        const SCANS: &str = "pg_stat_get_xact_numscans('pg_proc_proname_args_nsp_index'::regclass)";
+        let newest = |Source { table, id, watched, .. }| {
+            format!("ARRAY(SELECT xmin FROM {table} x ORDER BY {id} DESC LIMIT {watched})")
+        };
+        let (newest, tables) = (SOURCES.map(newest).join(", "), SOURCES.map(|source| source.table).join(","));
         format!(
-            "{}, ' ', (SELECT sum(id::int8 + xmin::text::int8) FROM (SELECT {id} id, xmin FROM {table} x \
-             WHERE {id} >= {FIRST_USER_OID} ORDER BY {id} DESC LIMIT {watched}) newest)",
-            count(table, &["inserted", "updated", "deleted"])
+            "SELECT convert_to(concat_ws(';', \
+             {SCANS}::text <> concat(to_regproc('leasepool_none'), {SCANS}) OR NOT current_setting('track_counts')::bool, \
+             CASE WHEN {HAS_STATISTICS} THEN pg_stat_get_tuples_updated('pg_class'::regclass) ELSE 0 END, \
+             ARRAY(SELECT pg_stat_get_tuples_inserted(t) + pg_stat_get_tuples_updated(t) + pg_stat_get_tuples_deleted(t) \
+             FROM unnest('{{{tables}}}'::regclass[]) t WHERE {HAS_STATISTICS}), {newest}), 'SQL_ASCII')"
         )
-    };
-    let scans = "pg_stat_get_xact_numscans('pg_proc_proname_args_nsp_index'::regclass)";
-    let has_scanned = format!(
-        "{scans}::text <> concat(to_regproc('leasepool_none'), {scans}) OR NOT current_setting('track_counts')::bool"
-    );
-    let all: Vec<_> = SOURCES.iter().map(hint).chain([count("pg_class", &["updated"]), has_scanned]).collect();
-    format!("SELECT {}", fields(&all.iter().map(String::as_str).collect::<Vec<_>>()))
+    }
+
+    pub fn parse(row: &[u8]) -> Self {
+        let mut fields = row.split(|byte| *byte == b';');
+        let [has_scanned, names, counts] = [(); 3].map(|()| fields.next().unwrap_or_default());
+        let mut counts = counts.split(|byte| *byte == b',');
+        let of_sources = fields.map(|newest| [newest, counts.next().unwrap_or_default()].map(<[u8]>::to_vec)).collect();
+        Self { of_sources, of_relation_names: names.to_vec(), have_routines_changed: has_scanned != b"f" }
+    }
 }
 
 /// Returns SQL for the OID and the name of each of these relations that exists.

@@ -66,7 +66,7 @@ pub fn sql(input: &[u8]) {
         scanner.finish()
     });
     assert_eq!(in_chunks, whole);
-    assert_eq!(scan(sql, dialect).flags - whole.flags - super::sql::Flags::ANYTHING, super::sql::Flags::empty());
+    assert_eq!(scan(sql, dialect).flags - whole.flags - Flags::ANYTHING - Flags::READS_SEQUENCE, Flags::empty());
     super::sql::is_plain_begin(sql);
 }
 

@@ -141,6 +141,25 @@ fn a_listener_sees_what_it_would_on_a_connection_of_its_own() {
 }
 
 #[test]
+fn a_busy_listener_gets_its_own_encoding_on_a_backend_that_had_another() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
+    let (mut latin, mut other) =
+        (pooler.connect_with("shop", &[("client_encoding", "LATIN1")]), pooler.connect("shop"));
+    let (mut notifier, mut received) = (postgres.superuser("shop"), Vec::new());
+    latin.value("LISTEN a");
+    for _ in 0..30 {
+        other.value("SELECT 1");
+        let stream = "DO $$ BEGIN FOR n IN 1..100 LOOP NOTIFY a, 'é'; COMMIT; END LOOP; END $$";
+        notifier.send(&[&query(stream)]);
+        received.extend(payloads(&latin.sql("SELECT 1")));
+        notifier.until(b'Z');
+    }
+    received.extend(payloads(&latin.sql("SELECT 1")));
+    assert_eq!(received, [r"\xe9"; 3000]);
+}
+
+#[test]
 fn a_listener_that_may_have_missed_one_is_ended_and_blocks_no_pause() {
     let postgres = Postgres::start();
     let pooler = Pooler::with_admin(&postgres, "max_size = 4");

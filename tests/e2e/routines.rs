@@ -147,6 +147,9 @@ fn a_sequences_value_is_the_clients_own_or_an_error() {
     ] {
         assert_eq!(attempt(&[insert.clone(), read.clone()]), expected, "{}", read.escape_ascii());
     }
+    let run = "CREATE FUNCTION run(sql text, OUT n int8) LANGUAGE plpgsql AS 'BEGIN EXECUTE sql INTO n; END'";
+    pooler.connect("shop").value(run);
+    assert_eq!(attempt(&[extended("SELECT run($1)", &["SELECT lastval()"])]), "55000");
     pooler.connect("shop").value("CREATE FUNCTION last_b() RETURNS bigint RETURN currval('b_n_seq')");
     assert_eq!(attempt(&[insert, plain("SELECT last_b()")]), "55000");
     assert_eq!(attempt(&[plain("INSERT INTO b DEFAULT VALUES"), plain("SELECT last_b()")]), "202");
@@ -215,4 +218,9 @@ fn a_large_catalog_is_read_beside_the_queries_and_nothing_leaks_meanwhile() {
     client.value("SELECT f9()");
     assert_eq!([stranger.value(TENANT), client.value(TENANT)], ["", "deep"]);
     wait_for("every caller to be suspect", || console.rows("SHOW ROUTINES").len() == 4002);
+
+    // With its only backend in a session, a pool must read the catalog on that.
+    let pooler = Pooler::with_admin(&postgres, "max_size = 1\nmode = 'session'\nacquire_timeout = '200ms'");
+    let (mut session, mut console) = (pooler.connect("shop"), pooler.console());
+    wait_for("a full pool's read", || session.value("SELECT 1") == "1" && console.rows("SHOW ROUTINES").len() == 4002);
 }

@@ -10,7 +10,7 @@ use crate::{
     net::consume,
     postgres::{
         sql::Name,
-        wire::{Fields, HEADER, MAX_INSPECTED_BYTES, Message, PgError, Script, Violation},
+        wire::{Fields, HEADER, MAX_INSPECTED_BYTES, Message, PgError, Script, Violation, write},
     },
 };
 
@@ -178,11 +178,7 @@ impl Backend {
         };
         let texts: Vec<_> = self.run(convert).await?.into_iter().flatten().collect();
         let mut message = Vec::new();
-        crate::postgres::wire::write::message(
-            &mut message,
-            b'A',
-            &[&notification.pid.to_be_bytes(), &texts.join(&0), b"\0"],
-        );
+        write::message(&mut message, b'A', &[&notification.pid.to_be_bytes(), &texts.join(&0), b"\0"]);
         Ok(message)
     }
 }

@@ -16,6 +16,7 @@ use crate::{
     postgres::{
         PgConnector,
         backend::{Backend, Notification, ScriptError},
+        relay::eviction,
         state::Settings,
     },
 };
@@ -162,7 +163,7 @@ impl<'l> SharedConnection<'l> {
                 Err(gap("its server no longer fits target_session_attrs"))
             }
             LoanStatus::Recalled(CloseReason::Budget) => Err(gap("the pool has lost its share of the budget")),
-            LoanStatus::Evicted(reason) => Err(crate::postgres::relay::eviction(reason)),
+            LoanStatus::Evicted(reason) => Err(eviction(reason)),
             LoanStatus::Recalled(_) | LoanStatus::Good => Ok(self.loan.is_due()),
         }
     }

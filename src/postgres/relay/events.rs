@@ -1,14 +1,12 @@
-//! What a client's task does off the path of its queries: probes, cancels, timeouts and disconnecting.
+//! What a client's task does off the path of its queries: probes, set-up, cancels and timeouts.
 
 use std::time::{Duration, Instant};
 
-use tokio::time::timeout;
 use tracing::warn;
 
 use super::{BackendState, Disconnect, Event, Relay};
 use crate::{
     frontend::{Mode, pump::Stop},
-    net::LINGER,
     pool::{CloseReason, Ending, Overdue, PoolHandle, Signal},
     postgres::{
         backend::{ProbeRequest, ScriptError},
@@ -105,7 +103,12 @@ impl Relay<'_> {
         if self.needs_poll_first() && self.refresh_routines(Need::Fresh).await.is_err() {
             self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
         }
-        if self.tracker().is_some_and(|tracker| tracker.needs_set_up() || tracker.needs_reset()) {
+        // A listener's backend must have its encoding before the first notification comes.
+        let is_parked = self.is_parked();
+        let differs = |tracker: Tracker| {
+            tracker.needs_set_up() || tracker.needs_reset() || is_parked && tracker.has_other_settings()
+        };
+        if self.tracker().is_some_and(differs) {
             self.restore_settings().await?;
         }
         self.unpark().await?;
@@ -198,42 +201,6 @@ impl Relay<'_> {
     fn unpin(&self) {
         if let BackendState::Held(loan) = &self.backend {
             loan.unpin();
-        }
-    }
-
-    pub(super) async fn disconnect(&mut self, end: &Disconnect) {
-        *self.borrower.application_name.lock() = self.session.application_name().into();
-        self.listener = None;
-        let may_interrupt = self.tracker().is_none_or(|tracker| tracker.server.may_interrupt());
-        self.note_activity();
-        self.leak.clear(self.pool.name(), self.borrower);
-        self.give_back();
-        if let Disconnect::Fatal(ending, error) = end {
-            self.pool.backends.note_ended(self.borrower, *ending, &error.text);
-            if may_interrupt {
-                error.write_fatal(&mut self.client.link.outbox);
-            }
-            self.client.link.hang_up().await;
-        } else if matches!(end, Disconnect::Goodbye) && self.client.link.is_congested() {
-            timeout(LINGER, self.client.link.flush()).await.ok();
-        }
-    }
-
-    pub(super) fn give_back(&mut self) {
-        let Some(mut loan) = self.take_loan() else { return };
-        let is_drained = loan.link.is_empty();
-        let mut tracker = Tracker { client: &mut self.session, server: &mut loan.server, rules: &self.rules };
-        let is_session = self.rules.mode == Mode::Session && tracker.server.is_started();
-        if tracker.server.is_broken {
-            loan.discard(CloseReason::Broken);
-        } else if !(is_drained && tracker.is_quiet()) {
-            loan.discard(CloseReason::Abandoned);
-        } else if tracker.is_tainted() {
-            loan.discard(CloseReason::Tainted);
-        } else if tracker.finish() || is_session {
-            loan.release_for_reset();
-        } else {
-            loan.release();
         }
     }
 }

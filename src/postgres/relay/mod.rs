@@ -7,6 +7,7 @@
 //! stays small. The events of a listener are in `listening`, those of a backend that must close in `retiring`, and the
 //! polls for stored code in `routines`.
 
+mod disconnect;
 mod events;
 mod listening;
 mod retiring;
@@ -21,6 +22,7 @@ use std::{
     time::Duration,
 };
 
+pub use disconnect::Disconnect;
 use listening::Listener;
 use retiring::Retirement;
 pub use retiring::eviction;
@@ -28,13 +30,12 @@ use routines::RoutinesSeen;
 
 use super::{
     PgConnector, PgPool,
-    backend::ScriptError,
-    tracker::{ClientSession, Fault, SessionRules, Tracker},
+    tracker::{ClientSession, SessionRules, Tracker},
     wire::{PgError, sqlstate},
 };
 use crate::{
     frontend::{
-        ClientError, LeakWatch, Mode, StallTimer,
+        LeakWatch, Mode, StallTimer,
         pump::{self, ClientLink, MAX_BYTES_WITHOUT_BACKEND, RequestSink, Stop},
     },
     net::{Link, Pipe, Scratch, with_scratch},
@@ -97,52 +98,6 @@ pub enum Event {
     Relocate,
     RetirementTick,
     Disconnect(Box<Disconnect>),
-}
-
-/// How a client's connection ends.
-#[derive(Debug)]
-pub enum Disconnect {
-    /// The client sent Terminate.
-    Goodbye,
-    Vanished,
-    /// leasepool ends the client with this error.
-    Fatal(Ending, PgError),
-}
-
-impl Disconnect {
-    fn for_signals(signals: Signal) -> Self {
-        Self::Fatal(Ending::of_signals(signals), ClientError::terminated(signals).into())
-    }
-}
-
-impl From<(Ending, PgError)> for Disconnect {
-    fn from((ending, error): (Ending, PgError)) -> Self {
-        Self::Fatal(ending, error)
-    }
-}
-
-impl From<ScriptError> for Disconnect {
-    fn from(error: ScriptError) -> Self {
-        Self::Fatal(Ending::BackendLost, error.to_pg_error())
-    }
-}
-
-impl From<Disconnect> for Event {
-    fn from(disconnect: Disconnect) -> Self {
-        Self::Disconnect(Box::new(disconnect))
-    }
-}
-
-impl From<Fault> for Event {
-    fn from(fault: Fault) -> Self {
-        match fault {
-            Fault::Client(ending, error) => Disconnect::Fatal(ending, error),
-            Fault::Server(violation) => {
-                Disconnect::Fatal(Ending::BackendLost, PgError::new(sqlstate::CONNECTION_FAILURE, violation))
-            }
-        }
-        .into()
-    }
 }
 
 impl<'r> Relay<'r> {

@@ -13,7 +13,7 @@ use super::{BackendState, Disconnect, Relay};
 use crate::{
     credentials::EndReason,
     frontend::{Mode, pump::Stop},
-    pool::{CloseReason, Ending, Loan, LoanStatus, PoolHandle, PooledConnection},
+    pool::{CloseReason, Ending, Loan, LoanStatus, PoolHandle, PooledConnection, Signal},
     postgres::{
         PgConnector,
         backend::{AdvisoryLock, LockMoveError, ScriptError},
@@ -225,14 +225,13 @@ impl<'r> Relay<'r> {
         self.pool.apply(next, &self.session.settings).await?;
         let locks = self.movable_locks().await?;
         let BackendState::Held(loan) = &mut self.backend else { return Err(Stay::ForNow) };
-        let elsewhere = Stay::Holds("state on a server that the pool has left");
         if loan.info().server != next.info().server {
-            return Err(elsewhere);
+            return Err(Stay::ForNow);
         }
         // The marker also proves that both backends are in one database. A standby cannot send one.
         let (channels, mut cut) = (loan.channels().await?, usize::MAX);
         if !loan.server.parameters.is_standby {
-            cut = loan.hand_channels_to(next, &channels).await?.ok_or(elsewhere)?;
+            cut = loan.hand_channels_to(next, &channels).await?.ok_or(Stay::ForNow)?;
         }
         match loan.hand_locks_to(next, &locks).await {
             Ok(()) => loan.notifications.truncate(cut),
@@ -261,6 +260,6 @@ impl<'r> Relay<'r> {
         debug!(pool = self.pool.name(), client = %self.borrower, "moved a client's locks and channels to another backend");
         self.note_move("its backend is being retired");
         // The new backend may have been recalled already, and that signal may have been taken for the old one's.
-        (self.retirement, self.signals) = (None, self.signals | crate::pool::Signal::LOAN);
+        (self.retirement, self.signals) = (None, self.signals | Signal::LOAN);
     }
 }

@@ -28,9 +28,20 @@ const ROWS_A_STEP: u32 = 500;
 const NAMES_A_POLL: usize = 200;
 /// Every source is compared now and then whatever its hint says, because a standby's statistics count no changes.
 const FULL_CHECK_INTERVAL: Duration = Duration::from_secs(300);
-/// Temporary tables change some hints all the time. So a whole source is compared at most once in this many times as
-/// long as that takes, and only its newest rows are compared in between.
+/// Temporary tables change some hints all the time. So a source that takes longer than `QUICK` is compared as a whole
+/// at most once in this many times as long. Only the objects made since are compared in between.
 const REST_FACTOR: u32 = 10_000;
+const QUICK: Duration = Duration::from_millis(10);
+/// An object may be committed after others that have a newer OID, so this many older buckets are compared too.
+const LATE_BUCKETS: u32 = 16;
+
+/// The last comparison of a whole source.
+#[derive(Clone, Copy)]
+struct Comparison {
+    at: Instant,
+    took: Duration,
+    newest_bucket: u32,
+}
 
 #[derive(Default)]
 struct Bucket {
@@ -48,8 +59,7 @@ pub struct Catalog {
     /// The sources whose digests must be compared.
     doubted: BTreeSet<usize>,
     all_doubted_at: Option<Instant>,
-    /// When each source was last compared as a whole, and how long that took.
-    compared: [Option<(Instant, Duration)>; SOURCES.len()],
+    compared: [Option<Comparison>; SOURCES.len()],
     /// The sources of which only the newest rows have been compared since their hint changed.
     postponed: BTreeSet<usize>,
     suspect_relations: Vec<u32>,
@@ -61,9 +71,7 @@ pub struct Catalog {
 impl Catalog {
     pub fn doubt_everything(&mut self) {
         self.doubted.extend(0..SOURCES.len());
-        self.compared = Default::default();
         self.unchecked_relations.clone_from(&self.suspect_relations);
-        self.all_doubted_at = Some(Instant::now());
     }
 
     /// Counts the rows of all sources, or only those that are waiting to be read.
@@ -82,37 +90,41 @@ impl Catalog {
             self.unchecked_relations.clone_from(&self.suspect_relations);
         }
         *before = hints;
-        let rested: Vec<_> = self.postponed.iter().copied().filter(|source| !self.is_resting(*source)).collect();
+        let rested: Vec<_> =
+            self.postponed.iter().copied().filter(|source| self.first_bucket_to_compare(*source) == 0).collect();
         self.doubted.extend(rested);
-        let cost: Duration = self.compared.iter().flatten().map(|(_, took)| *took).sum();
+        let cost: Duration = self.compared.iter().flatten().map(|last| last.took).sum();
         if self.all_doubted_at.is_none_or(|at| at.elapsed() > FULL_CHECK_INTERVAL.max(cost * REST_FACTOR)) {
+            (self.all_doubted_at, self.compared) = (Some(Instant::now()), Default::default());
             self.doubt_everything();
         }
         Ok(())
     }
 
-    fn is_resting(&self, source: usize) -> bool {
-        SOURCES[source].only_grows()
-            && self.compared[source].is_some_and(|(at, took)| at.elapsed() < took * REST_FACTOR)
+    fn first_bucket_to_compare(&self, source: usize) -> u32 {
+        let is_resting = |last: &Comparison| last.took > QUICK && last.at.elapsed() < last.took * REST_FACTOR;
+        let last = self.compared[source].filter(is_resting).filter(|_| SOURCES[source].only_grows());
+        last.map_or(0, |last| last.newest_bucket.saturating_sub(LATE_BUCKETS))
     }
 
     /// Compares one doubted source with the server. Returns false if there is none.
     async fn compare_next(&mut self, backend: &mut Backend) -> Result<bool, ScriptError> {
         let Some(&source) = self.doubted.first() else { return Ok(false) };
-        let (only_newest, began) = (self.is_resting(source), Instant::now());
-        let digests = backend.read_catalog(&SOURCES[source].digests(only_newest)).await?.concat();
-        let mut known = std::mem::take(&mut self.buckets[source]);
+        let (first, at) = (self.first_bucket_to_compare(source), Instant::now());
+        let digests = backend.read_catalog(&SOURCES[source].digests(first)).await?.concat();
+        let mut known = self.buckets[source].split_off(&first);
         for entry in digests.as_chunks().0.iter().map(|entry| u128::from_be_bytes(*entry)) {
             let (number, rows, digest) = ((entry >> 96) as u32, (entry >> 64) as u32, entry as u64);
             let same = known.remove(&number).filter(|bucket| (bucket.rows, bucket.digest) == (rows, digest));
             self.buckets[source].insert(number, same.unwrap_or(Bucket { rows, digest, definitions: None }));
         }
-        if only_newest {
-            self.buckets[source].append(&mut known);
+        self.has_changed |= !known.is_empty();
+        if first > 0 {
             self.postponed.insert(source);
         } else {
-            self.has_changed |= !known.is_empty();
-            self.compared[source] = Some((began, began.elapsed()));
+            let newest_bucket =
+                self.hints.get(&backend.info().server).map_or(0, |hints| hints.newest_type >> BUCKET_BITS);
+            self.compared[source] = Some(Comparison { at, took: at.elapsed(), newest_bucket });
             self.postponed.remove(&source);
         }
         self.doubted.remove(&source);

@@ -49,6 +49,7 @@ pub const MAX_AGE: Duration = Duration::from_secs(5);
 const MAX_WAIT: Duration = Duration::from_millis(250);
 /// More rows than this are read in the background.
 const MAX_INLINE_ROWS: u32 = 3000;
+const MAX_INLINE_TIME: Duration = Duration::from_millis(100);
 /// The pause between two background reads, so that a long migration does not cause one for each statement.
 const DDL_PAUSE: Duration = Duration::from_millis(300);
 /// After DDL on a large catalog, the settings of this many of the newest routines are learned at once.
@@ -88,6 +89,8 @@ struct Known {
     harmless: Vec<String>,
     /// A task is reading the catalog, and holds its lock.
     is_reading: bool,
+    /// That task has got no backend, so the clients' polls read a little each.
+    is_pool_full: bool,
     /// DDL or a reload has come since the catalog was last compared.
     is_outdated: bool,
     /// Why every statement is suspect for now.
@@ -208,6 +211,11 @@ impl Routines {
                 }
                 catalog = self.find_suspects(catalog).await?;
             }
+            if self.known.lock().is_pool_full {
+                let began = Instant::now();
+                while began.elapsed() < MAX_INLINE_TIME && catalog.step(backend).await? {}
+                return Ok(());
+            }
             newest = u32::MAX;
         }
         self.suspect_everything(backend, newest).await?;
@@ -239,8 +247,10 @@ impl Routines {
     async fn read_by_steps(self: &Arc<Self>, mut catalog: CatalogGuard) -> Result<(), ScriptError> {
         let borrower = Arc::new(Borrower::of_leasepool("leasepool catalog"));
         loop {
-            let borrowed = self.backends.acquire(&borrower).await;
-            let mut loan = borrowed.map_err(|error| ScriptError::Broken(std::io::Error::other(error.to_string())))?;
+            let Ok(mut loan) = self.backends.acquire(&borrower).await else {
+                self.known.lock().is_pool_full = true;
+                return Ok(());
+            };
             let stepped = catalog.step(&mut loan).await;
             if loan.server.is_broken {
                 loan.discard(CloseReason::Broken)
@@ -280,7 +290,7 @@ impl Routines {
         if known.report.len() != findings.report.len() {
             info!(pool = self.backends.name(), count = findings.report.len(), "suspect routines changed");
         }
-        (known.report, known.doubt) = (findings.report, None);
+        (known.report, known.doubt, known.is_pool_full) = (findings.report, None, false);
         if *known.suspects != findings.suspects {
             known.suspects = Arc::new(findings.suspects);
             self.version.fetch_add(1, Ordering::Release);

@@ -5,11 +5,12 @@
 
 use std::ops::RangeInclusive;
 
+use super::definition::number;
+
 /// Objects with a lower OID come with the server.
 const FIRST_USER_OID: u32 = 16384;
 /// Objects are compared and read in buckets of consecutive OIDs. This many bits of an OID lie within its bucket.
 pub const BUCKET_BITS: u32 = 9;
-const NEWEST_BUCKETS: u32 = 16;
 /// A longer body is cut, and counts as unreadable. Each row must fit in one message that the backend inspects.
 pub const MAX_BODY_BYTES: usize = 250_000;
 
@@ -182,6 +183,8 @@ pub struct Hints {
     pub of_sources: Vec<[Vec<u8>; 2]>,
     pub of_relation_names: Vec<u8>,
     pub have_routines_changed: bool,
+    /// Each new table has a type, so this is about the newest OID.
+    pub newest_type: u32,
 }
 
 impl Hints {
@@ -202,6 +205,7 @@ impl Hints {
             "SELECT convert_to(concat_ws(';', \
              {SCANS}::text <> concat(to_regproc('leasepool_none'), {SCANS}) OR NOT current_setting('track_counts')::bool, \
              CASE WHEN {HAS_STATISTICS} THEN pg_stat_get_tuples_updated('pg_class'::regclass) ELSE 0 END, \
+             (SELECT oid FROM pg_type ORDER BY oid DESC LIMIT 1), \
              ARRAY(SELECT pg_stat_get_tuples_inserted(t) + pg_stat_get_tuples_updated(t) + pg_stat_get_tuples_deleted(t) \
              FROM unnest('{{{tables}}}'::regclass[]) t WHERE {HAS_STATISTICS}), {newest}), 'SQL_ASCII')"
         )
@@ -209,10 +213,15 @@ impl Hints {
 
     pub fn parse(row: &[u8]) -> Self {
         let mut fields = row.split(|byte| *byte == b';');
-        let [has_scanned, names, counts] = [(); 3].map(|()| fields.next().unwrap_or_default());
+        let [has_scanned, names, newest_type, counts] = [(); 4].map(|()| fields.next().unwrap_or_default());
         let mut counts = counts.split(|byte| *byte == b',');
         let of_sources = fields.map(|newest| [newest, counts.next().unwrap_or_default()].map(<[u8]>::to_vec)).collect();
-        Self { of_sources, of_relation_names: names.to_vec(), have_routines_changed: has_scanned != b"f" }
+        Self {
+            of_sources,
+            of_relation_names: names.to_vec(),
+            have_routines_changed: has_scanned != b"f",
+            newest_type: number(newest_type).unwrap_or(0),
+        }
     }
 }
 
@@ -237,18 +246,14 @@ impl Source {
         self.watched == 1 && self.table != SOURCES[ROUTINES].table
     }
 
-    /// Returns SQL that gives 16 bytes for each bucket: its number, its count of rows, and a digest of them.
-    pub fn digests(&self, only_newest: bool) -> String {
+    /// Returns SQL that gives 16 bytes for each bucket from this one on: its number, its count of rows, and a digest of them.
+    pub fn digests(&self, first_bucket: u32) -> String {
         let Self { table, id, filter, .. } = self;
-        let start = format!(
-            "greatest(((max({id})::int8 >> {BUCKET_BITS}) - {NEWEST_BUCKETS}) << {BUCKET_BITS}, {FIRST_USER_OID})"
-        );
-        let newest = format!("AND {id} BETWEEN (SELECT {start}::oid FROM {table} x) AND '{}'", u32::MAX);
-        let newest = if only_newest { &newest } else { "" };
+        let first = FIRST_USER_OID.max(first_bucket << BUCKET_BITS);
         format!(
             "SELECT string_agg(int4send(bucket::int4) || int4send(rows::int4) || int8send(digest), '') \
              FROM (SELECT {id}::int8 >> {BUCKET_BITS} bucket, count(*) rows, sum(hashtext(xmin::text)) digest \
-             FROM {table} x WHERE {id} >= {FIRST_USER_OID} AND ({filter}) {newest} GROUP BY 1) buckets GROUP BY bucket >> 12"
+             FROM {table} x WHERE {id} >= '{first}' AND ({filter}) GROUP BY 1) buckets GROUP BY bucket >> 12"
         )
     }
 

@@ -263,6 +263,8 @@ impl Classifier {
             (Clause::Create { .. }, Word(b"global" | b"local")) => return self.clause,
             (Clause::Create { .. }, Word(b"temp" | b"temporary")) => return Clause::Create { is_temporary: true },
             (Clause::Create { is_temporary: true }, Word(b"table")) => {}
+            // An index brings code only if it calls a suspect, and `names` sees to that.
+            (Clause::Create { .. }, Word(b"index" | b"unique" | b"sequence" | b"role" | b"user" | b"database")) => {}
             (Clause::Create { .. }, _) => self.raise(Flags::DDL),
             (Clause::Discard, Word(b"all")) => {
                 self.raise(Flags::DEALLOCATES);

@@ -192,9 +192,21 @@ impl Effects {
         self.flags.contains(Flags::UNKNOWN_CODE)
     }
 
-    /// Adds what looks like a custom setting's name in the text that unknown code is given: a dotted word that starts a
-    /// string or follows SET.
-    pub fn guess_settings(&mut self, text: &[u8]) {
+    /// Adds what `text` may do if it is run as SQL, by unknown code or as the body of a routine that is being created.
+    pub fn guess_from(&mut self, text: &[u8]) {
+        let has =
+            |word: &[u8]| text.split(|byte| !byte.is_ascii_alphabetic()).any(|each| each.eq_ignore_ascii_case(word));
+        if !self.flags.contains(Flags::READS_SEQUENCE) && (has(b"lastval") || has(b"currval")) {
+            self.flags |= Flags::READS_SEQUENCE;
+            self.sequences.extend((self.runs_unknown_code() && has(b"currval")).then_some(SequenceName::Unknown));
+        }
+        if self.runs_unknown_code() {
+            self.guess_settings(text);
+        }
+    }
+
+    /// Adds what looks like a custom setting's name: a dotted word that starts a string or follows SET.
+    fn guess_settings(&mut self, text: &[u8]) {
         let is_of_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_.".contains(byte);
         let runs = text.chunk_by(|a, b| is_of_name(a) && is_of_name(b)).filter(|run| !run.trim_ascii().is_empty());
         let mut previous: &[u8] = b"'";

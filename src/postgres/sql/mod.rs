@@ -40,8 +40,8 @@ pub fn scan_with(sql: &[u8], dialect: Dialect, suspects: Option<&Arc<Suspects>>)
     let mut scanner = Scanner::new(dialect, suspects);
     scanner.feed(sql);
     let mut effects = scanner.finish();
-    if effects.runs_unknown_code() {
-        effects.guess_settings(sql);
+    if effects.flags.intersects(Flags::UNKNOWN_CODE | Flags::DDL) {
+        effects.guess_from(sql);
     }
     effects
 }

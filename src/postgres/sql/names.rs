@@ -11,7 +11,7 @@ use std::{
 use foldhash::fast::FixedState;
 
 use super::{
-    Effects,
+    Effects, Flags,
     token::SqlToken::{self, Quoted, Symbol, Word},
 };
 
@@ -81,6 +81,7 @@ pub struct NameWatch {
     callee: Option<Key>,
     previous: Option<u8>,
     writes: bool,
+    has_index: bool,
     /// A name has Unicode escapes, which the lexer does not decode.
     has_escaped_name: bool,
 }
@@ -107,6 +108,7 @@ impl NameWatch {
             Word(name) | Quoted(name) => {
                 self.has_escaped_name |= previous == Some(b'&') && token == Quoted(name);
                 self.writes |= token == Word(name) && is_write(name);
+                self.has_index |= token == Word(b"index");
                 let call = Key::of_name(name, Use::Call);
                 self.callee = self.is_wanted(call).then_some(call);
                 // `t.f` calls `f(t)`.
@@ -126,6 +128,7 @@ impl NameWatch {
     pub fn merge(&mut self, other: Self) {
         self.keys.extend(other.keys);
         self.writes |= other.writes;
+        self.has_index |= other.has_index;
         self.has_escaped_name |= other.has_escaped_name;
     }
 
@@ -138,6 +141,9 @@ impl NameWatch {
         let Some(suspects) = &self.suspects else { return };
         self.keys().for_each(|key| suspects.add_effects_of(key, effects));
         effects.include(&suspects.always);
+        if self.has_index && self.keys.iter().any(|key| key.is_call()) {
+            effects.flags |= Flags::DDL;
+        }
         if self.has_escaped_name || effects.runs_unknown_code() {
             effects.include(&suspects.anything);
         }

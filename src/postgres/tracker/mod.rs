@@ -100,7 +100,7 @@ impl Tracker<'_> {
     }
 
     /// Whether the backend may have a setting that is not the client's.
-    fn has_other_settings(&self) -> bool {
+    pub fn has_other_settings(&self) -> bool {
         self.server.settings.fingerprint != self.client.settings.fingerprint
             || self.server.has_unknown_settings && self.server.last_client != self.client.id
     }

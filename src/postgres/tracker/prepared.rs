@@ -120,7 +120,7 @@ pub fn bind(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
     await_statement(cx, name)?;
     let mut notable = notable_effects(cx, name);
     if let Some(effects) = &mut notable {
-        name_sequences(effects, fields);
+        read_parameters(effects, fields);
         staging::stage(cx, effects, false)?;
     }
     let bind = BindInfo { portal: Some(whole_portal), supplied: skip_to_parameters(&mut fields.clone()).ok() };
@@ -166,8 +166,15 @@ pub fn bind(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
     Ok(())
 }
 
-/// Fills in the sequences that a Bind's parameters name. An OID in binary format stays unknown.
-fn name_sequences(effects: &mut Effects, parameters: Fields) {
+/// Fills in the sequences that a Bind's parameters name, and guesses what unknown code may do with them. An OID in
+/// binary format stays unknown.
+fn read_parameters(effects: &mut Effects, parameters: Fields) {
+    let mut values = parameters;
+    if effects.runs_unknown_code()
+        && let Ok(count) = skip_to_parameters(&mut values)
+    {
+        (0..count).map_while(|_| values.value().ok()).flatten().for_each(|value| effects.guess_from(value));
+    }
     for sequence in &mut effects.sequences {
         if let SequenceName::Parameter(number) = *sequence
             && let Ok(Some(name)) = parameter(parameters, number)
@@ -190,12 +197,6 @@ fn note_portal(cx: &mut Context, portal: &[u8], mut effects: Effects, parameters
             Ok(None) => {}
             _ => effects.add_unreadable_setting(is_local),
         }
-    }
-    let mut values = parameters;
-    if effects.runs_unknown_code()
-        && let Ok(count) = skip_to_parameters(&mut values)
-    {
-        (0..count).map_while(|_| values.value().ok()).flatten().for_each(|value| effects.guess_settings(value));
     }
     cx.server.suspect(&effects);
     cx.server.loan.transaction.note_portal(portal, effects);

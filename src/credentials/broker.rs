@@ -47,6 +47,7 @@ struct BrokerState {
     rotations: LabeledCounter,
     /// The error of the last fetch. It is kept so that the same error is logged only once.
     logged_error: Option<CredentialError>,
+    has_logged_shortfall: bool,
     subscribers: usize,
     listeners: Vec<Weak<Notify>>,
 }
@@ -73,6 +74,7 @@ impl Broker {
             waiters: VecDeque::new(),
             rotations: LabeledCounter::of(ROTATION_REASONS),
             logged_error: None,
+            has_logged_shortfall: false,
             subscribers: 0,
             listeners: Vec::new(),
         };
@@ -190,6 +192,16 @@ impl Broker {
                     state.rotations.count(reason);
                 }
             }
+        }
+        if let Some(left) = state.generations.shortfall().filter(|_| !state.has_logged_shortfall) {
+            state.has_logged_shortfall = true;
+            let fix = "raise the role's max_ttl and the token's, or lower rotate_before";
+            warn!(
+                pool = self.pool,
+                seconds = left.as_secs(),
+                fix,
+                "long work has less time than rotate_before asks for"
+            );
         }
         let wake_at = (!state.generations.is_finished()).then(|| state.generations.next_wake(now));
         // A credential that nobody takes is dropped, and its `Drop` takes the lock.

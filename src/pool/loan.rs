@@ -146,6 +146,14 @@ impl<'p, C: Connector> Loan<'p, C> {
         self.pool.state.lock().ledger.slots()[self.slot].validity.drains_until
     }
 
+    /// Returns the reason if the connection's credentials have ended or are about to. Vault may then be the first to
+    /// end the session.
+    pub fn lease_end(&self) -> Option<CloseReason> {
+        let validity = self.pool.state.lock().ledger.slots()[self.slot].validity;
+        let is_ending = validity.ends_at.is_some_and(|at| at <= Instant::now() + Duration::from_secs(1));
+        is_ending.then_some(CloseReason::Credentials(validity.ending))
+    }
+
     /// Tells the operator that the borrower will be ended with the connection's lease, if that is draining and the
     /// borrower goes on `holding` something. Returns the whole seconds that are left.
     pub fn warn_of_lease_end(&self, holding: &'static str) -> Option<Duration> {

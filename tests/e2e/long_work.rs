@@ -52,7 +52,9 @@ fn a_rival_never_wins_a_lock_while_its_holder_moves_through_five_rotations() {
 fn what_cannot_move_is_warned_and_keeps_its_lease_to_the_real_end() {
     let postgres = Postgres::start();
     let vault = Vault::start(&postgres, 6, 20);
-    let pooler = Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "rotate_before = '14s'", "")));
+    // Otherwise Vault and leasepool would race to end the sessions, each with an error of its own.
+    vault.revoke_without_ending_backends();
+    let pooler = Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "rotate_before = '1h'", "")));
     let [mut temp, mut locker, mut dump] =
         ["temp", "locker", "dump"].map(|name| pooler.connect_with("orders", &[("application_name", name)]));
     let old = temp.value("CREATE TEMP TABLE scratch (); SELECT session_user");
@@ -71,7 +73,9 @@ fn what_cannot_move_is_warned_and_keeps_its_lease_to_the_real_end() {
     let connections = pooler.status()["pools"][0]["connections"].as_array().unwrap().clone();
     assert!(connections.iter().any(|open| open["lease_warning"]["holding"] == "a temporary object"));
     let warning = pooler.logged(WARNING).into_iter().find(|line| line["client"].to_string().contains("temp")).unwrap();
-    assert!((8..=16).contains(&warning["seconds_left"].as_u64().unwrap()), "{warning}");
+    assert!((8..=17).contains(&warning["seconds_left"].as_u64().unwrap()), "{warning}");
+
+    assert_eq!(pooler.logged("long work has less time than rotate_before asks for").len(), 1);
 
     let dumped = dumped.join().unwrap();
     assert_eq!(dumped[dumped.len() - 2].summary(), r"C SELECT 240\x00");

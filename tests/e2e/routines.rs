@@ -1,6 +1,6 @@
 //! State that stored code makes follows its client or pins, as if the client had sent the SQL itself.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::support::{comparison::compare, pooler::Pooler, postgres::Postgres, wait_for, wire::*};
 
@@ -55,6 +55,16 @@ const PATHS: &[(&str, &str)] = &[
     (
         "CREATE FUNCTION step(text, text) RETURNS text RETURN enter($2); CREATE AGGREGATE last(text) (sfunc = step, stype = text)",
         "SELECT last('aggregate')",
+    ),
+    ("CREATE SCHEMA x; CREATE VIEW x.v AS SELECT enter('xml')", "SELECT schema_to_xml('x', true, true, '') IS NULL"),
+    (
+        "CREATE FUNCTION liar(t text) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN enter(t); END'; \
+         CREATE TABLE t11 (a text) PARTITION BY LIST (liar(a)); CREATE TABLE t12 PARTITION OF t11 DEFAULT",
+        "INSERT INTO t11 VALUES ('key')",
+    ),
+    (
+        "",
+        "CREATE FUNCTION once() RETURNS text RETURN set_config('app.tenant', '1', false); SELECT once(); DROP FUNCTION once",
     ),
     ("CREATE DOMAIN d AS text DEFAULT enter('of domain'); CREATE TABLE t10 (a d)", "INSERT INTO t10 DEFAULT VALUES"),
     ("DROP DOMAIN d CASCADE; CREATE DOMAIN d AS text CHECK (enter(VALUE) <> '')", "SELECT 'domain'::d"),
@@ -112,6 +122,18 @@ fn what_cannot_move_pins_until_other_code_releases_it() {
             harness.take_last_backend(leftovers);
         }
         client.sql(
+            "CREATE FUNCTION locks(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_lock(7); RETURN 1; END'; \
+             CREATE TABLE indexed AS SELECT 1 n; CREATE INDEX by_lock ON indexed (locks(n)); SELECT pg_advisory_unlock_all()",
+        );
+        client.sql("REINDEX INDEX by_lock");
+        harness.take_last_backend_with_pins(&["advisory_lock"], leftovers);
+        client.sql("DISCARD ALL");
+        client.sql("CREATE FUNCTION login(k text) RETURNS text LANGUAGE sql AS $$ SELECT set_config(k, '1', false) $$");
+        client.sql("CREATE TABLE public.login (login text); INSERT INTO login (login) SELECT l.login FROM login l");
+        client.sql("CREATE VIEW knobs AS TABLE pg_settings");
+        client.sql("UPDATE knobs SET setting = '9216' WHERE name = 'work_mem'");
+        harness.take_last_backend("SHOW work_mem");
+        client.sql(
             "CREATE FUNCTION brief() RETURNS bool RETURN pg_try_advisory_lock(7); SELECT brief(); DROP FUNCTION brief",
         );
         harness.take_last_backend_with_pins(&["advisory_lock"], leftovers);
@@ -166,14 +188,19 @@ fn ddl_from_elsewhere_is_known_within_five_seconds_and_the_console_says_why() {
          CREATE FUNCTION tidy() RETURNS text RETURN set_config('app.tenant', 'x', true); \
          CREATE FUNCTION vouched() RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE ''SELECT 1''; END'"
     ));
-    let pooler = Pooler::with_admin(&postgres, "max_size = 1\nharmless_routines = ['vouched']");
+    let pooler = Pooler::with_admin(&postgres, "max_size = 1\nharmless_routines = ['vouched', 'misspelt']");
     let (mut client, mut stranger) = (pooler.connect("shop"), pooler.connect("shop"));
     client.batch(&[&parse("insert", "INSERT INTO orders VALUES (1)")]);
     assert_eq!(pooler.console().rows("SHOW ROUTINES"), []);
 
     direct.value(&ENTER.replace("CREATE", "CREATE OR REPLACE"));
     direct.value("ALTER TABLE notes ALTER note SET DEFAULT enter('note')");
-    std::thread::sleep(Duration::from_secs(5));
+    client.value("SELECT enter('within the window')");
+    let changed_at = Instant::now();
+    while changed_at.elapsed() < Duration::from_secs(5) {
+        stranger.value("SELECT pg_sleep(0.1)");
+    }
+    assert_eq!(stranger.value(TENANT), "", "what leaked within the window has lasted");
     client.batch(&[&call("insert", &[])]);
     assert_eq!([stranger.value(TENANT), client.value(TENANT)], ["", "audit"]);
     let shown = pooler.console().rows("SHOW ROUTINES");
@@ -186,6 +213,8 @@ fn ddl_from_elsewhere_is_known_within_five_seconds_and_the_console_says_why() {
             "trigger audit on orders: reaches function mark"
         ]
     );
+
+    assert_eq!(pooler.logged("harmless_routines has names that match no suspect")[0]["names"], r#"["misspelt"]"#);
 
     postgres.set("log_statement", "all");
     client.value("SELECT tidy(), vouched(), 'first' FROM orders");

@@ -52,6 +52,14 @@ impl Lease {
         earlier(own, of_token)
     }
 
+    /// Returns the time that long work really has, if that is less than `rotate_before` asks for.
+    pub fn shortfall(&self) -> Option<Duration> {
+        let left = |lifetime: &Lifetime, wanted| Some(lifetime.real_end()? - lifetime.rotation(wanted)?.ends_at);
+        let of_token = self.token.lifetime.as_ref().and_then(|token| left(token, None));
+        let least = left(&self.lifetime, self.rotate_before).into_iter().chain(of_token).min()?;
+        (least + MAX_ROUNDING < self.rotate_before?).then_some(least)
+    }
+
     /// Returns the rotations that the lease's real end and its token's call for. Each counts only if a successor would
     /// last longer.
     fn rotations(&self) -> [Option<Rotation>; 2] {

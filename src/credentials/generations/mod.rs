@@ -312,6 +312,11 @@ impl Generations {
         latest.or((!needs_none).then_some(now)).filter(|_| self.fetches.gives_leases())
     }
 
+    /// Returns the time that long work really has, if a lease is too short for `rotate_before`.
+    pub fn shortfall(&self) -> Option<Duration> {
+        self.all.values().flat_map(|generation| &generation.lease).find_map(Lease::shortfall)
+    }
+
     /// Counts the leases that Vault still has, as far as we know.
     pub fn live_leases(&self) -> usize {
         self.count(|generation| generation.lease.as_ref().is_some_and(|lease| !lease.is_gone()))

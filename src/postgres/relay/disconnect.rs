@@ -2,7 +2,7 @@
 
 use tokio::time::timeout;
 
-use super::{Event, Relay};
+use super::{BackendState, Event, Relay};
 use crate::{
     frontend::{ClientError, Mode},
     net::LINGER,
@@ -67,9 +67,11 @@ impl Relay<'_> {
         let may_interrupt = self.tracker().is_none_or(|tracker| tracker.server.may_interrupt());
         self.note_activity();
         self.leak.clear(self.pool.name(), self.borrower);
+        let lease_end = if let BackendState::Held(loan) = &self.backend { loan.lease_end() } else { None };
         self.give_back();
         if let Disconnect::Fatal(ending, error) = end {
-            self.pool.backends.note_ended(self.borrower, *ending, &error.text);
+            let ending = lease_end.filter(|_| *ending == Ending::BackendLost).map_or(*ending, Ending::of_eviction);
+            self.pool.backends.note_ended(self.borrower, ending, &error.text);
             if may_interrupt {
                 error.write_fatal(&mut self.client.link.outbox);
             }

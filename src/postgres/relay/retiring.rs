@@ -96,7 +96,8 @@ impl<'r> Relay<'r> {
         let is_allowed = self.may_move() && forced_by != Some(CloseReason::Shutdown);
         let is_drained = matches!(&self.backend, BackendState::Held(loan) if loan.link.is_empty());
         let Some(tracker) = self.tracker() else { return Ok(()) };
-        let may_try = is_allowed && is_drained && tracker.is_idle();
+        let is_pinned = !(tracker.pins().is_empty() || tracker.needs_probe());
+        let may_try = is_allowed && is_drained && tracker.is_idle() && !is_pinned;
         if may_try && tracker.server.is_started() {
             self.suspect_anything();
             self.probe().await.map_err(|end| forced_by.map_or(end, |reason| eviction(reason).into()))?;
@@ -114,6 +115,8 @@ impl<'r> Relay<'r> {
             }
             None => Ok(()),
             Some((ending, mut error)) => {
+                // When no new lease has come, it does not matter what the client holds.
+                let pin = pin.filter(|_| forced_by != Some(CloseReason::Credentials(EndReason::Expired)));
                 error.text.extend(pin.map(|pin| format!(", and its state ({pin}) cannot move to another")));
                 Err(Disconnect::Fatal(ending, error))
             }
@@ -138,7 +141,11 @@ impl<'r> Relay<'r> {
         retirement.may_try |= retirement.next_try_at <= now;
         if patience.is_some_and(|patience| retirement.since + patience <= now) {
             let is_working = loan.server.awaits_bytes() || loan.server.is_in_transaction() || loan.server.is_in_batch();
-            self.warn(if is_working { "a long transaction or query" } else { "state that has found no other backend" });
+            self.warn(if is_working {
+                "a long transaction or query"
+            } else {
+                "advisory locks or LISTEN, which cannot move while the pool has no second backend to spare"
+            });
         }
     }
 

@@ -182,11 +182,14 @@ impl Catalog {
 
     /// This takes time in proportion to the catalog. It leaves the names of new suspects for the next step to check.
     pub fn find_suspects(&mut self, harmless: &[String]) -> Findings {
-        let is_trusted =
-            |each: &Definition| each.reach == Reach::Call && harmless.iter().any(|name| *name.as_bytes() == *each.name);
+        let is_named = |each: &Definition, name: &String| each.reach == Reach::Call && *name.as_bytes() == *each.name;
         let buckets = self.buckets.iter().flat_map(BTreeMap::values);
         let all = buckets.flat_map(|bucket| &bucket.definitions).flatten();
-        let findings = graph::find_suspects(&all.filter(|each| !is_trusted(each)).collect::<Vec<_>>());
+        let (trusted, others): (Vec<_>, Vec<_>) =
+            all.partition(|each| harmless.iter().any(|name| is_named(each, name)));
+        let unmatched =
+            harmless.iter().filter(|name| !trusted.iter().any(|each| is_named(each, name))).cloned().collect();
+        let findings = Findings { unmatched, ..graph::find_suspects(&others) };
         let before = std::mem::replace(&mut self.suspect_relations, findings.relations.clone());
         self.unchecked_relations.extend(findings.relations.iter().filter(|oid| before.binary_search(oid).is_err()));
         self.has_changed = false;

@@ -9,6 +9,7 @@ use crate::postgres::{
 /// The first words of the statements that fire an event trigger.
 const DDL_WORDS: [&str; 10] =
     ["create", "alter", "drop", "grant", "revoke", "comment", "import", "refresh", "reindex", "security"];
+const MAINTENANCE_WORDS: [&str; 5] = ["analyze", "analyse", "vacuum", "reindex", "cluster"];
 
 /// Which statements run the code.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,6 +22,8 @@ pub enum Reach {
     Write,
     /// Those that write to its relation, and any TRUNCATE that cascades.
     Truncate,
+    /// Those that write to its relation, and maintenance, which need not name it.
+    Maintenance,
     Ddl,
     /// Any statement, because operators, casts and domains can be used without a name.
     Always,
@@ -72,6 +75,7 @@ impl Definition {
             b"v" => &[Reach::Read, Reach::Write],
             b"w" => &[Reach::Write],
             b"t" => &[Reach::Truncate],
+            b"i" => &[Reach::Maintenance],
             b"d" => &[Reach::Ddl],
             _ => &[Reach::Always],
         };
@@ -83,10 +87,17 @@ impl Definition {
     pub fn keys(&self) -> Vec<Key> {
         let of_relation = |usage| [Key::of_oid(self.relation, usage), Key::of_name(&self.relation_name, usage)];
         match self.reach {
-            Reach::Call => vec![Key::of_oid(self.oid, Use::Call), Key::of_name(&self.name, Use::Call)],
+            Reach::Call => {
+                let by_name = Key::of_name(&self.name, Use::Call);
+                vec![Key::of_oid(self.oid, Use::Call), by_name, by_name.used_as(Use::Attribute)]
+            }
             Reach::Read => [of_relation(Use::Read), of_relation(Use::Write)].concat(),
             Reach::Write => of_relation(Use::Write).into(),
             Reach::Truncate => [&of_relation(Use::Write)[..], &[Key::of_name(b"cascade", Use::Write)]].concat(),
+            Reach::Maintenance => of_relation(Use::Write)
+                .into_iter()
+                .chain(MAINTENANCE_WORDS.into_iter().flat_map(keys_of_word))
+                .collect(),
             Reach::Ddl => DDL_WORDS.into_iter().flat_map(keys_of_word).collect(),
             Reach::Always => Vec::new(),
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 use super::definition::{Definition, Reach, keys_of_word};
 use crate::{
     frontend::SuspectRoutine,
-    postgres::sql::{Effects, Flags, KeyMap, MAX_SETTINGS, Name, Suspects},
+    postgres::sql::{Effects, Flags, KeyMap, MAX_SETTINGS, Name, Suspects, Use},
 };
 
 /// What each flag says of a routine, for the console.
@@ -27,6 +27,8 @@ pub struct Findings {
     pub report: Vec<SuspectRoutine>,
     /// The relations that are suspect. A statement reaches them by name, so a new name matters.
     pub relations: Vec<u32>,
+    /// The names that were declared harmless, and that no definition has.
+    pub unmatched: Vec<String>,
 }
 
 /// One definition's effects with those of all that it uses, and the first suspect that it was found to use.
@@ -43,7 +45,9 @@ pub fn find_suspects(definitions: &[&Definition]) -> Findings {
         custom.extend(definition.effects.iter().flat_map(|own| &own.settings));
         match definition.reach {
             Reach::Always => drop(findings.suspects.always.include(effects)),
-            Reach::Read | Reach::Write | Reach::Truncate => findings.relations.push(definition.relation),
+            Reach::Read | Reach::Write | Reach::Truncate | Reach::Maintenance => {
+                findings.relations.push(definition.relation)
+            }
             Reach::Call | Reach::Ddl => {}
         }
         // Code that can only release state is not worth an operator's attention.
@@ -87,13 +91,15 @@ fn spread_effects(definitions: &[&Definition]) -> (Vec<Option<Box<Reached>>>, Ke
     while let Some(index) = changed.pop_front() {
         let effects = reached[index].as_ref().map(|found| found.0.clone()).unwrap_or_default();
         let is_notable = describe(&effects).is_some();
+        let if_called = without_blind_pins(&effects);
         for key in definitions[index].keys() {
-            if !by_key.entry(key).or_default().include(&effects) {
+            let effects = if key == key.used_as(Use::Attribute) { &if_called } else { &effects };
+            if !by_key.entry(key).or_default().include(effects) {
                 continue;
             }
             for &user in users.get(&key).into_iter().flatten() {
                 let (known, cause) = &mut **reached[user].get_or_insert_default();
-                if known.include(&effects) {
+                if known.include(effects) {
                     *cause = cause.or(is_notable.then_some(index));
                     changed.push_back(user);
                 }
@@ -101,6 +107,15 @@ fn spread_effects(definitions: &[&Definition]) -> (Vec<Option<Box<Reached>>>, Ke
         }
     }
     (reached, by_key)
+}
+
+/// Some effects pin a client with no probe to confirm them. A column that only has a routine's name must not do that.
+fn without_blind_pins(effects: &Effects) -> Effects {
+    let (blind, mut effects) = (Flags::TAINT | Flags::UNREADABLE, effects.clone());
+    if effects.flags.intersects(blind) {
+        effects.flags = (effects.flags - blind) | Flags::ANYTHING;
+    }
+    effects
 }
 
 /// Maps each key that some definition has to the definitions that use it.

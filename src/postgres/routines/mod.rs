@@ -93,6 +93,10 @@ struct Known {
     is_pool_full: bool,
     /// DDL or a reload has come since the catalog was last compared.
     is_outdated: bool,
+    /// What the refresh under way would find was changed elsewhere. This holds whether the last poll is recent enough.
+    discovering: Option<bool>,
+    /// The names in `harmless` that no suspect has.
+    unmatched: Vec<String>,
     /// Why every statement is suspect for now.
     doubt: Option<String>,
 }
@@ -171,9 +175,10 @@ impl Routines {
         let wait = if need == Need::Poll || is_reading { Duration::ZERO } else { MAX_WAIT };
         let (began, outcome) = match self.lock_catalog(wait).await {
             Some(_) if need != Need::AfterDdl && !self.is_older_than(POLL_INTERVAL) => return Ok(true),
-            Some(catalog) => (self.clock(), self.catch_up(catalog, backend).await),
+            Some(catalog) => (self.clock(), self.catch_up(catalog, backend, need == Need::AfterDdl).await),
             None if need == Need::AfterDdl => {
                 self.polled_at.store(0, Ordering::Release);
+                self.known.lock().discovering = None;
                 (0, self.suspect_everything(backend, NEWEST_ROUTINES).await)
             }
             None => return Ok(is_reading || !self.is_older_than(MAX_AGE)),
@@ -198,8 +203,17 @@ impl Routines {
     }
 
     /// Reads what has changed, or hands that to a task if it is much.
-    async fn catch_up(self: &Arc<Self>, mut catalog: CatalogGuard, backend: &mut Backend) -> Result<(), ScriptError> {
+    async fn catch_up(
+        self: &Arc<Self>,
+        mut catalog: CatalogGuard,
+        backend: &mut Backend,
+        is_own_ddl: bool,
+    ) -> Result<(), ScriptError> {
         let is_outdated = self.take_doubts(&mut catalog);
+        {
+            let mut known = self.known.lock();
+            known.discovering = (!is_own_ddl && known.doubt.is_none()).then(|| !self.is_older_than(MAX_AGE));
+        }
         let mut newest = NEWEST_ROUTINES;
         if !is_outdated || catalog.rows(false) <= MAX_INLINE_ROWS {
             catalog.poll(backend).await?;
@@ -291,10 +305,22 @@ impl Routines {
             info!(pool = self.backends.name(), count = findings.report.len(), "suspect routines changed");
         }
         (known.report, known.doubt, known.is_pool_full) = (findings.report, None, false);
-        if *known.suspects != findings.suspects {
-            known.suspects = Arc::new(findings.suspects);
-            self.version.fetch_add(1, Ordering::Release);
+        if known.unmatched != findings.unmatched && !findings.unmatched.is_empty() {
+            warn!(pool = self.backends.name(), names = ?findings.unmatched, "harmless_routines has names that match no suspect");
         }
+        known.unmatched = findings.unmatched;
+        let (old, new) = (&known.suspects, &findings.suspects);
+        if (&old.by_key, &old.always, &old.anything) != (&new.by_key, &new.always, &new.anything) {
+            self.replace_suspects(known, findings.suspects);
+        }
+    }
+
+    fn replace_suspects(&self, known: &mut Known, mut suspects: Suspects) {
+        let discovering = known.discovering.filter(|_| !suspects.is_empty());
+        suspects.discoveries = known.suspects.discoveries + u32::from(discovering.is_some());
+        suspects.is_in_window = discovering == Some(true);
+        known.suspects = Arc::new(suspects);
+        self.version.fetch_add(1, Ordering::Release);
     }
 
     /// Makes every statement suspect, also of setting what the `newest` routines set.
@@ -320,8 +346,10 @@ impl Routines {
         if known.doubt.replace(reason).is_none() || anything != known.suspects.anything {
             let mut always = known.suspects.always.clone();
             always.include(&anything);
-            known.suspects = Arc::new(Suspects { by_key: known.suspects.by_key.clone(), always, anything });
-            self.version.fetch_add(1, Ordering::Release);
+            let suspects = Suspects { by_key: known.suspects.by_key.clone(), always, anything, ..Suspects::default() };
+            self.replace_suspects(&mut known, suspects);
         }
+        // From here on nothing runs unseen.
+        known.discovering = None;
     }
 }

@@ -65,7 +65,7 @@ const PLAIN: Source = Source {
 /// The index of `pg_proc` in [`SOURCES`].
 pub const ROUTINES: usize = 0;
 
-pub const SOURCES: [Source; 12] = [
+pub const SOURCES: [Source; 14] = [
     Source {
         table: "pg_proc",
         kind: "CASE x.prokind WHEN 'p' THEN 'procedure' WHEN 'a' THEN 'aggregate' ELSE 'function' END",
@@ -104,6 +104,10 @@ pub const SOURCES: [Source; 12] = [
         relation: "x.ev_class",
         tree: "concat(x.ev_action, x.ev_qual)",
         deparsed: "substring(pg_get_ruledef(x.oid) FROM ' ON .*')",
+        body: (
+            "'sql'",
+            "CASE WHEN x.ev_action::text ~ concat(':relid ', 'pg_settings'::regclass::oid, ' ') THEN 'UPDATE pg_settings' END",
+        ),
         ..PLAIN
     },
     Source {
@@ -141,9 +145,28 @@ pub const SOURCES: [Source; 12] = [
         id: "x.indexrelid",
         filter: "x.indexprs IS NOT NULL OR x.indpred IS NOT NULL",
         kind: "'index'",
+        reach: "'i'",
         relation: "x.indrelid",
         uses: "(SELECT string_agg('p' || id[1], ' ') \
             FROM regexp_matches(concat(x.indexprs, x.indpred), 'funcid ([0-9]{5,})', 'g') id)",
+        ..PLAIN
+    },
+    Source {
+        table: "pg_statistic_ext",
+        filter: "x.stxexprs IS NOT NULL",
+        kind: "'statistics'",
+        name: "x.stxname",
+        reach: "'i'",
+        relation: "x.stxrelid",
+        ..PLAIN
+    },
+    Source {
+        table: "pg_partitioned_table",
+        id: "x.partrelid",
+        filter: "x.partexprs IS NOT NULL",
+        kind: "'partition key'",
+        relation: "x.partrelid",
+        uses: "(SELECT string_agg('p' || id[1], ' ') FROM regexp_matches(x.partexprs, 'funcid ([0-9]{5,})', 'g') id)",
         ..PLAIN
     },
     Source {

@@ -155,6 +155,10 @@ impl Classifier {
             self.raise(Flags::ANYTHING);
             self.strings.take().into_iter().for_each(|strings| self.absorb(*strings));
         }
+        // SELECT INTO fires the same event triggers as CREATE.
+        if let Some(names) = self.names.as_mut().filter(|_| self.effects.flags.contains(Flags::TEMP)) {
+            names.feed(Word(b"create"));
+        }
         Scanned { effects: self.effects, names: self.names, may_take_set: self.may_take_set }
     }
 
@@ -417,9 +421,16 @@ fn meaning_of(word: &[u8]) -> Lookbehind {
         b"currval" => Lookbehind::Currval,
         b"lastval" => Lookbehind::Function(Flags::READS_SEQUENCE),
         b"setval" | b"pg_sequence_last_value" => Lookbehind::Function(Flags::LOCKS_SEQUENCE),
-        b"query_to_xml" | b"query_to_xml_and_xmlschema" | b"table_to_xml" | b"ts_stat" | b"ts_rewrite" => {
-            Lookbehind::Function(Flags::ANYTHING)
-        }
+        b"query_to_xml"
+        | b"table_to_xml"
+        | b"schema_to_xml"
+        | b"database_to_xml"
+        | b"ts_stat"
+        | b"ts_rewrite"
+        | b"query_to_xml_and_xmlschema"
+        | b"table_to_xml_and_xmlschema"
+        | b"schema_to_xml_and_xmlschema"
+        | b"database_to_xml_and_xmlschema" => Lookbehind::Function(Flags::ANYTHING),
         b"setseed" | b"dblink_connect" | b"dblink_connect_u" => Lookbehind::Function(Flags::TAINT),
         b"pg_advisory_lock" | b"pg_advisory_lock_shared" | b"pg_try_advisory_lock" | b"pg_try_advisory_lock_shared" => {
             Lookbehind::Function(Flags::LOCK)

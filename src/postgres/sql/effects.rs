@@ -200,9 +200,7 @@ impl Effects {
             self.flags |= Flags::READS_SEQUENCE;
             self.sequences.extend((self.runs_unknown_code() && has(b"currval")).then_some(SequenceName::Unknown));
         }
-        if self.runs_unknown_code() {
-            self.guess_settings(text);
-        }
+        self.guess_settings(text);
     }
 
     /// Adds what looks like a custom setting's name: a dotted word that starts a string or follows SET.

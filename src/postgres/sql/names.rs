@@ -24,6 +24,8 @@ pub enum Use {
     Read,
     /// A write reaches all that a read does, and also triggers, defaults and constraints.
     Write,
+    /// `t.f` is almost always a column, but it calls `f(t)` if there is none.
+    Attribute,
 }
 
 /// The hash of a name or an OID, with a [`Use`] in its lowest two bits.
@@ -45,12 +47,12 @@ impl Key {
     }
 
     fn is_call(self) -> bool {
-        self == self.used_as(Use::Call)
+        self == self.used_as(Use::Call) || self == self.used_as(Use::Attribute)
     }
 }
 
 /// The routines and relations of one database whose code may leave state behind.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default)]
 pub struct Suspects {
     /// A relation that has effects when it is read also has an entry for a write.
     pub by_key: KeyMap<Effects>,
@@ -58,6 +60,10 @@ pub struct Suspects {
     pub always: Effects,
     /// What code that cannot be read may do. It includes every custom setting that some routine sets.
     pub anything: Effects,
+    /// How often a poll has found suspects that clients may have run unseen. Each time, every backend must be reset.
+    pub discoveries: u32,
+    /// The last change was such a discovery, and all that clients had sent by then lay within the stated window.
+    pub is_in_window: bool,
 }
 
 impl Suspects {
@@ -80,6 +86,10 @@ pub struct NameWatch {
     /// The last token, if it would count as a call once a parenthesis follows.
     callee: Option<Key>,
     previous: Option<u8>,
+    /// The next name is that of a table or a routine's definition, so a parenthesis after it makes no call.
+    names_next: bool,
+    /// The last word was a part of such a name.
+    is_in_definition: bool,
     writes: bool,
     has_index: bool,
     /// A name has Unicode escapes, which the lexer does not decode.
@@ -97,11 +107,12 @@ impl NameWatch {
     }
 
     pub fn needs_next_symbol(&self) -> bool {
-        self.callee.is_some() || self.previous.is_some()
+        self.callee.is_some() || self.previous.is_some() || self.names_next
     }
 
     pub fn feed(&mut self, token: SqlToken) {
         let (callee, previous) = (self.callee.take(), self.previous.take());
+        let names_next = std::mem::take(&mut self.names_next);
         match token {
             Symbol(b'(') => self.keys.extend(callee),
             Symbol(symbol @ (b'.' | b'&')) => self.previous = Some(symbol),
@@ -110,9 +121,10 @@ impl NameWatch {
                 self.writes |= token == Word(name) && is_write(name);
                 self.has_index |= token == Word(b"index");
                 let call = Key::of_name(name, Use::Call);
-                self.callee = self.is_wanted(call).then_some(call);
-                // `t.f` calls `f(t)`.
-                self.keys.extend(self.callee.filter(|_| previous == Some(b'.')));
+                let is_defined = if previous == Some(b'.') { self.is_in_definition } else { names_next };
+                self.callee = (!is_defined && self.is_wanted(call)).then_some(call);
+                self.keys.extend(self.callee.filter(|_| previous == Some(b'.')).map(|key| key.used_as(Use::Attribute)));
+                (self.is_in_definition, self.names_next) = (is_defined, token == Word(name) && precedes_name(name));
                 if self.is_wanted(call.used_as(Use::Write)) {
                     self.keys.insert(call.used_as(Use::Read));
                 }
@@ -150,7 +162,11 @@ impl NameWatch {
     }
 }
 
+fn precedes_name(word: &[u8]) -> bool {
+    matches!(word, b"into" | b"table" | b"copy" | b"references" | b"exists" | b"function" | b"procedure" | b"routine")
+}
+
 fn is_write(word: &[u8]) -> bool {
     matches!(word, b"insert" | b"update" | b"delete" | b"merge" | b"copy" | b"truncate")
-        || matches!(word, b"alter" | b"refresh" | b"reindex" | b"cluster" | b"vacuum" | b"analyze")
+        || matches!(word, b"alter" | b"refresh" | b"reindex" | b"cluster" | b"vacuum" | b"analyze" | b"analyse")
 }

@@ -53,7 +53,7 @@ const CASES: &[(&str, &str)] = &[
         "deallocate prepare a; deallocate prepare; deallocate prepare all",
         "RELEASES DEALLOCATES Deallocate:a Deallocate:prepare",
     ),
-    ("create function f() returns void as 'set a.b = 1' language sql", "TEMP DDL"),
+    ("create function f() returns void as 'set a.b = 1' language sql", "TEMP DDL a.b"),
 ];
 
 #[test]

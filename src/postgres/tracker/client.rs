@@ -50,6 +50,7 @@ pub struct ClientSession {
     pub(super) reads_sequences: bool,
     /// The stored code that its SQL is scanned for. This is `None` for a database that has no suspects.
     pub(super) suspects: Option<Arc<Suspects>>,
+    pub(super) discoveries: u32,
     /// How many requests the server has answered.
     pub queries: u64,
     /// How many of the answered requests left the server outside a transaction.
@@ -80,6 +81,7 @@ impl ClientSession {
 
     /// Scans for other suspects from now on, and scans the client's prepared statements again.
     pub fn set_suspects(&mut self, suspects: Arc<Suspects>) {
+        self.discoveries = suspects.discoveries;
         self.suspects = Some(suspects).filter(|suspects| !suspects.is_empty());
         let unnamed =
             if let UnnamedStatement::Remembered(unnamed) = &mut self.unnamed { Some(&mut **unnamed) } else { None };

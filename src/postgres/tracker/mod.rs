@@ -90,6 +90,7 @@ impl Tracker<'_> {
     pub fn needs_reset(&self) -> bool {
         let is_stranger = self.server.last_client != 0 && self.server.last_client != self.client.id;
         is_stranger && (self.rules.isolation == Isolation::Strict || self.server.last_user != self.client.user)
+            || self.server.discoveries < self.client.discoveries && self.server.last_client != 0
     }
 
     /// Whether the caller must set up the backend in separate round trips, which can be retried, before `start`.
@@ -169,10 +170,11 @@ impl Tracker<'_> {
     }
 
     /// Call it after [`ClientSession::set_suspects`]. What the loan has run so far was scanned for the old suspects.
+    /// After a discovery, a probe could make the client adopt what an earlier one left, so it runs only if it must.
     pub fn handle_new_suspects(&mut self) {
         let suspects = self.client.suspects.as_ref();
         self.server.replies.unnamed_statements().for_each(|statement| statement.scan_again(suspects));
-        if let Some(suspects) = suspects.filter(|_| self.server.is_started()) {
+        if let Some(suspects) = suspects.filter(|suspects| self.server.is_started() && !suspects.is_in_window) {
             self.server.suspect(&suspects.anything);
         }
     }

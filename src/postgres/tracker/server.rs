@@ -41,6 +41,8 @@ pub struct ServerSession {
     /// The id of the last client, or zero if there has been none since the backend was opened or reset.
     pub(super) last_client: u64,
     pub(super) last_user: u64,
+    /// The client's count of [discoveries](crate::postgres::sql::Suspects::discoveries) when the last loan began.
+    pub(super) discoveries: u32,
     pub has_served: bool,
     /// The backend's unnamed statement matches the current client's. That includes the case where neither has one.
     pub(super) has_clients_unnamed: bool,
@@ -150,6 +152,7 @@ impl ServerSession {
         }
         (self.last_client, self.last_user, client.last_server) = (client.id, client.user, self.id);
         (self.loan.phase, self.has_served, client.is_failed) = (LoanPhase::Serving, true, false);
+        self.discoveries = client.discoveries;
         self.last_statement.clear();
     }
 

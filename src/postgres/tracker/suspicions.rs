@@ -8,15 +8,15 @@ use crate::postgres::{
     state::Parameters,
 };
 
-/// The label of each kind of pin. A backend with several pins is counted under the first.
+/// The label of each kind of pin. A backend with several pins is counted under the first, which is the hardest to move.
 pub const PIN_REASONS: [(Flags, &str); 7] = [
     (Flags::TAINT, "load"),
     (Flags::UNREADABLE, "setting"),
-    (Flags::LISTEN, "listen"),
-    (Flags::LOCK, "advisory_lock"),
     (Flags::TEMP, "temp"),
     (Flags::CURSOR, "cursor"),
     (Flags::PREPARED, "prepared"),
+    (Flags::LOCK, "advisory_lock"),
+    (Flags::LISTEN, "listen"),
 ];
 /// These announced parameters describe the server or the login, so a change in them does not count as a client's SET.
 const NOT_SET_BY_CLIENTS: [&[u8]; 6] = [

@@ -43,7 +43,7 @@ fn assert_none_is_missed(notifier: &mut Client, listeners: &mut [Client], events
             let sql = ["SELECT 1", "BEGIN; SELECT pg_sleep(0.005); COMMIT", "LISTEN other", "UNLISTEN other"][turn % 4];
             let replies = listeners[turn % 3].sql(sql);
             is_over.store(replies.last().is_some_and(|last| last.tag != b'Z'), Relaxed);
-            assert!(!is_over.load(Relaxed), "{replies:?}");
+            assert!(!is_over.load(Relaxed), "{:?}", replies.iter().rfind(|reply| reply.tag == b'E'));
             received[turn % 3].extend(payloads(&replies));
             thread::sleep(Duration::from_millis(turn as u64 % 30));
         }

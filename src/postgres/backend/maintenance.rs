@@ -17,6 +17,8 @@ pub(super) const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 /// hit a script, though rarely twice.
 const ATTEMPTS: usize = 20;
 const CATALOG_LOCK_TIMEOUT: Duration = Duration::from_millis(200);
+/// The server sends all the notifications that it has before it answers, and they must be kept.
+const MAX_NOTIFICATION_BYTES: usize = 256 << 20;
 const MAX_ROWS: usize = 16 * 1024;
 pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 
@@ -116,6 +118,9 @@ impl Backend {
                 b'D' if rows.len() >= MAX_ROWS => return Err(Violation("the server sent too many rows").into()),
                 b'D' => rows.push(fields.count().and_then(|_| fields.value())?.map(<[u8]>::to_vec)),
                 b'S' => Arc::make_mut(&mut self.server.parameters).set(fields.text()?, fields.text()?)?,
+                b'A' if self.notifications.len() > MAX_NOTIFICATION_BYTES => {
+                    return Err(Violation("notifications come faster than they can be passed on").into());
+                }
                 b'A' => write::message(&mut self.notifications, tag, &[&body]),
                 b'E' => error = Some(body),
                 b'Z' => {

@@ -28,10 +28,11 @@ const LINGER: Duration = Duration::from_secs(2);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// How long the connection may be the only one that a budget allows, while queries wait.
 const MAX_STARVATION: Duration = Duration::from_secs(2);
-/// Other clients get a turn after this many notifications have been queued.
-const DELIVERIES_A_TURN: usize = 20_000;
-/// Notifications pile up here only if they come faster than they can be converted.
-const MAX_UNCONVERTED_BYTES: usize = 64 << 20;
+/// Other clients get a turn after this many notifications. Waking a listener costs far more than queueing one for it,
+/// so large turns are what lets many listeners keep up.
+const NOTIFICATIONS_A_TURN: usize = 256;
+/// A notification counts once more for each this many bytes, so that a listener can send on a turn's worth at once.
+const BYTES_A_NOTIFICATION: usize = 512;
 /// With SQL_ASCII, the server converts nothing.
 const SETTINGS: [(&str, &str); 4] = [
     ("application_name", NAME),
@@ -216,9 +217,9 @@ impl<'l> SharedConnection<'l> {
                 continue;
             }
             let translations = self.translate(notification).await?;
-            // A long message counts for more, so that a listener can send it on before its queue is full.
-            work += subscribers.lock().handle_notification(channel, message, &translations) + message.len() / 8;
-            if work >= DELIVERIES_A_TURN {
+            subscribers.lock().handle_notification(channel, message, &translations);
+            work += 1 + message.len() / BYTES_A_NOTIFICATION;
+            if work >= NOTIFICATIONS_A_TURN {
                 work = 0;
                 tokio::task::yield_now().await;
             }
@@ -238,9 +239,6 @@ impl<'l> SharedConnection<'l> {
         for encoding in encodings {
             let translated = match self.loan.convert(notification, &encoding).await {
                 Err(error @ ScriptError::Broken(_)) => return Err(lost(error)),
-                _ if self.loan.notifications.len() > MAX_UNCONVERTED_BYTES => {
-                    return Err(gap("they come faster than they can be converted to the clients' encodings"));
-                }
                 outcome => outcome.map(Arc::from).map_err(|error| error.to_pg_error()),
             };
             translations.push((encoding, translated));

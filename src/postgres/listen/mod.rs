@@ -29,7 +29,7 @@ use crate::pool::{Borrower, Ending, Pool};
 /// How long a client waits for each step of being parked, before it keeps its backend instead.
 const PARK_TIMEOUT: Duration = Duration::from_secs(3);
 /// The shared connection may have much to deliver before it reaches a marker, and giving up ends the client.
-const UNPARK_TIMEOUT: Duration = Duration::from_secs(10);
+const UNPARK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Why a listener must be ended, and what it is told.
 pub type ListenError = (Ending, PgError);
@@ -122,7 +122,7 @@ impl Subscription {
                 backend.notifications.drain(..cut);
                 Ok(true)
             }
-            Ok(_) => Err(gap("its backend and the pool's listening connection do not get the same ones")),
+            Ok(_) => Err(gap("the pool's listening connection is 30 s behind, or on another server")),
             Err(ScriptError::Broken(_)) if is_parked => Ok(false),
             Err(error) => Err(gap(error)),
         }

@@ -212,9 +212,9 @@ impl Subscribers {
         parked.filter_map(|subscriber| subscriber.encoding.clone()).collect()
     }
 
-    /// Queues a notification for the channel's parked subscribers. Returns how many members the channel has.
-    pub fn handle_notification(&mut self, channel: &[u8], message: &[u8], translations: &Translations) -> usize {
-        let (Some(channel), message) = (self.channels.get(channel), Arc::<[u8]>::from(message)) else { return 0 };
+    /// Queues a notification for the channel's parked subscribers.
+    pub fn handle_notification(&mut self, channel: &[u8], message: &[u8], translations: &Translations) {
+        let (Some(channel), message) = (self.channels.get(channel), Arc::<[u8]>::from(message)) else { return };
         for id in &channel.members {
             let Some(subscriber) = self.all.get_mut(*id).filter(|each| each.is_parked && each.error.is_none()) else {
                 continue;
@@ -225,7 +225,6 @@ impl Subscribers {
                 Some((_, Err(error))) => subscriber.end(&(Ending::NotificationGap, error.clone())),
             }
         }
-        channel.members.len()
     }
 
     /// Ends every parked subscriber, because the shared connection is gone. Returns how many there were.

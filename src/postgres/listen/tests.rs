@@ -65,7 +65,7 @@ fn a_subscriber_is_ended_one_notification_past_the_limit() {
     let id = subscribers.add(Arc::new(Borrower::of_leasepool("test")));
     subscribers.set_channels(id, vec![name(0)], None);
     toggle(&mut subscribers, id);
-    (0..MAX_QUEUED).for_each(|_| _ = subscribers.handle_notification(b"0", b"x", &Vec::new()));
+    (0..MAX_QUEUED).for_each(|_| subscribers.handle_notification(b"0", b"x", &Vec::new()));
     assert_eq!(subscribers.deliver(id, &mut Vec::new(), 0), Delivery::More);
     subscribers.handle_notification(b"0", b"x", &Vec::new());
     let end = subscribers.deliver(id, &mut Vec::new(), 0);

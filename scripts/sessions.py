@@ -27,7 +27,8 @@ Figures = Iterator[tuple[str, str]]
 
 
 def connect(cleanup: ExitStack, proxy: Proxy, database: str = "db0") -> Connection:
-    return cleanup.enter_context(psycopg.connect(f"postgres://postgres@127.0.0.1:{proxy.port}/{database}", autocommit=True))
+    url = f"postgres://postgres@127.0.0.1:{proxy.port}/{database}"
+    return cleanup.enter_context(psycopg.connect(url, autocommit=True))
 
 
 def milliseconds(action: Callable[[], object]) -> float:

@@ -58,6 +58,7 @@ fn pool(view: &View, pool: &PoolView) -> Value {
 }
 
 fn connection(view: &View, open: &ConnectionSnapshot) -> Value {
+    let warning = |(holding, end)| json!({ "holding": holding, "ends_at": time(view, end) });
     json!({
         "pid": open.info.pid,
         "server": open.info.server.to_string(),
@@ -66,7 +67,7 @@ fn connection(view: &View, open: &ConnectionSnapshot) -> Value {
         "age_seconds": view.since(open.opened_at).as_secs_f64(),
         "held_seconds": open.borrower.as_ref().map(|_| view.since(open.used_at).as_secs_f64()),
         "pinned": open.pin,
-        "lease_warning": open.lease_warning.map(|(holding, end)| json!({ "holding": holding, "ends_at": time(view, end) })),
+        "lease_warning": open.lease_warning.map(warning),
         "client": open.borrower.as_ref().map(|borrower| client(view, borrower)),
     })
 }

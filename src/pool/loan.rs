@@ -162,7 +162,8 @@ impl<'p, C: Connector> Loan<'p, C> {
             entry.lease_warning = Some(holding);
             entry.borrower().cloned()
         })?;
-        warn!(pool = self.pool.name(), %client, holding, seconds_left, "a client cannot leave a lease that is draining");
+        let pool = self.pool.name();
+        warn!(pool, %client, holding, seconds_left, "a client cannot leave a lease that is draining");
         Some(Duration::from_secs(seconds_left))
     }
 

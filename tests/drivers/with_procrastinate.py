@@ -26,7 +26,8 @@ async def main():
     async with app.open_async():
         await app.schema_manager.apply_schema_async()
         # The worker polls too rarely to matter, so only a notification can start a job.
-        worker = asyncio.create_task(app.run_worker_async(fetch_job_polling_interval=600, install_signal_handlers=False))
+        options = {"fetch_job_polling_interval": 600, "install_signal_handlers": False}
+        worker = asyncio.create_task(app.run_worker_async(**options))
         listeners = "SELECT count(*) AS n FROM pg_stat_activity WHERE application_name = 'leasepool listen'"
         while not (await app.connector.execute_query_one_async(listeners))["n"]:
             await asyncio.sleep(0.05)

@@ -22,7 +22,8 @@ fn a_rival_never_wins_a_lock_while_its_holder_moves_through_five_rotations() {
     let (mut leader, mut rival) = (pooler.connect("orders"), postgres.superuser("orders"));
     leader.value(
         "SET work_mem = '9MB'; SELECT pg_advisory_lock(-7), pg_advisory_lock_shared(-7), pg_advisory_lock(-1, 2), \
-         pg_advisory_lock_shared(8), pg_advisory_lock_shared(8), count(pg_advisory_lock(9)) FROM generate_series(1, 1500)",
+         pg_advisory_lock_shared(8), pg_advisory_lock_shared(8), count(pg_advisory_lock(9)) \
+         FROM generate_series(1, 1500)",
     );
     rival.value("SELECT pg_advisory_lock_shared(8)");
     let tries = "SELECT bool_or(pg_try_advisory_lock_shared(-7) OR pg_try_advisory_lock(-1, 2) \

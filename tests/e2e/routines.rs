@@ -53,7 +53,8 @@ const PATHS: &[(&str, &str)] = &[
     ("CREATE VIEW v4 AS TABLE t2; ALTER VIEW v4 RENAME TO renamed", "INSERT INTO renamed VALUES ('renamed')"),
     ("CREATE MATERIALIZED VIEW m AS SELECT enter('stored') WITH NO DATA", "CREATE TABLE t9 AS SELECT enter('ddl')"),
     (
-        "CREATE FUNCTION step(text, text) RETURNS text RETURN enter($2); CREATE AGGREGATE last(text) (sfunc = step, stype = text)",
+        "CREATE FUNCTION step(text, text) RETURNS text RETURN enter($2); \
+         CREATE AGGREGATE last(text) (sfunc = step, stype = text)",
         "SELECT last('aggregate')",
     ),
     ("CREATE SCHEMA x; CREATE VIEW x.v AS SELECT enter('xml')", "SELECT schema_to_xml('x', true, true, '') IS NULL"),
@@ -64,7 +65,8 @@ const PATHS: &[(&str, &str)] = &[
     ),
     (
         "",
-        "CREATE FUNCTION once() RETURNS text RETURN set_config('app.tenant', '1', false); SELECT once(); DROP FUNCTION once",
+        "CREATE FUNCTION once() RETURNS text RETURN set_config('app.tenant', '1', false); \
+         SELECT once(); DROP FUNCTION once",
     ),
     ("CREATE DOMAIN d AS text DEFAULT enter('of domain'); CREATE TABLE t10 (a d)", "INSERT INTO t10 DEFAULT VALUES"),
     ("DROP DOMAIN d CASCADE; CREATE DOMAIN d AS text CHECK (enter(VALUE) <> '')", "SELECT 'domain'::d"),
@@ -122,8 +124,10 @@ fn what_cannot_move_pins_until_other_code_releases_it() {
             harness.take_last_backend(leftovers);
         }
         client.sql(
-            "CREATE FUNCTION locks(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_lock(7); RETURN 1; END'; \
-             CREATE TABLE indexed AS SELECT 1 n; CREATE INDEX by_lock ON indexed (locks(n)); SELECT pg_advisory_unlock_all()",
+            "CREATE FUNCTION locks(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN PERFORM \
+             pg_advisory_lock(7); RETURN 1; END'; \
+             CREATE TABLE indexed AS SELECT 1 n; CREATE INDEX by_lock ON indexed (locks(n)); \
+             SELECT pg_advisory_unlock_all()",
         );
         client.sql("REINDEX INDEX by_lock");
         harness.take_last_backend_with_pins(&["advisory_lock"], leftovers);
@@ -185,6 +189,9 @@ fn ddl_from_elsewhere_is_known_within_five_seconds_and_the_console_says_why() {
         "SET ROLE app; CREATE FUNCTION enter(t text) RETURNS text RETURN t; {MARK}; CREATE TABLE orders (n int); \
          CREATE TABLE notes (note text); \
          CREATE TRIGGER audit AFTER INSERT ON orders EXECUTE FUNCTION mark(); \
+         RESET ROLE; CREATE EXTENSION citext; CREATE EXTENSION pgcrypto; \
+         CREATE FUNCTION reads(text) RETURNS bool STABLE LANGUAGE plpgsql AS 'BEGIN EXECUTE $1; END'; \
+         CREATE OPERATOR @@@ (rightarg = text, function = reads); ALTER EXTENSION citext ADD FUNCTION reads; \
          CREATE FUNCTION tidy() RETURNS text RETURN set_config('app.tenant', 'x', true); \
          CREATE FUNCTION vouched() RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE ''SELECT 1''; END'"
     ));
@@ -231,7 +238,8 @@ fn ddl_from_elsewhere_is_known_within_five_seconds_and_the_console_says_why() {
 fn a_large_catalog_is_read_beside_the_queries_and_nothing_leaks_meanwhile() {
     let postgres = Postgres::start();
     let many = "DO $$ BEGIN FOR n IN 1..4000 LOOP \
-        EXECUTE format('CREATE FUNCTION f%s() RETURNS text LANGUAGE sql AS ''SELECT f%s()''', n, n - 1); END LOOP; END $$";
+        EXECUTE format('CREATE FUNCTION f%s() RETURNS text LANGUAGE sql AS ''SELECT f%s()''', n, n - 1); \
+        END LOOP; END $$";
     postgres.superuser("shop").value(&format!("{ENTER}; CREATE FUNCTION f0() RETURNS text RETURN 'deep'; {many}"));
     let pooler = Pooler::with_admin(&postgres, "max_size = 1");
     let (mut client, mut stranger, mut console) = (pooler.connect("shop"), pooler.connect("shop"), pooler.console());

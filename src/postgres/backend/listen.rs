@@ -85,7 +85,8 @@ impl Backend {
     pub async fn channels(&mut self) -> Result<Vec<Name>, ScriptError> {
         // One row holds them all, because a script's rows are limited.
         const CHANNELS: &str = "SELECT string_agg(convert_to(name, getdatabaseencoding()), decode('00', 'hex')) \
-            FROM pg_listening_channels() WITH ORDINALITY channels (name, place) GROUP BY place / 1000 ORDER BY place / 1000";
+            FROM pg_listening_channels() WITH ORDINALITY channels (name, place) GROUP BY place / 1000 \
+            ORDER BY place / 1000";
         let rows = self.read_catalog(CHANNELS).await?;
         Ok(rows.iter().flat_map(|row| row.split(|byte| *byte == 0)).map(Name::from).collect())
     }

@@ -125,7 +125,8 @@ impl Backend {
         // The subquery names `count`, so that the server reads the locks anew for each unlock.
         let is_held = format!(
             "EXISTS (SELECT FROM (SELECT pg_lock_status() l, count OFFSET 0) locks WHERE (l).pid = pg_backend_pid() \
-             AND ((l).locktype, (l).mode, (l).classid, (l).objid, (l).objsubid) = ('advisory', 'ShareLock', '{}', '{}', {}) \
+             AND ((l).locktype, (l).mode, (l).classid, (l).objid, (l).objsubid) = ('advisory', \
+             'ShareLock', '{}', '{}', {}) \
              AND locks.count >= 0)",
             (lock.key >> 32) as u32,
             lock.key as u32,

@@ -208,7 +208,8 @@ impl Backend {
         let settings = format!(
             "SELECT NULL, pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true), \
              pg_catalog.set_config('statement_timeout', '0', true), pg_catalog.set_config('lock_timeout', '{}', true), \
-             pg_catalog.set_config('jit', 'off', true), pg_catalog.set_config('max_parallel_workers_per_gather', '0', true)",
+             pg_catalog.set_config('jit', 'off', true), \
+             pg_catalog.set_config('max_parallel_workers_per_gather', '0', true)",
             lock_timeout.as_millis()
         );
         let rows =

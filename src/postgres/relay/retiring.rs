@@ -159,7 +159,8 @@ impl<'r> Relay<'r> {
         let Some(left) = loan.warn_of_lease_end(holding) else { return };
         retirement.is_warned = true;
         let text = format!(
-            "leasepool will end this connection in {}, when the Vault lease of its backend ends, if it still has {holding}",
+            "leasepool will end this connection in {}, when the Vault lease of its backend ends, \
+             if it still has {holding}",
             humantime::format_duration(left)
         );
         loan.server.send_notice(&PgError::new(sqlstate::WARNING, text), &mut self.client.link.outbox);
@@ -264,7 +265,7 @@ impl<'r> Relay<'r> {
         let mut tracker = Tracker { client: &mut self.session, server: &mut backend.server, rules: &self.rules };
         tracker.start(&mut backend.link.outbox);
         tracker.set_pins(pins);
-        debug!(pool = self.pool.name(), client = %self.borrower, "moved a client's locks and channels to another backend");
+        debug!(pool = self.pool.name(), client = %self.borrower, "moved locks and channels to another backend");
         self.note_move("its backend is being retired");
         // The new backend may have been recalled already, and that signal may have been taken for the old one's.
         (self.retirement, self.signals) = (None, self.signals | Signal::LOAN);

@@ -197,7 +197,7 @@ impl Catalog {
     }
 }
 
-/// Returns the settings that the `newest` routines set. The server picks the bodies, so this is much faster than a read.
+/// Returns the settings that the `newest` routines set. The server picks the bodies, which is faster than a read.
 pub async fn preview_settings(backend: &mut Backend, newest: u32) -> Result<BTreeSet<Name>, ScriptError> {
     let bodies = backend.read_catalog(&sources::bodies_with_settings(newest)).await?;
     Ok(bodies.iter().flat_map(|body| sql::scan_body(body, Language::PlPgSql).0.settings).collect())

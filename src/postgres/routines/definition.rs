@@ -131,6 +131,11 @@ fn read_body(body: &[u8], language: &[u8]) -> (Effects, Option<&'static str>, Ve
     let known = match language {
         b"sql" => Language::Sql,
         b"plpgsql" => Language::PlPgSql,
+        // The extension is well known, or the function is not volatile. So only what its body plainly does counts.
+        b"of an extension" => {
+            let read = read_body(body, b"plpgsql");
+            return if read.1.is_some() { Default::default() } else { read };
+        }
         b"c" => return (Flags::ANYTHING.into(), Some("is volatile and written in C"), Vec::new()),
         _ => Language::Other,
     };

@@ -306,7 +306,8 @@ impl Routines {
         }
         (known.report, known.doubt, known.is_pool_full) = (findings.report, None, false);
         if known.unmatched != findings.unmatched && !findings.unmatched.is_empty() {
-            warn!(pool = self.backends.name(), names = ?findings.unmatched, "harmless_routines has names that match no suspect");
+            let pool = self.backends.name();
+            warn!(pool, names = ?findings.unmatched, "harmless_routines has names that match no suspect");
         }
         known.unmatched = findings.unmatched;
         let (old, new) = (&known.suspects, &findings.suspects);

@@ -21,8 +21,8 @@ const BUILT_INS: &str = "(SELECT ':funcid (' || string_agg(oid::text, '|') || ')
     'pg_advisory_lock_shared', 'pg_try_advisory_lock', 'pg_try_advisory_lock_shared', 'pg_advisory_unlock', \
     'pg_advisory_unlock_shared', 'pg_advisory_unlock_all'))";
 
-/// The modules whose volatile C functions are known to leave no session state.
-const HARMLESS_MODULES: &str = "/(pgcrypto|uuid-ossp|pg_uuidv7|hstore|vector|postgis[^/]*|pg_stat_statements|\
+/// The extensions whose C functions and dynamic SQL are known to leave no session state.
+const HARMLESS_EXTENSIONS: &str = "^(pgcrypto|uuid-ossp|pg_uuidv7|hstore|vector|postgis.*|pg_stat_statements|\
     pgstattuple|pg_buffercache|pg_prewarm|moddatetime|insert_username|tcn|lo)$";
 
 /// One system catalog. Each field is SQL about its row `x`.
@@ -75,8 +75,11 @@ pub const SOURCES: [Source; 14] = [
         deparsed: "concat(pg_get_function_sqlbody(x.oid), ';', pg_get_expr(x.proargdefaults, 0))",
         // A C function that is not volatile promises to change nothing, and SQL cannot call one with internal types.
         body: (
-            "CASE WHEN x.prolang > 13 THEN (SELECT lanname FROM pg_language WHERE oid = x.prolang) \
-             WHEN x.provolatile = 'v' AND x.prokind <> 'a' AND coalesce(x.probin, '') !~ '$HARMLESS' \
+            "CASE WHEN (SELECT bool_or(x.provolatile <> 'v' OR extname ~ '$HARMLESS') \
+             FROM pg_depend JOIN pg_extension e \
+             ON e.oid = refobjid WHERE classid = 1255 AND objid = x.oid AND deptype = 'e') THEN 'of an extension' \
+             WHEN x.prolang > 13 THEN (SELECT lanname FROM pg_language WHERE oid = x.prolang) \
+             WHEN x.provolatile = 'v' AND x.prokind <> 'a' \
              AND 'internal'::regtype <> ALL (x.proargtypes::oid[] || x.prorettype) \
              AND x.prorettype::regtype::text NOT LIKE '%_handler' THEN 'c' ELSE 'sql' END",
             "CASE WHEN x.prolang > 13 THEN x.prosrc END",
@@ -106,7 +109,8 @@ pub const SOURCES: [Source; 14] = [
         deparsed: "substring(pg_get_ruledef(x.oid) FROM ' ON .*')",
         body: (
             "'sql'",
-            "CASE WHEN x.ev_action::text ~ concat(':relid ', 'pg_settings'::regclass::oid, ' ') THEN 'UPDATE pg_settings' END",
+            "CASE WHEN x.ev_action::text ~ concat(':relid ', 'pg_settings'::regclass::oid, ' ') \
+             THEN 'UPDATE pg_settings' END",
         ),
         ..PLAIN
     },
@@ -131,7 +135,8 @@ pub const SOURCES: [Source; 14] = [
     },
     Source {
         table: "pg_constraint",
-        filter: "x.contype = 'c' OR x.contype = 'f' AND NOT (x.confdeltype IN ('a', 'r') AND x.confupdtype IN ('a', 'r'))",
+        filter: "x.contype = 'c' OR x.contype = 'f' AND NOT (x.confdeltype IN ('a', 'r') \
+            AND x.confupdtype IN ('a', 'r'))",
         kind: "CASE x.contype WHEN 'f' THEN 'foreign key' ELSE 'check' END",
         name: "x.conname",
         reach: "CASE x.conrelid WHEN 0 THEN 'a' ELSE 'w' END",
@@ -226,10 +231,12 @@ impl Hints {
         let (newest, tables) = (SOURCES.map(newest).join(", "), SOURCES.map(|source| source.table).join(","));
         format!(
             "SELECT convert_to(concat_ws(';', \
-             {SCANS}::text <> concat(to_regproc('leasepool_none'), {SCANS}) OR NOT current_setting('track_counts')::bool, \
+             {SCANS}::text <> concat(to_regproc('leasepool_none'), {SCANS}) \
+             OR NOT current_setting('track_counts')::bool, \
              CASE WHEN {HAS_STATISTICS} THEN pg_stat_get_tuples_updated('pg_class'::regclass) ELSE 0 END, \
              (SELECT oid FROM pg_type ORDER BY oid DESC LIMIT 1), \
-             ARRAY(SELECT pg_stat_get_tuples_inserted(t) + pg_stat_get_tuples_updated(t) + pg_stat_get_tuples_deleted(t) \
+             ARRAY(SELECT pg_stat_get_tuples_inserted(t) + pg_stat_get_tuples_updated(t) + \
+             pg_stat_get_tuples_deleted(t) \
              FROM unnest('{{{tables}}}'::regclass[]) t WHERE {HAS_STATISTICS}), {newest}), 'SQL_ASCII')"
         )
     }
@@ -269,7 +276,7 @@ impl Source {
         self.watched == 1 && self.table != SOURCES[ROUTINES].table
     }
 
-    /// Returns SQL that gives 16 bytes for each bucket from this one on: its number, its count of rows, and a digest of them.
+    /// Returns SQL that gives 16 bytes for each bucket from this one on: its number, its count of rows, and a digest.
     pub fn digests(&self, first_bucket: u32) -> String {
         let Self { table, id, filter, .. } = self;
         let first = FIRST_USER_OID.max(first_bucket << BUCKET_BITS);
@@ -287,14 +294,16 @@ impl Source {
         } = self;
         let (first, last) = (buckets.start() << BUCKET_BITS, buckets.end() << BUCKET_BITS | ((1 << BUCKET_BITS) - 1));
         let uses = format!(
-            "coalesce({uses}, (SELECT string_agg(DISTINCT CASE refclassid WHEN 1255 THEN 'p' ELSE 'r' END || refobjid, ' ') \
+            "coalesce({uses}, (SELECT string_agg(DISTINCT CASE refclassid WHEN 1255 THEN 'p' ELSE 'r' \
+             END || refobjid, ' ') \
              FROM pg_depend WHERE classid = '{table}'::regclass AND objid = {id} AND refclassid IN (1255, 1259)))"
         );
-        let language = language.replace("$HARMLESS", HARMLESS_MODULES);
+        let language = language.replace("$HARMLESS", HARMLESS_EXTENSIONS);
         let writes = format!("{tree}::text ~ ':commandType [2-5]'");
         let row = fields(&[id, kind, name, reach, relation, "c.relname", &uses, &writes, &language]);
         format!(
-            "SELECT {row} || substr(convert_to(concat(CASE WHEN {tree}::text ~ {BUILT_INS} THEN {deparsed} END, ';', {body}), \
+            "SELECT {row} || substr(convert_to(concat(CASE WHEN {tree}::text ~ {BUILT_INS} THEN {deparsed} \
+             END, ';', {body}), \
              getdatabaseencoding()), 1, {MAX_BODY_BYTES}) FROM {table} x LEFT JOIN pg_class c ON c.oid = {relation} \
              AND c.oid > 0 WHERE {id} BETWEEN '{first}' AND '{last}' AND ({filter})"
         )

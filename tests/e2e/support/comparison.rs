@@ -60,8 +60,8 @@ impl Harness<'_> {
         self.notes.borrow_mut().push(format!("{fact:?}"));
     }
 
-    /// Checks that no client holds a backend, though listeners share one. Another client then takes the last used backend, records what
-    /// `sql` sees there, and keeps it. The next request therefore gets a different backend.
+    /// Checks that no client holds a backend, though listeners share one. Another client then takes the last used
+    /// backend, records what `sql` sees there, and keeps it. The next request therefore gets a different backend.
     #[track_caller]
     pub fn take_last_backend(&self, sql: &str) {
         self.take_last_backend_with_pins(&[], sql);

@@ -73,6 +73,7 @@ fn what_cannot_move_is_warned_and_keeps_its_lease_to_the_real_end() {
     assert_ne!(pooler.connect("orders").value("SELECT session_user"), old);
     let connections = pooler.status()["pools"][0]["connections"].as_array().unwrap().clone();
     assert!(connections.iter().any(|open| open["lease_warning"]["holding"] == "a temporary object"));
+    wait_for("the warnings", || pooler.logged(WARNING).len() >= 2);
     let warning = pooler.logged(WARNING).into_iter().find(|line| line["client"].to_string().contains("temp")).unwrap();
     assert!((8..=17).contains(&warning["seconds_left"].as_u64().unwrap()), "{warning}");
 
@@ -83,6 +84,7 @@ fn what_cannot_move_is_warned_and_keeps_its_lease_to_the_real_end() {
     assert!(matches!(&notices(dumped)[..], [notice] if notice.field('M').ends_with("a long transaction or query")));
     temp.receive().assert_error("FATAL", "57P01", "has reached its end, and its state (temp) cannot move");
     pooler.wait_for_metric("clients_ended_total", &["lease_ended"], 2);
-    let ended = pooler.logged("ended a client");
-    assert!(ended.iter().any(|line| line["level"] == "WARN" && line["client"].to_string().contains("locker")));
+    let names_locker =
+        |line: &serde_json::Value| line["level"] == "WARN" && line["client"].to_string().contains("locker");
+    wait_for("the log to name the client", || pooler.logged("ended a client").iter().any(names_locker));
 }

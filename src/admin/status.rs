@@ -38,6 +38,7 @@ fn pool(view: &View, pool: &PoolView) -> Value {
         "paused": snapshot.is_paused,
         "disabled": route.is_disabled(),
         "max_size": snapshot.limits.max_size,
+        "size_limit": snapshot.size,
         "budget": snapshot.budget,
         "in_use": snapshot.count(Phase::Lent),
         "idle": snapshot.count(Phase::Idle),

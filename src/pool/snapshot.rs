@@ -27,7 +27,7 @@ pub struct Snapshot {
     pub diagnosed_at: Instant,
     pub usual_query_time: Option<Duration>,
     /// `max_size`, and any connection that the pool may have beyond it.
-    pub(super) size: usize,
+    pub size: usize,
     pub(super) by_phase: [usize; 5],
     pub(super) counts: Counts,
 }

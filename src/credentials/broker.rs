@@ -193,7 +193,9 @@ impl Broker {
                 }
             }
         }
-        if let Some(left) = state.generations.shortfall().filter(|_| !state.has_logged_shortfall) {
+        if !state.has_logged_shortfall
+            && let Some(left) = state.generations.shortfall()
+        {
             state.has_logged_shortfall = true;
             let fix = "raise the role's max_ttl and the token's, or lower rotate_before";
             warn!(

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::pool::Signal;
+use crate::pool::{Ending, Signal};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ClientError {
@@ -40,9 +40,9 @@ impl ClientErrorKind {
 impl ClientError {
     /// Returns the error for a client that must leave because of `signals`.
     pub fn terminated(signals: Signal) -> Self {
-        let why = match signals {
-            _ if signals.contains(Signal::DISMISS) => "because leasepool's config no longer lets it in",
-            _ if signals.contains(Signal::DRAIN) => "because leasepool is shutting down",
+        let why = match Ending::of_signals(signals) {
+            Ending::Dismissed => "because leasepool's config no longer lets it in",
+            Ending::Shutdown => "because leasepool is shutting down",
             _ => "due to administrator command",
         };
         ClientErrorKind::Terminated.with(format!("terminating connection {why}"))

@@ -59,6 +59,15 @@ impl<'p, C: Connector> QueueTicket<'p, C> {
         self.waiter = None;
         Poll::Ready(Loan::from_answer(self.pool, answer))
     }
+
+    /// Waits for the answer, for a borrower that has nothing else to poll.
+    pub(super) async fn wait(mut self, borrower: &Borrower) -> BorrowResult<'p, C> {
+        std::future::poll_fn(|cx| {
+            borrower.signals.register(cx.waker());
+            self.poll()
+        })
+        .await
+    }
 }
 
 impl<C: Connector> Drop for QueueTicket<'_, C> {
@@ -96,8 +105,12 @@ impl<'p, C: Connector> Loan<'p, C> {
 
     /// Closes a connection that the pool has recalled, or that has failed.
     pub fn retire(self) {
-        let reason = self.pool.state.lock().ledger.slots()[self.slot].due_for_retirement(Instant::now());
-        self.discard(reason.unwrap_or(CloseReason::Broken));
+        let reason = self.due_for_retirement().unwrap_or(CloseReason::Broken);
+        self.discard(reason);
+    }
+
+    fn due_for_retirement(&self) -> Option<CloseReason> {
+        self.pool.state.lock().ledger.slots()[self.slot].due_for_retirement(Instant::now())
     }
 
     /// Retires the connection, and goes on with `next`. That is pinned or shared if this one was.
@@ -138,7 +151,7 @@ impl<'p, C: Connector> Loan<'p, C> {
 
     /// Whether the connection would be closed if it were given back. Unlike a recall, this counts `max_lifetime` too.
     pub fn is_due(&self) -> bool {
-        self.pool.state.lock().ledger.slots()[self.slot].due_for_retirement(Instant::now()).is_some()
+        self.due_for_retirement().is_some()
     }
 
     /// Returns when the connection's lease will end, if that has been replaced.

@@ -121,13 +121,7 @@ impl<C: Connector> Pool<C> {
     pub async fn acquire<'p>(self: &'p Arc<Self>, borrower: &Arc<Borrower>) -> BorrowResult<'p, C> {
         match self.borrow(borrower) {
             Borrow::Ready(result) => result,
-            Borrow::Queued(mut ticket) => {
-                let queued = std::future::poll_fn(|cx| {
-                    borrower.signals.register(cx.waker());
-                    ticket.poll()
-                });
-                queued.await
-            }
+            Borrow::Queued(ticket) => ticket.wait(borrower).await,
         }
     }
 

@@ -1,6 +1,6 @@
 //! Lends a second connection to a borrower whose state must pass from one connection to the next without a gap.
 
-use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::time::timeout;
 
@@ -32,11 +32,7 @@ impl<C: Connector> Pool<C> {
             state.ledger.handle_borrow_again(waiter, Duration::ZERO, now);
             (waiter, borrower.is_leasepool() && state.ledger.shares_outside_max_size())
         });
-        let mut ticket = QueueTicket::new(self, waiter);
-        let mut answer = pin!(poll_fn(|cx| {
-            borrower.signals.register(cx.waker());
-            ticket.poll()
-        }));
+        let mut answer = pin!(QueueTicket::new(self, waiter).wait(borrower));
         if !is_extra && let Ok(answer) = timeout(PATIENCE, &mut answer).await {
             return Ok((answer?, None));
         }

@@ -158,9 +158,8 @@ impl Slots {
 
     #[inline]
     fn end_loan(&mut self, id: SlotId) {
-        let slot = &mut self.all[id];
-        self.pinned -= usize::from(slot.pin.take().is_some());
-        self.shared -= usize::from(std::mem::take(&mut slot.is_shared));
+        self.unpin(id);
+        self.set_shared(id, false);
     }
 
     /// Marks every slot that `filter` accepts to be closed.

@@ -83,7 +83,7 @@ fn run_on(script: &mut Script, command: &[u8], channel: &[u8], rest: &[u8]) {
 impl Backend {
     /// Lists the channels that the backend listens on, in the order of its LISTENs.
     pub async fn channels(&mut self) -> Result<Vec<Name>, ScriptError> {
-        // One row holds them all, because a script's rows are limited.
+        // Each row holds a thousand, because a script's rows are limited.
         const CHANNELS: &str = "SELECT string_agg(convert_to(name, getdatabaseencoding()), decode('00', 'hex')) \
             FROM pg_listening_channels() WITH ORDINALITY channels (name, place) GROUP BY place / 1000 \
             ORDER BY place / 1000";

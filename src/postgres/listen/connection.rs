@@ -10,7 +10,7 @@ use std::{
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{debug, warn};
 
-use super::{ListenError, Listeners, gap, subscribers::Translations};
+use super::{ListenError, Listeners, gap, paused, subscribers::Translations};
 use crate::{
     pool::{Borrower, CloseReason, Loan, LoanStatus, PoolHandle, Signal, Successor},
     postgres::{
@@ -119,7 +119,8 @@ impl<'l> SharedConnection<'l> {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             self.change_channels().await?;
-            self.dispatch().await?;
+            let arrived = std::mem::take(&mut self.loan.notifications);
+            self.dispatch(&arrived).await?;
             if self.loan.server.is_broken {
                 return Err(lost("it was cut off"));
             }
@@ -159,7 +160,7 @@ impl<'l> SharedConnection<'l> {
 
     fn needs_successor(&self) -> Result<bool, ListenError> {
         match self.loan.status() {
-            _ if self.listeners.backends.is_paused() => Err(gap("the pool is paused")),
+            _ if self.listeners.backends.is_paused() => Err(paused()),
             LoanStatus::Recalled(CloseReason::WrongServer) | LoanStatus::Evicted(CloseReason::WrongServer) => {
                 Err(gap("its server no longer fits target_session_attrs"))
             }
@@ -201,13 +202,8 @@ impl<'l> SharedConnection<'l> {
         Ok(())
     }
 
-    /// Queues the notifications that have arrived so far.
-    async fn dispatch(&mut self) -> Result<(), ListenError> {
-        let arrived = std::mem::take(&mut self.loan.notifications);
-        self.dispatch_from(&arrived).await
-    }
-
-    async fn dispatch_from(&mut self, arrived: &[u8]) -> Result<(), ListenError> {
+    /// Queues these notifications for their listeners.
+    async fn dispatch(&mut self, arrived: &[u8]) -> Result<(), ListenError> {
         let (subscribers, mut work) = (&self.listeners.subscribers, 0);
         for notification in Notification::all_in(arrived) {
             let Notification { message, channel, payload, .. } = notification;
@@ -260,6 +256,6 @@ impl<'l> SharedConnection<'l> {
         let before = self.loan.notifications[..cut].to_vec();
         self.loan.replace_with(next);
         drop(overlap);
-        self.dispatch_from(&before).await.map(|()| true)
+        self.dispatch(&before).await.map(|()| true)
     }
 }

@@ -39,6 +39,10 @@ pub fn gap(why: impl std::fmt::Display) -> ListenError {
     (Ending::NotificationGap, PgError::new(sqlstate::CONNECTION_FAILURE, text))
 }
 
+pub fn paused() -> ListenError {
+    gap("the pool is paused")
+}
+
 /// The listeners of one pool.
 pub struct Listeners {
     backends: Arc<Pool<PgConnector>>,

@@ -62,15 +62,18 @@ impl From<Fault> for Event {
 
 impl Relay<'_> {
     pub(super) async fn disconnect(&mut self, end: &Disconnect) {
-        *self.borrower.application_name.lock() = self.session.application_name().into();
         self.listener = None;
         let may_interrupt = self.tracker().is_none_or(|tracker| tracker.server.may_interrupt());
         self.note_activity();
         self.leak.clear(self.pool.name(), self.borrower);
-        let lease_end = if let BackendState::Held(loan) = &self.backend { loan.lease_end() } else { None };
+        let lease_end = match (end, &self.backend) {
+            (Disconnect::Fatal(Ending::BackendLost, _), BackendState::Held(loan)) => loan.lease_end(),
+            _ => None,
+        };
         self.give_back();
         if let Disconnect::Fatal(ending, error) = end {
-            let ending = lease_end.filter(|_| *ending == Ending::BackendLost).map_or(*ending, Ending::of_eviction);
+            let ending = lease_end.map_or(*ending, Ending::of_eviction);
+            self.borrower.set_application_name(self.session.application_name());
             self.pool.backends.note_ended(self.borrower, ending, &error.text);
             if may_interrupt {
                 error.write_fatal(&mut self.client.link.outbox);
@@ -78,6 +81,12 @@ impl Relay<'_> {
             self.client.link.hang_up().await;
         } else if matches!(end, Disconnect::Goodbye) && self.client.link.is_congested() {
             timeout(LINGER, self.client.link.flush()).await.ok();
+        }
+    }
+
+    pub(super) fn discard_broken_backend(&mut self) {
+        if let Some(loan) = self.take_loan() {
+            loan.discard(CloseReason::Broken);
         }
     }
 

@@ -7,7 +7,7 @@ use tracing::warn;
 use super::{BackendState, Disconnect, Event, Relay};
 use crate::{
     frontend::{Mode, pump::Stop},
-    pool::{CloseReason, Ending, Overdue, PoolHandle, Signal},
+    pool::{Ending, Overdue, PoolHandle, Signal},
     postgres::{
         backend::{ProbeRequest, ScriptError},
         routines::Need,
@@ -66,7 +66,7 @@ impl Relay<'_> {
         for (overdue, _) in timeouts.countdowns(&activity).filter(|(_, left)| left.is_zero()) {
             match (overdue, &mut self.backend) {
                 (Overdue::Leak, BackendState::Held(loan)) => {
-                    *self.borrower.application_name.lock() = self.session.application_name().into();
+                    self.borrower.set_application_name(self.session.application_name());
                     let statement = loan.server.last_statement.without_literals();
                     self.leak.suspect(pool.name(), self.borrower, &activity, loan.server.pid, &statement);
                 }
@@ -101,7 +101,7 @@ impl Relay<'_> {
     /// Prepares the backend for the client in round trips of their own, which can be retried on another backend.
     async fn set_up_backend(&mut self) -> Result<(), Disconnect> {
         if self.needs_poll_first() && self.refresh_routines(Need::Fresh).await.is_err() {
-            self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
+            self.discard_broken_backend();
         }
         // A listener's backend must have its encoding before the first notification comes.
         let is_parked = self.is_parked();
@@ -115,7 +115,7 @@ impl Relay<'_> {
         let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
         if self.session.is_in_failed_transaction() {
             if let Err(error) = loan.fail_transaction().await {
-                self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
+                self.discard_broken_backend();
                 return if self.listener.is_some() { Err(error.into()) } else { Ok(()) };
             }
             // From here on the backend has the client's transaction, so a cancel must not give it back.
@@ -143,7 +143,7 @@ impl Relay<'_> {
             }
             // Nothing of the client's was sent, so another backend will do.
             Err(ScriptError::Broken(_)) => {
-                self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
+                self.discard_broken_backend();
                 Ok(())
             }
             Ok(()) => Ok(()),
@@ -184,7 +184,7 @@ impl Relay<'_> {
             self.pin()?;
         }
         self.client.link.outbox.append(&mut ready);
-        *self.borrower.application_name.lock() = self.session.application_name().into();
+        self.borrower.set_application_name(self.session.application_name());
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use super::{BackendState, Disconnect, Event, Relay};
 use crate::{
     frontend::{Mode, pump::MAX_BYTES_WITHOUT_BACKEND},
-    pool::{CloseReason, PoolHandle, Signal},
+    pool::{PoolHandle, Signal},
     postgres::{
         listen::{self, Delivery, Subscription},
         sql::Flags,
@@ -91,7 +91,7 @@ impl Relay<'_> {
         }
         let (Some(listener), BackendState::Held(loan)) = (&mut self.listener, &mut self.backend) else { return Ok(()) };
         if self.pool.backends.is_paused() {
-            return Err(listen::gap("the pool is paused").into());
+            return Err(listen::paused().into());
         }
         let channels = loan.channels().await.map_err(listen::gap)?;
         let parameters = &loan.server.parameters;
@@ -127,7 +127,7 @@ impl Relay<'_> {
             self.tracker().iter_mut().for_each(|tracker| tracker.set_pins(Flags::LISTEN));
         } else {
             listener.state = ListenerState::Parked(since);
-            self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
+            self.discard_broken_backend();
         }
         Ok(outcome.map(drop)?)
     }

@@ -123,6 +123,10 @@ impl<'r> Relay<'r> {
         }
     }
 
+    fn pins(&mut self) -> Flags {
+        self.tracker().map(|tracker| tracker.pins()).unwrap_or_default()
+    }
+
     fn may_move(&self) -> bool {
         self.rules.mode == Mode::Transaction || self.rules.move_sessions
     }
@@ -155,7 +159,7 @@ impl<'r> Relay<'r> {
         if retirement.is_warned {
             return;
         }
-        *self.borrower.application_name.lock() = self.session.application_name().into();
+        self.borrower.set_application_name(self.session.application_name());
         let Some(left) = loan.warn_of_lease_end(holding) else { return };
         retirement.is_warned = true;
         let text = format!(
@@ -183,7 +187,7 @@ impl<'r> Relay<'r> {
     }
 
     async fn try_to_relocate(&mut self) -> Result<(), Stay> {
-        let pins = self.tracker().map(|tracker| tracker.pins()).unwrap_or_default();
+        let pins = self.pins();
         let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
         let may_stay = !matches!(
             loan.status(),
@@ -195,7 +199,7 @@ impl<'r> Relay<'r> {
             }
             Some(holding) => return Err(Stay::Holds(holding)),
             None if pins == Flags::LISTEN && self.pool.backends.is_paused() => {
-                return Err(Stay::Ended(listen::gap("the pool is paused").into()));
+                return Err(Stay::Ended(listen::paused().into()));
             }
             None if may_stay || self.pool.backends.is_paused() => return Err(Stay::ForNow),
             None => {}
@@ -227,7 +231,7 @@ impl<'r> Relay<'r> {
     async fn hand_over(&mut self, next: &mut Loan<'r, PgConnector>) -> Result<(), Stay> {
         self.suspect_anything();
         self.probe().await.map_err(Stay::Ended)?;
-        let pins = self.tracker().map(|tracker| tracker.pins()).unwrap_or_default();
+        let pins = self.pins();
         immovable(pins).map_or(Ok(()), |holding| Err(Stay::Holds(holding)))?;
         next.reset().await?;
         self.pool.apply(next, &self.session.settings).await?;
@@ -257,7 +261,7 @@ impl<'r> Relay<'r> {
     }
 
     fn switch_to(&mut self, next: Loan<'r, PgConnector>) {
-        let pins = self.tracker().map(|tracker| tracker.pins()).unwrap_or_default();
+        let pins = self.pins();
         self.pass_notifications();
         let BackendState::Held(loan) = &mut self.backend else { return };
         loan.replace_with(next);

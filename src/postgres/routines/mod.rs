@@ -49,6 +49,7 @@ pub const MAX_AGE: Duration = Duration::from_secs(5);
 const MAX_WAIT: Duration = Duration::from_millis(250);
 /// More rows than this are read in the background.
 const MAX_INLINE_ROWS: u32 = 3000;
+/// When the pool has no backend for a background read, a client lends its own for this long at a time.
 const MAX_INLINE_TIME: Duration = Duration::from_millis(100);
 /// The pause between two background reads, so that a long migration does not cause one for each statement.
 const DDL_PAUSE: Duration = Duration::from_millis(300);
@@ -93,7 +94,8 @@ struct Known {
     is_pool_full: bool,
     /// DDL or a reload has come since the catalog was last compared.
     is_outdated: bool,
-    /// What the refresh under way would find was changed elsewhere. This holds whether the last poll is recent enough.
+    /// `Some` while a refresh looks for changes made elsewhere, whose code may have run unseen. It is `Some(true)` if
+    /// the last poll was recent enough for clients to run without waiting for this one.
     discovering: Option<bool>,
     /// The names in `harmless` that no suspect has.
     unmatched: Vec<String>,

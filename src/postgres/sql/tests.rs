@@ -66,7 +66,9 @@ fn each_spelling_has_its_effects() {
 #[test]
 fn a_do_block_is_read_down_to_its_dynamic_sql() {
     let block = "do language plpgsql $a$ begin if x then set a.b = 1; end if; execute $b$reset c.d$b$; execute e'select 1;\\nset e.f = ''1'''; end $a$";
-    assert!(summary(&scan(block.as_bytes(), Dialect::default())).ends_with("UNKNOWN_CODE a.b c.d e.f"));
+    let effects = scan(block.as_bytes(), Dialect::default());
+    assert!(summary(&effects).ends_with("UNKNOWN_CODE a.b c.d e.f"));
+    assert!(effects.flags.contains(Flags::SETS_ANY));
     for unreadable in [
         "execute 'set a.b_' || x || '= 1'",
         "execute 'select set_config($1, $2, false)' using x, y",

@@ -101,7 +101,7 @@ fn parse_native(cx: &mut Context, name: &[u8], text: &[u8], message: &Message) -
         expect_unnamed(cx, Expected::ParseUnnamed(None), Effects::default());
     } else {
         let taint = if InternalName::is_internal(name) { Flags::TAINT } else { Flags::empty() };
-        cx.server.suspect(&Effects { flags: Flags::PREPARED | taint, ..Effects::default() });
+        cx.server.suspect(&Effects::from(Flags::PREPARED | taint));
         cx.server.loan.batch.has_barrier = true;
         cx.server.expect(Expected::ParseNative(name.into()));
     }
@@ -270,7 +270,7 @@ pub fn close(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
         None => {
             cx.server.hide_internal_statements(name, cx.pipe);
             cx.pipe.pass(message.seen());
-            cx.server.suspect(&Effects { flags: Flags::RELEASES, ..Effects::default() });
+            cx.server.suspect(&Effects::from(Flags::RELEASES));
             let is_known = is_statement && cx.client.statements.is_native(name);
             cx.server.loan.batch.has_barrier |= is_known;
             cx.server.expect(if is_known { Expected::Close(name.into()) } else { Expected::CloseOther });

@@ -12,11 +12,13 @@ use super::{
     transaction::{IDLE, IN_TRANSACTION},
     unnamed::{MAX_INLINE_BYTES, UnnamedStatement},
 };
-use crate::pool::Ending;
-use crate::postgres::{
-    sql::Flags,
-    state::{CachedStatement, Statement, Statements, row_shape},
-    wire::{Fields, MAX_INSPECTED_BYTES, Message, PgError, Violation, error_field, sqlstate, write},
+use crate::{
+    pool::Ending,
+    postgres::{
+        sql::Flags,
+        state::{CachedStatement, Statement, Statements, row_shape},
+        wire::{Fields, MAX_INSPECTED_BYTES, Message, PgError, Violation, error_field, sqlstate, write},
+    },
 };
 
 const UNEXPECTED: Violation = Violation("the server sent a reply that nothing asked for");

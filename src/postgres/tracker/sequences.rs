@@ -33,13 +33,13 @@ pub fn hide_others(cx: &mut Context, names: &[SequenceName], is_query: bool) -> 
     }
     cx.server.replies.require_settled()?;
     let loan = &mut cx.server.loan;
+    if loan.staged.sequences == SequenceCheck::Own {
+        return Ok(());
+    }
     let is_in_transaction = loan.batch.has_execute || loan.transaction.is_in_block(cx.server.status);
     let is_named = |name: &SequenceName| matches!(name, SequenceName::Literal(_) | SequenceName::OfColumn(..));
     let can_check =
         names.iter().all(is_named) && (names.is_empty() || !loan.suspicions.suspects(Flags::LOCKS_SEQUENCE));
-    if loan.staged.sequences == SequenceCheck::Own {
-        return Ok(());
-    }
     let mut script = Script::new(cx.pipe.inject());
     if is_in_transaction && can_check && loan.staged.sequences == SequenceCheck::NotSent {
         loan.staged.sequences = SequenceCheck::Own;

@@ -121,7 +121,7 @@ impl Suspicions {
         match found {
             // A statement that the tracker does not remember may run again unseen, so its suspicions stay.
             Some(found) if found.contains(Flags::PREPARED) => self.suspected.flags -= Flags::UNREADABLE | Flags::DDL,
-            Some(found) => self.suspected = Effects { flags: found & Flags::SESSION_OBJECTS, ..Effects::default() },
+            Some(found) => self.suspected = (found & Flags::SESSION_OBJECTS).into(),
             None => self.suspected.flags -= Flags::DDL,
         }
         (self.probe, self.has_seen_error) = (ProbeState::NotNeeded, false);

@@ -92,12 +92,17 @@ fn connections_leave_a_primary_that_is_made_read_only() {
     let [mut listener, mut leader] = [(); 2].map(|()| pooler.connect("shop"));
     listener.value("LISTEN news");
     leader.value("SELECT pg_advisory_lock(1)");
+    // The listening connection is one beyond `max_size`, and two transactions at once make the pool open all four.
+    for sql in ["BEGIN; SELECT 1", "COMMIT"] {
+        client.value(sql);
+        reader.value(sql);
+    }
 
     replica.sql("SELECT pg_promote()");
     primary.set("default_transaction_read_only", "on");
     wait_for("the move", || client.value(PORT) == replica.port.to_string());
     wait_for_spread(&[&primary, &replica], &[0, 3]);
-    assert!((3.0..=4.0).contains(&pooler.metric("connections_closed_total", &["misplaced"])));
+    assert_eq!(pooler.metric("connections_closed_total", &["misplaced"]), 4.0);
     listener.until(b'E').pop().unwrap().assert_error("FATAL", "08006", "may miss notifications");
     leader.until(b'E').pop().unwrap().assert_error("FATAL", "08006", "cannot move");
     client.value("CREATE TABLE written ()");

@@ -205,6 +205,22 @@ fn the_listening_connection_is_extra_only_in_a_small_pool_and_never_in_a_budget(
 }
 
 #[test]
+fn a_listener_pins_when_the_listening_connection_would_leave_only_pinned_backends() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 4\nmax_pinned = 4");
+    let mut holders = [(); 3].map(|()| pooler.connect("shop"));
+    for (key, holder) in holders.iter_mut().enumerate() {
+        holder.value(&format!("SELECT pg_advisory_lock({key})"));
+    }
+    let mut listener = pooler.connect("shop");
+    listener.value("LISTEN \"a b\"");
+    pooler.wait_for_metric("pinned_connections", &["listen"], 1);
+    assert_eq!(payloads(&listener.sql("NOTIFY \"a b\", 'self'")).collect::<Vec<_>>(), ["self"]);
+    listener.value("UNLISTEN \"a b\"");
+    pooler.wait_for_metric("pinned_connections", &["listen"], 0);
+}
+
+#[test]
 #[ignore = "needs over 5,000 file descriptors"]
 fn five_thousand_listeners_share_one_backend() {
     let postgres = Postgres::start();

@@ -160,14 +160,19 @@ fn one_clients_settings_cannot_break_the_poolers_sql_for_another() {
 
 #[test]
 fn local_settings_and_matching_clients_cost_no_extra_statement() {
+    assert_no_extra_statement("harmless_routines = ['*']", "leasepool_own");
+    // With the defaults, polls of the catalog come at any time. Each probe and each replay has a RESET ALL.
+    assert_no_extra_statement("", "leasepool_own: RESET ALL");
+}
+
+fn assert_no_extra_statement(keys: &str, logged: &str) {
     let postgres = Postgres::start();
-    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
+    let pooler = Pooler::for_shop(&postgres, &format!("max_size = 1\n{keys}"));
     postgres.sql("ALTER ROLE app SET log_statement = 'all'");
     postgres.end_backends();
     pooler.wait_for_metric("connections_closed_total", &["broken"], 1);
     let [mut one, mut two] = [(); 2].map(|()| pooler.connect_with("shop", &[("application_name", "same")]));
-    // Each probe and each replay has one of these.
-    let own_statements = || postgres.log().matches("leasepool_own: RESET ALL").count();
+    let own_statements = || postgres.log().matches(logged).count();
     let before = own_statements();
     assert!(before > 0, "the login's own statements were not logged");
     one.value("BEGIN; SET LOCAL timezone = 'Asia/Tokyo'; SET LOCAL ROLE visitor; SET TRANSACTION READ ONLY");

@@ -257,10 +257,14 @@ fn a_lease_is_renewed_by_half_way_for_the_ttl_first_granted_whatever_its_users_n
     let pooler = start(&postgres, &vault, "", "");
     vault.set_role(json!({ "default_ttl": 600 }));
     let lease = json!({ "lease_id": format!("database/creds/orders/{}", vault.leases()[0]) });
-    wait_for("three renewals", || {
+    wait_for("four renewals", || {
+        let metrics = pooler.get("/metrics").1;
+        let renewals = metrics.lines().find_map(|line| line.split_once("\"renew\",outcome=\"ok\"} ")?.1.parse().ok());
         let left = vault.write("sys/leases/lookup", lease.clone())["data"]["ttl"].as_u64().unwrap();
-        assert!((5..=12).contains(&left), "{left} s are left");
-        pooler.get("/metrics").1.contains("\"renew\",outcome=\"ok\"} 3")
+        // The first renewal asks for the maximum, and the second takes that back.
+        let is_asking = renewals < Some(2) && left > 3500;
+        assert!(is_asking || (5..=12).contains(&left), "{left} s are left after {renewals:?} renewals");
+        renewals >= Some(4)
     });
     assert_eq!(pooler.connect("orders").value(USER).len(), 63);
     assert_eq!(pooler.metric("credential_rotations_total", &[]), 0.0);

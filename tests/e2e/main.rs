@@ -33,6 +33,7 @@ mod reload;
 mod role_and_defaults;
 mod routines;
 mod secrets;
+mod sequences;
 mod sessions;
 mod settings;
 mod soak;

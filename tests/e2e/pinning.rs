@@ -120,38 +120,6 @@ fn max_pinned_keeps_a_backend_for_everyone_else() {
 }
 
 #[test]
-fn currval_is_never_another_clients() {
-    let postgres = Postgres::start();
-    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
-    let mut other = pooler.connect("shop");
-    other.value("CREATE SEQUENCE ids");
-    let after_a_transaction = ["BEGIN", "COMMIT", "SELECT lastval()"].map(|sql| extended(sql, &[])).concat();
-    let lastval_at_the_end = query(format!("SELECT length('{}'), lastval()", "x".repeat(500_000)));
-    for read in [
-        [&after_a_transaction, SYNC].concat(),
-        lastval_at_the_end,
-        query("SELECT lastval()"),
-        [&extended("SELECT currval('ids')", &[]), SYNC].concat(),
-    ] {
-        let mut client = pooler.connect("shop");
-        for _ in 0..2 {
-            client.value("SELECT nextval('ids')");
-            other.value("SELECT nextval('ids')");
-            client.send(&[&read]);
-            first_column(client.until(b'Z')).unwrap_err().assert_error("ERROR", "55000", "transaction pooling");
-        }
-        let own = client.value("SELECT nextval('ids')");
-        assert_eq!(client.value("SELECT lastval()"), own);
-    }
-    let replies = pooler.connect("shop").sql("SELECT nextval('ids') = currval('ids')");
-    assert_eq!(replies[replies.len() - 1].summary(), "Z I");
-    assert_eq!(first_column(replies).unwrap(), "t");
-    let mut client = pooler.connect("shop");
-    let own = client.value("BEGIN; SELECT nextval('ids')");
-    assert_eq!(client.value("SELECT lastval(); COMMIT"), own);
-}
-
-#[test]
 fn notifications_during_state_probes_lose_no_reply() {
     let postgres = Postgres::start();
     let pooler = Pooler::for_shop(&postgres, "");

@@ -146,42 +146,6 @@ fn what_cannot_move_pins_until_other_code_releases_it() {
 }
 
 #[test]
-fn a_sequences_value_is_the_clients_own_or_an_error() {
-    let postgres = Postgres::start();
-    let pooler = Pooler::for_shop(&postgres, "max_size = 1");
-    let mut stranger = pooler.connect("shop");
-    stranger.value("CREATE TABLE a (n serial); CREATE TABLE b (n serial)");
-    let mut attempt = |requests: &[Vec<u8>]| {
-        stranger.value("SELECT setval('a_n_seq', 100), setval('b_n_seq', 200), nextval('b_n_seq')");
-        let mut client = pooler.connect("shop");
-        client.value("BEGIN");
-        let last = requests.iter().map(|request| client.batch(&[request])).last().unwrap();
-        first_column(last).unwrap_or_else(|error| error.field('C'))
-    };
-    let (plain, insert) = (|sql| extended(sql, &[]), extended("INSERT INTO a DEFAULT VALUES", &[]));
-    assert_eq!(attempt(&[plain("SELECT lastval()")]), "55000");
-    assert_eq!(attempt(&[plain("SELECT setval('b_n_seq', 1, false)"), plain("SELECT currval('b_n_seq')")]), "55000");
-    assert_eq!(attempt(&[plain("SELECT setval('b_n_seq', 7)"), plain("SELECT currval('b_n_seq')")]), "7");
-    for (read, expected) in [
-        (plain("SELECT lastval()"), "101"),
-        (plain("SELECT currval('a_n_seq')"), "101"),
-        (plain("SELECT currval(pg_get_serial_sequence('a', 'n'))"), "101"),
-        (extended("SELECT currval($1)", &["a_n_seq"]), "101"),
-        (plain("SELECT currval('b_n_seq')"), "55000"),
-        (plain("SELECT currval('b_n' || '_seq')"), "55000"),
-        (extended("SELECT currval($1)", &["b_n_seq"]), "55000"),
-    ] {
-        assert_eq!(attempt(&[insert.clone(), read.clone()]), expected, "{}", read.escape_ascii());
-    }
-    let run = "CREATE FUNCTION run(sql text, OUT n int8) LANGUAGE plpgsql AS 'BEGIN EXECUTE sql INTO n; END'";
-    pooler.connect("shop").value(run);
-    assert_eq!(attempt(&[extended("SELECT run($1)", &["SELECT lastval()"])]), "55000");
-    pooler.connect("shop").value("CREATE FUNCTION last_b() RETURNS bigint RETURN currval('b_n_seq')");
-    assert_eq!(attempt(&[insert, plain("SELECT last_b()")]), "55000");
-    assert_eq!(attempt(&[plain("INSERT INTO b DEFAULT VALUES"), plain("SELECT last_b()")]), "202");
-}
-
-#[test]
 fn ddl_from_elsewhere_is_known_within_five_seconds_and_the_console_says_why() {
     let postgres = Postgres::start();
     let mut direct = postgres.superuser("shop");

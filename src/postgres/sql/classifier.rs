@@ -293,6 +293,7 @@ impl Classifier {
             }
             b"update" => (Flags::PLANNABLE, Clause::Update),
             b"begin" | b"start" if self.depth == 0 => (Flags::BEGINS, Clause::Other),
+            b"lock" if self.depth == 0 => (Flags::PRECEDES_SNAPSHOT, Clause::Other),
             b"set" if self.may_take_set => return Clause::Other,
             b"set" | b"reset" => {
                 self.setting.clear();
@@ -370,7 +371,11 @@ impl Classifier {
                 self.setting.extend_from_slice(part);
                 return Clause::SettingEnd;
             }
-            (b"local", _) | (b"transaction" | b"constraints", _) => return Clause::Other,
+            (b"local" | b"constraints", _) => return Clause::Other,
+            (b"transaction", _) => {
+                self.raise(Flags::PRECEDES_SNAPSHOT);
+                return Clause::Other;
+            }
             (b"all", _) => {
                 self.effects.mark_all_reset();
                 return Clause::Other;

@@ -63,6 +63,8 @@ bitflags::bitflags! {
         const DDL = 1 << 18;
         /// The SQL may lock a sequence without drawing a value from it.
         const LOCKS_SEQUENCE = 1 << 19;
+        /// The SQL has a LOCK or SET TRANSACTION, which must run before the transaction takes its snapshot.
+        const PRECEDES_SNAPSHOT = 1 << 20;
 
         /// These are the kinds of object that a probe can look for on the server.
         const SESSION_OBJECTS = Self::LISTEN.bits() | Self::LOCK.bits() | Self::TEMP.bits() | Self::CURSOR.bits()
@@ -111,7 +113,10 @@ impl Effects {
         }
         match &name[..] {
             b"seed" | b"temp_buffers" => self.flags |= Flags::TAINT,
-            b"transaction_isolation" | b"transaction_read_only" | b"transaction_deferrable" | b"" => {}
+            b"transaction_isolation" | b"transaction_read_only" | b"transaction_deferrable" => {
+                self.flags |= Flags::PRECEDES_SNAPSHOT;
+            }
+            b"" => {}
             _ if is_local => {}
             _ => {
                 if name == b"session_authorization" {
@@ -225,7 +230,7 @@ impl Effects {
     }
 
     pub fn is_ordinary(&self) -> bool {
-        (self.flags - Flags::BEGINS - Flags::PLANNABLE).is_empty()
+        (self.flags - Flags::BEGINS - Flags::PLANNABLE - Flags::PRECEDES_SNAPSHOT).is_empty()
             && self.settings.is_empty()
             && self.bound_settings.is_empty()
             && self.statements.is_empty()

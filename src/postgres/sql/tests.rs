@@ -32,7 +32,11 @@ const CASES: &[(&str, &str)] = &[
     ("Start Transaction", "BEGINS"),
     ("set a.\"B\" to 1; set session c = 2; set local d = 3", "a.b c"),
     ("set local.a = 1; set session.b = 1", "local.a session.b"),
-    ("set transaction read only; set constraints all deferred; set transaction_isolation = 'serializable'", ""),
+    (
+        "set transaction read only; set constraints all deferred; set transaction_isolation = 'serializable'",
+        "PRECEDES_SNAPSHOT",
+    ),
+    ("lock t; select 1", "PRECEDES_SNAPSHOT"),
     ("set local time zone 'UTC'", "LITERALS"),
     ("set time zone local", "RESETS LITERALS timezone"),
     ("set session session authorization x", "role session_authorization"),

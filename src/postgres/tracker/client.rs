@@ -7,6 +7,7 @@ use super::{
     outcome::{Fault, Stop},
     refusal::RefusedRequest,
     rules::SessionRules,
+    sequences::SequenceUse,
     transaction::{FAILED, IDLE},
     unnamed::UnnamedStatement,
 };
@@ -46,8 +47,7 @@ pub struct ClientSession {
     refusal: Option<Box<RefusedRequest>>,
     /// The id of the backend that the client used last, or zero.
     pub(super) last_server: u64,
-    /// The client has called `currval` or `lastval`.
-    pub(super) reads_sequences: bool,
+    pub(super) sequences: SequenceUse,
     /// The stored code that its SQL is scanned for. This is `None` for a database that has no suspects.
     pub(super) suspects: Option<Arc<Suspects>>,
     pub(super) discoveries: u32,
@@ -125,7 +125,7 @@ impl ClientSession {
             if self.refusal.as_ref().is_some_and(|refusal| refusal.is_simple()) {
                 self.report_refusal(true, to_client)?;
             }
-            let Some(message) = peek_request(pipe.rest(), 0, MAX_BYTES_WITHOUT_BACKEND)? else {
+            let Some(message) = peek_request(pipe.rest(), 0, 0, MAX_BYTES_WITHOUT_BACKEND)? else {
                 return Ok(Stop::NeedsBytes);
             };
             match message.tag {

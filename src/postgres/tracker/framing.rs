@@ -15,11 +15,17 @@ use crate::{
 const MAX_SMALL: usize = 10_000;
 
 /// Returns the next message once it has arrived whole, or once its first `inspected` bytes have.
-/// A Parse of up to `max_parse` bytes is always awaited whole.
-pub fn peek_request(bytes: &[u8], max_parse: usize, inspected: usize) -> Result<Option<Message<'_>>, Violation> {
+/// A Parse of up to `max_parse` bytes and a Query of up to `max_query` are always awaited whole.
+pub fn peek_request(
+    bytes: &[u8],
+    max_parse: usize,
+    max_query: usize,
+    inspected: usize,
+) -> Result<Option<Message<'_>>, Violation> {
     Message::peek(bytes, |tag, length| match tag {
         b'd' => Ok(0),
         b'P' if length <= max_parse => Ok(length),
+        b'Q' if length <= max_query => Ok(length),
         b'Q' | b'P' | b'B' | b'F' => Ok(inspected),
         b'S' | b'H' if length == 0 => Ok(0),
         b'D' | b'E' | b'C' | b'c' | b'f' | b'X' if length <= MAX_SMALL => Ok(length),

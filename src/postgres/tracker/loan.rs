@@ -35,6 +35,8 @@ pub struct LoanState {
     pub unnamed: UnnamedChanges,
     pub aliases: Aliases,
     pub staged: Staged,
+    /// A check has shown that `lastval` gives a value of this client's.
+    pub has_own_last_value: bool,
     /// The pool wants the backend back.
     pub is_recalled: bool,
     /// The relay has cancelled the request under way, for taking too long.

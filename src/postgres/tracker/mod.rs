@@ -115,7 +115,7 @@ impl Tracker<'_> {
         let needs_replay = self.has_other_settings() || needs_reset && !self.server.repairs.values().is_empty();
         let (client, server) = (&mut *self.client, &mut *self.server);
         server.start_loan(client);
-        let shares_sequences = client.reads_sequences && !server.has_private_sequences && server.status == IDLE;
+        let shares_sequences = client.sequences.start_loan() && !server.has_private_sequences && server.status == IDLE;
         if !(needs_reset || needs_replay || shares_sequences) {
             return;
         }

@@ -6,6 +6,7 @@ use super::{
     context::Context,
     expected::{ClientName, Expected, ForcedError, ScriptKind},
     outcome::NotSent,
+    sequences,
     staging::{self, BindInfo, Location},
     unnamed::MAX_INLINE_BYTES,
 };
@@ -91,12 +92,17 @@ fn parse_duplicate(cx: &mut Context, name: &[u8], message: &Message) -> Result<(
 
 /// Forwards a Parse that cannot be remembered, which pins the backend.
 fn parse_native(cx: &mut Context, name: &[u8], text: &[u8], message: &Message) -> Result<(), NotSent> {
+    // Its effects are not known at its Bind, so they count from here.
+    if message.uninspected == 0 {
+        let effects = cx.server.scan(text, cx.client);
+        sequences::stage(cx, &effects, false)?;
+        cx.server.suspect_unbound(&effects);
+    } else {
+        sequences::stage_streamed(cx, false)?;
+    }
     cx.server.hide_internal_statements(name, cx.pipe);
     cx.client.framer.forward(message, cx.pipe);
     cx.client.scan_tail(text, false);
-    if message.uninspected == 0 {
-        cx.server.suspect_unbound(&cx.server.scan(text, cx.client));
-    }
     if name.is_empty() {
         expect_unnamed(cx, Expected::ParseUnnamed(None), Effects::default());
     } else {

@@ -9,7 +9,7 @@ use super::{
     unnamed::UnnamedStatement,
 };
 use crate::postgres::{
-    sql::{self, Effects, Flags, Key, SequenceName, Use},
+    sql::{Effects, Flags, Key, SequenceName, Use},
     wire::{Fields, MAX_INSPECTED_BYTES, Message, write},
 };
 
@@ -24,7 +24,8 @@ pub fn handle_messages(cx: &mut Context, to_client: &mut Vec<u8>) -> Result<Stop
         }
         cx.server.replies.send_resync(cx.pipe);
         let max_parse = cx.rules.statement_bytes_per_client;
-        let Some(message) = framing::peek_request(cx.pipe.rest(), max_parse, MAX_INSPECTED_BYTES)? else {
+        let max_query = if sequences::is_discard_risky(cx.server) { max_parse } else { 0 };
+        let Some(message) = framing::peek_request(cx.pipe.rest(), max_parse, max_query, MAX_INSPECTED_BYTES)? else {
             return Ok(Stop::NeedsBytes);
         };
         if message.tag == b'X' && cx.server.replies.is_settled() {
@@ -121,17 +122,12 @@ fn query(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
     let is_whole = message.uninspected == 0;
     if !is_whole {
         cx.server.replies.require_settled()?;
+        sequences::stage_streamed(cx, true)?;
     }
     let dialect = cx.client.parameters.dialect;
     let effects = cx.client.statements.expand(cx.server.scan(message.body, cx.client));
     if !effects.is_ordinary() {
         staging::stage(cx, &effects, true)?;
-    }
-    // A long Query may call `lastval` in its tail, and by then it is too late to send anything ahead of it. Within a
-    // block, a script takes the snapshot, so it may go only ahead of SQL that would take it too.
-    if !is_whole && (!cx.server.loan.transaction.is_in_block(cx.server.status) || sql::starts_with_query(message.body))
-    {
-        sequences::hide_others(cx, &[], true)?;
     }
     cx.server.note_statement(message.body, dialect);
     if is_whole {

@@ -39,10 +39,7 @@ pub struct BindInfo<'a> {
 
 /// Sends any script that must run before SQL with these effects. `is_query` is true for a Query or FunctionCall.
 pub fn stage(cx: &mut Context, effects: &Effects, is_query: bool) -> Result<(), NotSent> {
-    if effects.flags.intersects(Flags::READS_SEQUENCE | Flags::LOCKS_SEQUENCE) {
-        cx.client.reads_sequences |= effects.flags.contains(Flags::READS_SEQUENCE);
-        sequences::hide_others(cx, &effects.sequences, is_query)?;
-    }
+    sequences::stage(cx, effects, is_query)?;
     prepare_aliases(cx, effects, is_query)
 }
 

@@ -50,9 +50,13 @@ impl Transaction {
         }
     }
 
-    /// Whether a transaction block is open now. `status` comes from the last ReadyForQuery.
-    pub fn is_in_block(&self, status: u8) -> bool {
-        self.implied_status.unwrap_or(status) != IDLE
+    /// Returns the status now. `announced` comes from the last ReadyForQuery.
+    pub fn status(&self, announced: u8) -> u8 {
+        self.implied_status.unwrap_or(announced)
+    }
+
+    pub fn is_in_block(&self, announced: u8) -> bool {
+        self.status(announced) != IDLE
     }
 
     /// Handles a ReadyForQuery. Returns whether the backend has become unsafe to give to another client.

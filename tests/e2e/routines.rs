@@ -15,6 +15,7 @@ const PATHS: &[(&str, &str)] = &[
     ("", "SELECT public.\"enter\" /**/ ('quoted')"),
     ("", "SELECT ('attribute'::text).enter"),
     ("", "SELECT U&\"\\0065nter\"('escaped')"),
+    ("CREATE FUNCTION coded() RETURNS text LANGUAGE sql AS $$ SELECT U&\"\\0065nter\"('coded') $$", "SELECT coded()"),
     ("", "DO $$ BEGIN PERFORM enter('block'); END $$"),
     ("CREATE FUNCTION atomic() RETURNS text BEGIN ATOMIC SELECT enter('atomic'); END", "SELECT * FROM atomic()"),
     ("CREATE FUNCTION own() RETURNS text RETURN set_config('app.tenant', 'own', false)", "VALUES (own())"),
@@ -224,4 +225,15 @@ fn a_large_catalog_is_read_beside_the_queries_and_nothing_leaks_meanwhile() {
     let pooler = Pooler::with_admin(&postgres, "max_size = 1\nmode = 'session'\nacquire_timeout = '200ms'");
     let (mut session, mut console) = (pooler.connect("shop"), pooler.console());
     wait_for("a full pool's read", || session.value("SELECT 1") == "1" && console.rows("SHOW ROUTINES").len() == 4002);
+}
+
+#[test]
+fn a_built_in_function_is_noticed_under_an_escaped_name() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 2");
+    let [mut client, mut stranger] = [(); 2].map(|()| pooler.connect("shop"));
+    client.value(r#"SELECT U&"set_c\006Fnfig"('app.tenant', 'mine', false)"#);
+    assert_eq!([stranger.value(TENANT), client.value(TENANT)], ["", "mine"]);
+    client.value(r#"SELECT U&"pg_advisory_l!006Fck" UESCAPE '!' (7)"#);
+    assert_eq!(stranger.value("SELECT pg_try_advisory_lock(7)"), "f");
 }

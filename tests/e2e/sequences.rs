@@ -144,9 +144,12 @@ fn dynamic_sql_that_never_spells_lastval_gets_no_other_clients_value() {
         })
     };
     for before in ["SELECT 1", "BEGIN"] {
-        for sql in
-            ["SELECT run('%last%')", "SELECT run('%curr%')", "DO $$ BEGIN EXECUTE 'SELECT last' || 'val()'; END $$"]
-        {
+        for sql in [
+            "SELECT run('%last%')",
+            "SELECT run('%curr%')",
+            "SELECT U&\"l\\0061stval\"()",
+            "DO $$ BEGIN EXECUTE 'SELECT last' || 'val()'; END $$",
+        ] {
             assert_eq!(attempt(before, sql), ["55000"; 2], "{before}; {sql}");
         }
     }

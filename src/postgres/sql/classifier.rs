@@ -85,6 +85,9 @@ enum Lookbehind {
     SetConfig,
     Currval,
     DotCurrval,
+    /// These two start a name with Unicode escapes, as in `U&"d\0061ta"`.
+    U,
+    UAmpersand,
     /// The token names a function. Its flags are raised only if it turns out to be called.
     Function(Flags),
 }
@@ -220,6 +223,9 @@ impl Classifier {
                 self.raise(Flags::READS_SEQUENCE);
                 self.currval = Some(Box::default());
             }
+            (Lookbehind::U, Symbol(b'&')) => self.previous = Lookbehind::UAmpersand,
+            // The lexer does not decode the name, so it may be that of any function.
+            (Lookbehind::UAmpersand, Quoted(_)) => self.raise(Flags::ANYTHING),
             (Lookbehind::InsertOrMerge, Word(b"into")) => self.previous = Lookbehind::Into,
             (
                 Lookbehind::Into,
@@ -422,6 +428,7 @@ fn meaning_of(word: &[u8]) -> Lookbehind {
     match word {
         b"insert" | b"merge" => Lookbehind::InsertOrMerge,
         b"with" => Lookbehind::With,
+        b"u" => Lookbehind::U,
         b"set_config" => Lookbehind::SetConfig,
         b"currval" => Lookbehind::Currval,
         b"lastval" => Lookbehind::Function(Flags::READS_SEQUENCE),

@@ -85,15 +85,13 @@ pub struct NameWatch {
     keys: HashSet<Key, FixedState>,
     /// The last token, if it would count as a call once a parenthesis follows.
     callee: Option<Key>,
-    previous: Option<u8>,
+    follows_dot: bool,
     /// The next name is that of a table or a routine's definition, so a parenthesis after it makes no call.
     names_next: bool,
     /// The last word was a part of such a name.
     is_in_definition: bool,
     writes: bool,
     has_index: bool,
-    /// A name has Unicode escapes, which the lexer does not decode.
-    has_escaped_name: bool,
 }
 
 impl NameWatch {
@@ -107,23 +105,22 @@ impl NameWatch {
     }
 
     pub fn needs_next_symbol(&self) -> bool {
-        self.callee.is_some() || self.previous.is_some() || self.names_next
+        self.callee.is_some() || self.follows_dot || self.names_next
     }
 
     pub fn feed(&mut self, token: SqlToken) {
-        let (callee, previous) = (self.callee.take(), self.previous.take());
+        let (callee, follows_dot) = (self.callee.take(), std::mem::take(&mut self.follows_dot));
         let names_next = std::mem::take(&mut self.names_next);
         match token {
             Symbol(b'(') => self.keys.extend(callee),
-            Symbol(symbol @ (b'.' | b'&')) => self.previous = Some(symbol),
+            Symbol(b'.') => self.follows_dot = true,
             Word(name) | Quoted(name) => {
-                self.has_escaped_name |= previous == Some(b'&') && token == Quoted(name);
                 self.writes |= token == Word(name) && is_write(name);
                 self.has_index |= token == Word(b"index");
                 let call = Key::of_name(name, Use::Call);
-                let is_defined = if previous == Some(b'.') { self.is_in_definition } else { names_next };
+                let is_defined = if follows_dot { self.is_in_definition } else { names_next };
                 self.callee = (!is_defined && self.is_wanted(call)).then_some(call);
-                self.keys.extend(self.callee.filter(|_| previous == Some(b'.')).map(|key| key.used_as(Use::Attribute)));
+                self.keys.extend(self.callee.filter(|_| follows_dot).map(|key| key.used_as(Use::Attribute)));
                 (self.is_in_definition, self.names_next) = (is_defined, token == Word(name) && precedes_name(name));
                 if self.is_wanted(call.used_as(Use::Write)) {
                     self.keys.insert(call.used_as(Use::Read));
@@ -141,7 +138,6 @@ impl NameWatch {
         self.keys.extend(other.keys);
         self.writes |= other.writes;
         self.has_index |= other.has_index;
-        self.has_escaped_name |= other.has_escaped_name;
     }
 
     pub fn keys(&self) -> impl Iterator<Item = Key> {
@@ -156,7 +152,7 @@ impl NameWatch {
         if self.has_index && self.keys.iter().any(|key| key.is_call()) {
             effects.flags |= Flags::DDL;
         }
-        if self.has_escaped_name || effects.runs_unknown_code() {
+        if effects.runs_unknown_code() {
             effects.include(&suspects.anything);
         }
     }

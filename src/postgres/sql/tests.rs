@@ -41,7 +41,8 @@ const CASES: &[(&str, &str)] = &[
     ("set time zone local", "RESETS LITERALS timezone"),
     ("set session session authorization x", "role session_authorization"),
     ("set local session authorization x; set local role y", ""),
-    ("set U&\"a\\0062\" = 1", "UNREADABLE LITERALS"),
+    ("set U&\"a\\0062\" = 1", "LISTEN LOCK TEMP CURSOR PREPARED UNREADABLE RELEASES SETS_ANY LITERALS UNKNOWN_CODE"),
+    ("select u.flags & \"Mask\", u & 1, U&'\\0061' from users u", ""),
     ("reset a; reset all", "RESETS RESETS_ALL LITERALS a"),
     (
         "select set_config('A', f(1, 2), false), set_config('b', 'x', true), set_config('c', array[1, 2]::text, 't')",

@@ -142,7 +142,7 @@ fn read_body(body: &[u8], language: &[u8]) -> (Effects, Option<&'static str>, Ve
     let (scanned, named) = sql::scan_body(body, known);
     let mut effects = Effects::default();
     effects.absorb_unbound(&scanned);
-    effects.flags -= Flags::PLANNABLE | Flags::PRECEDES_SNAPSHOT;
+    effects.flags -= Flags::STATEMENT_KINDS;
     (effects.assigned, effects.sequences) = (Vec::new(), Vec::new());
     let obscurity = match known {
         _ if body.len() >= MAX_BODY_BYTES => Some("is too long to read"),

@@ -66,6 +66,8 @@ bitflags::bitflags! {
         /// The SQL has a LOCK or SET TRANSACTION, which must run before the transaction takes its snapshot.
         const PRECEDES_SNAPSHOT = 1 << 20;
 
+        /// These only say what kind of statement the SQL has. They leave nothing in the session.
+        const STATEMENT_KINDS = Self::BEGINS.bits() | Self::PLANNABLE.bits() | Self::PRECEDES_SNAPSHOT.bits();
         /// These are the kinds of object that a probe can look for on the server.
         const SESSION_OBJECTS = Self::LISTEN.bits() | Self::LOCK.bits() | Self::TEMP.bits() | Self::CURSOR.bits()
             | Self::PREPARED.bits();
@@ -230,7 +232,7 @@ impl Effects {
     }
 
     pub fn is_ordinary(&self) -> bool {
-        (self.flags - Flags::BEGINS - Flags::PLANNABLE - Flags::PRECEDES_SNAPSHOT).is_empty()
+        (self.flags - Flags::STATEMENT_KINDS).is_empty()
             && self.settings.is_empty()
             && self.bound_settings.is_empty()
             && self.statements.is_empty()

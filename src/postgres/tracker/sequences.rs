@@ -5,8 +5,12 @@
 //! read a sequence once gets the discard at the start of each loan, so it needs that check only once.
 
 use super::{
-    context::Context, expected::ScriptKind, outcome::NotSent, server::ServerSession, staging::await_script,
-    transaction::FAILED,
+    context::Context,
+    expected::ScriptKind,
+    outcome::NotSent,
+    server::ServerSession,
+    staging::await_script,
+    transaction::{FAILED, IDLE},
 };
 use crate::postgres::{
     sql::{Effects, Flags, SequenceName},
@@ -65,7 +69,7 @@ pub fn is_discard_risky(server: &ServerSession) -> bool {
 }
 
 fn is_in_transaction(server: &ServerSession) -> bool {
-    server.loan.batch.has_execute || server.loan.transaction.is_in_block(server.status)
+    server.loan.batch.has_execute || server.loan.transaction.status(server.status) != IDLE
 }
 
 /// Hides other clients' values from SQL with these effects.

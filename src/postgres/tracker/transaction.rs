@@ -55,10 +55,6 @@ impl Transaction {
         self.implied_status.unwrap_or(announced)
     }
 
-    pub fn is_in_block(&self, announced: u8) -> bool {
-        self.status(announced) != IDLE
-    }
-
     /// Handles a ReadyForQuery. Returns whether the backend has become unsafe to give to another client.
     ///
     /// A Query after an Execute with no Sync leaves PostgreSQL 18 in an implicit transaction. After a Sync it

@@ -34,6 +34,28 @@ pub fn trim_file_text(text: &str) -> &str {
     text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n'])
 }
 
+/// Returns `word` as it is if it is a plain name, and else in the quotes that [`unquote`] reads.
+pub fn quote_if_needed(word: &str, quote: char) -> String {
+    let is_plain = !word.is_empty() && word.chars().all(|next| next.is_ascii_alphanumeric() || next == '_');
+    if is_plain {
+        word.to_owned()
+    } else {
+        format!("{quote}{}{quote}", word.replace(quote, &format!("{quote}{quote}")))
+    }
+}
+
+/// Returns `word` in a form that a POSIX shell reads as that one word.
+pub fn quote_for_shell(word: &str) -> String {
+    let is_plain = !word.is_empty() && word.chars().all(|next| next.is_ascii_alphanumeric() || "_-./:".contains(next));
+    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', "'\\''")) }
+}
+
+/// Escapes the double quotes and the unprintable characters in a client's text. Backslashes stay as they are, since the
+/// server has already written each byte that is not ASCII as `\xNN`.
+pub fn escape_for_reading(text: &str) -> String {
+    text.split('\\').map(|part| part.escape_debug().to_string().replace("\\'", "'")).collect::<Vec<_>>().join("\\")
+}
+
 /// Parses the quoted string at the start of `text`, in which a doubled quote stands for one quote. Returns its content
 /// and the text that follows it.
 pub fn unquote(text: &str, quote: char) -> Option<(String, &str)> {
@@ -44,4 +66,32 @@ pub fn unquote(text: &str, quote: char) -> Option<(String, &str)> {
         rest = after;
     }
     (!parts.is_empty()).then(|| (parts.join(&quote.to_string()), rest))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_quoted_word_reads_back_as_it_was() {
+        for word in ["orders", "", "a b", "it's", "\"; RESUME", "$(id) `id` \\ * é\n"] {
+            let quoted = quote_if_needed(word, '"');
+            assert_eq!(unquote(&quoted, '"').map_or(quoted.clone(), |(content, rest)| content + rest), word);
+            let script = format!("printf '[%s]' {}", quote_for_shell(word));
+            assert_eq!(
+                Command::new("sh").args(["-c", &script]).output().unwrap().stdout,
+                format!("[{word}]").as_bytes()
+            );
+        }
+    }
+
+    #[test]
+    fn a_clients_text_is_escaped_only_once() {
+        assert_eq!(
+            escape_for_reading("caf\\xc3\\xa9 café it's \"a\"\n\u{202e}"),
+            r#"caf\xc3\xa9 café it's \"a\"\n\u{202e}"#
+        );
+    }
 }

@@ -55,7 +55,7 @@ async fn act_on_pools(kind: CommandKind, frontend: &Frontend, routes: &[Arc<Rout
             // Without leases, each new connection reads the secret anew.
             CommandKind::Rotate if !pool.credentials().broker.rotate() => pool.reconnect(),
             CommandKind::Rotate | CommandKind::WaitClose => {}
-            CommandKind::Disable | CommandKind::Enable => route.set_disabled(kind == CommandKind::Disable),
+            CommandKind::Disable | CommandKind::Enable => pool.set_disabled(kind == CommandKind::Disable),
             CommandKind::Kill => {
                 pool.pause();
                 frontend.clients.of_route(route).iter().for_each(|borrower| borrower.signals.send(Signal::KILL));

@@ -1,10 +1,15 @@
 //! Metrics, health and the status page over HTTP.
 
-use std::{collections::VecDeque, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::{
     Extension, Router,
-    extract::{Request, State},
+    extract::{RawQuery, Request, State},
     http::{
         HeaderMap, StatusCode,
         header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, X_CONTENT_TYPE_OPTIONS},
@@ -22,14 +27,27 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{PoolerHandle, status};
+use super::{PoolerHandle, status, summary};
 use crate::{net::Peer, telemetry::Scrape};
 
 /// Past this the oldest connection is closed, so that silent ones cannot use up descriptors or block a health check.
 const MAX_CONNECTIONS: usize = 32;
 const LONGEST_CONNECTION: Duration = Duration::from_secs(10);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const PAGE: &str = include_str!("page.html");
+const MAX_FILTER_BYTES: usize = 256;
+/// The parts are served as one document, so that the page needs no second request and works under any path.
+const PAGE: &str = concat!(
+    include_str!("page/head.html"),
+    "<style>\n",
+    include_str!("page/style.css"),
+    "</style>\n",
+    include_str!("page/body.html"),
+    "<script>\n\"use strict\";\n",
+    include_str!("page/dom.js"),
+    include_str!("page/details.js"),
+    include_str!("page/overview.js"),
+    "</script>\n</html>\n",
+);
 const PAGE_POLICY: &str =
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
 
@@ -70,8 +88,38 @@ async fn guard<P: PoolerHandle>(State(pooler): State<Arc<P>>, request: Request, 
     (headers, next.run(request).await).into_response()
 }
 
-async fn status<P: PoolerHandle>(State(pooler): State<Arc<P>>) -> impl IntoResponse {
-    ([(CONTENT_TYPE, "application/json")], status::of(&*pooler).to_string())
+async fn status<P: PoolerHandle>(State(pooler): State<Arc<P>>, RawQuery(query): RawQuery) -> Response {
+    match status_json(&*pooler, &query.unwrap_or_default()).await {
+        Ok(json) => ([(CONTENT_TYPE, "application/json")], json).into_response(),
+        Err((code, why)) => (code, why + "\n").into_response(),
+    }
+}
+
+/// Unknown parameters are ignored, since clients add their own to get past caches.
+async fn status_json(pooler: &impl PoolerHandle, query: &str) -> Result<Vec<u8>, (StatusCode, String)> {
+    let parameters: HashMap<_, _> = url::form_urlencoded::parse(query.as_bytes()).collect();
+    let (get, bad) =
+        (|name| parameters.get(name).map(|value| &**value), |why: &str| (StatusCode::BAD_REQUEST, why.to_owned()));
+    let limit = get("limit").map(str::parse).transpose().map_err(|_| bad("limit must be a whole number"))?;
+    let directory = pooler.frontend().directory();
+    let json = match (get("view"), get("pool"), get("filter")) {
+        (None, None, None) => status::of(pooler, &directory.routes().cloned().collect::<Vec<_>>(), limit).await,
+        (None, Some(name), None) => {
+            let route =
+                directory.get(name).ok_or_else(|| (StatusCode::NOT_FOUND, format!("no pool is named {name:?}")))?;
+            status::of(pooler, std::slice::from_ref(route), limit).await
+        }
+        (_, _, Some(filter)) if filter.len() > MAX_FILTER_BYTES => {
+            return Err(bad(&format!("filter may have at most {MAX_FILTER_BYTES} bytes")));
+        }
+        (Some("summary"), None, filter) => serde_json::to_vec(&summary::of(
+            pooler,
+            filter.unwrap_or_default(),
+            limit.unwrap_or(summary::DEFAULT_LIMIT),
+        )),
+        _ => return Err(bad("use /status, /status?pool=NAME, or /status?view=summary with an optional filter")),
+    };
+    json.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
 }
 
 /// This guards against DNS rebinding, where a web page points a name of its own at loopback.

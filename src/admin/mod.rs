@@ -2,22 +2,30 @@
 //!
 //! All of it reaches the running pooler through [`PoolerHandle`]. A console command arrives as text at [`Console`].
 //! `command` parses it. A SHOW then becomes a table in `show`, and any other command runs in `actions`. `http` serves
-//! `/metrics`, the health checks and `status`. The tables and `/status` are both made from one `View`.
+//! `/metrics`, the health checks, `status` and its short form, `summary`. All of those are made from a `View`, and
+//! `advice` tells the reader where to type a command.
 
 mod actions;
+mod advice;
 mod command;
 mod console;
 mod http;
 mod show;
 mod status;
+mod summary;
 mod view;
 
 use std::{sync::Arc, time::Instant};
 
+pub use advice::ConsoleLogin;
 pub use console::Console;
 pub use http::serve_http;
 
-use crate::{frontend::Frontend, net::Peer, telemetry::Scrape};
+use crate::{
+    frontend::Frontend,
+    net::{Endpoint, Peer},
+    telemetry::Scrape,
+};
 
 /// One line of the config in force. No secret is ever among them.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -41,6 +49,12 @@ pub trait PoolerHandle: Send + Sync + 'static {
     fn readiness(&self) -> Result<(), &'static str>;
 
     fn started_at(&self) -> Instant;
+
+    /// Where clients connect.
+    fn endpoints(&self) -> &[Endpoint];
+
+    /// Returns the words of the shell command that sends `command` to the console.
+    fn console_client(&self, login: &ConsoleLogin, command: &str) -> Vec<String>;
 
     fn settings(&self) -> Vec<ConfigEntry>;
 

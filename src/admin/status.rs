@@ -1,65 +1,134 @@
-//! The answer to `/status`. Times are Unix seconds.
+//! The answer to `/status`, with all that is known of each pool. Times are Unix seconds.
 
-use std::time::{Instant, UNIX_EPOCH};
+use std::{cmp::Reverse, sync::Arc};
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
     PoolerHandle,
+    advice::Adviser,
     view::{PoolView, View},
 };
 use crate::{
     credentials::GenerationRecord,
-    pool::{Borrower, ConnectionSnapshot, Phase},
+    frontend::Route,
+    pool::{Borrower, ConnectionSnapshot, HistoryPoint, Phase},
 };
 
-pub fn of(pooler: &impl PoolerHandle) -> Value {
-    let view = View::of(pooler.frontend());
+/// The upper bounds of all but the last of the buckets in `connections_by_age`, in seconds.
+const AGE_BUCKETS: [u64; 5] = [10, 60, 300, 900, 3600];
+
+/// The history is most of a pool's text, and would take twenty times its size as a [`Value`].
+#[derive(Serialize)]
+struct PoolStatus {
+    #[serde(flatten)]
+    headline: Value,
+    #[serde(flatten)]
+    details: Value,
+    history: Vec<HistoryPoint>,
+}
+
+/// Returns the JSON text. With a `limit`, each pool lists only that many connections, the most notable first.
+///
+/// Pools are written one at a time, so that a thousand of them hold up neither renewals nor much memory.
+pub async fn of(
+    pooler: &impl PoolerHandle,
+    routes: &[Arc<Route>],
+    limit: Option<usize>,
+) -> serde_json::Result<Vec<u8>> {
+    let (frontend, adviser) = (pooler.frontend(), Adviser::new(pooler));
+    let mut text = serde_json::to_vec(&process(pooler, &View::of_some(frontend, [])))?;
+    text.pop();
+    text.extend(br#","pools":["#);
+    for (place, route) in routes.iter().enumerate() {
+        text.extend((place > 0).then_some(b','));
+        let view = View::of_some(frontend, [route]);
+        for pool in &view.pools {
+            let (headline, details) = (headline(&view, pool, &adviser), details(&view, pool, limit));
+            serde_json::to_writer(&mut text, &PoolStatus { headline, details, history: route.pool.history() })?;
+        }
+        tokio::task::yield_now().await;
+    }
+    text.extend(b"]}");
+    Ok(text)
+}
+
+pub fn process(pooler: &impl PoolerHandle, view: &View) -> Value {
     json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "now": time(&view, view.now),
-        "started_at": time(&view, pooler.started_at()),
+        "now": view.unix_time(view.now),
+        "started_at": view.unix_time(pooler.started_at()),
         "unready": pooler.readiness().err(),
         "reload_error": pooler.reload_error(),
-        "pools": view.pools.iter().map(|each| pool(&view, each)).collect::<Value>(),
     })
 }
 
-fn time(view: &View, at: Instant) -> f64 {
-    view.wall_time(at).duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
-}
-
-fn pool(view: &View, pool: &PoolView) -> Value {
+/// Returns the fields that a pool also has in the summary.
+pub fn headline(view: &View, pool: &PoolView, adviser: &Adviser<impl PoolerHandle>) -> Value {
     let PoolView { route, snapshot, clients } = pool;
+    let findings = pool.findings().map(|(finding, since)| {
+        json!({
+            "state": finding.condition.label(),
+            "evidence": finding.evidence,
+            "advice": adviser.advice(finding),
+            "since_at": view.unix_time(since),
+        })
+    });
+    let mut findings: Vec<_> = findings.collect();
+    let mut diagnosis = findings.remove(0);
+    (diagnosis["also"], diagnosis["checked"]) = (findings.into(), snapshot.diagnosis.is_checked.into());
+    let schedule = route.pool.credentials().broker.schedule();
     json!({
         "name": pool.name(),
         "database": route.database,
         "mode": route.protocol.mode().label(),
         "paused": snapshot.is_paused,
-        "disabled": route.is_disabled(),
+        "disabled": snapshot.is_disabled,
         "max_size": snapshot.limits.max_size,
         "size_limit": snapshot.size,
-        "budget": snapshot.budget,
         "in_use": snapshot.count(Phase::Lent),
         "idle": snapshot.count(Phase::Idle),
         "waiting": snapshot.waiting,
         "clients": clients,
+        "diagnosis": diagnosis,
+        "has_lease": schedule.is_some(),
+        "next_rotation_at": schedule.and_then(|own| own.rotates_at).map(|at| view.unix_time(at)),
+        "hard_end_at": schedule.and_then(|own| own.hard_end_at).map(|at| view.unix_time(at)),
+    })
+}
+
+fn details(view: &View, PoolView { route, snapshot, .. }: &PoolView, limit: Option<usize>) -> Value {
+    let mut by_age = [0; AGE_BUCKETS.len() + 1];
+    for open in &snapshot.connections {
+        by_age[AGE_BUCKETS.partition_point(|bound| *bound <= view.since(open.opened_at).as_secs())] += 1;
+    }
+    let oldest = snapshot.connections.iter().map(|open| view.since(open.opened_at).as_secs_f64()).reduce(f64::max);
+    let (mut connections, mut credentials) =
+        (Vec::from_iter(&snapshot.connections), route.pool.credentials().broker.history());
+    let generations = credentials.len();
+    if let Some(limit) = limit {
+        connections.sort_by_cached_key(|open| {
+            let is_leak = open.borrower.as_ref().map(|borrower| borrower.leak.lock().is_some());
+            (Reverse((is_leak, open.lease_warning.is_some())), open.used_at)
+        });
+        connections.truncate(limit);
+        credentials.drain(..generations.saturating_sub(limit));
+    }
+    json!({
+        "budget": snapshot.budget,
         "listening_clients": route.protocol.listening_clients(),
         "usual_query_seconds": snapshot.usual_query_time.map(|usual| usual.as_secs_f64()),
-        "diagnosis": {
-            "state": snapshot.diagnosis.condition.label(),
-            "evidence": snapshot.diagnosis.evidence,
-            "advice": snapshot.diagnosis.advice,
-            "since_at": time(view, snapshot.diagnosed_at),
-        },
-        "history": route.pool.history(),
-        "connections": snapshot.connections.iter().map(|open| connection(view, open)).collect::<Value>(),
-        "credentials": route.pool.credentials().broker.history().iter().map(|record| generation(view, record)).collect::<Value>(),
+        "connections_by_age": by_age,
+        "oldest_connection_seconds": oldest,
+        "connections": connections.into_iter().map(|open| connection(view, open)).collect::<Value>(),
+        "generations": generations,
+        "credentials": credentials.iter().map(|record| generation(view, record)).collect::<Value>(),
     })
 }
 
 fn connection(view: &View, open: &ConnectionSnapshot) -> Value {
-    let warning = |(holding, end)| json!({ "holding": holding, "ends_at": time(view, end) });
+    let warning = |(holding, end)| json!({ "holding": holding, "ends_at": view.unix_time(end) });
     json!({
         "pid": open.info.pid,
         "server": open.info.server.to_string(),
@@ -77,6 +146,7 @@ fn client(view: &View, borrower: &Borrower) -> Value {
     let activity = borrower.activity(view.now);
     json!({
         "id": borrower.id,
+        "is_leasepool": borrower.is_leasepool(),
         "address": borrower.identity.peer.to_string(),
         "user": borrower.identity.user,
         "application_name": borrower.application_name.lock().clone(),
@@ -87,7 +157,7 @@ fn client(view: &View, borrower: &Borrower) -> Value {
 }
 
 fn generation(view: &View, record: &GenerationRecord) -> Value {
-    let time = |at| time(view, at);
+    let time = |at| view.unix_time(at);
     json!({
         "generation": record.number,
         "user": record.user,
@@ -97,6 +167,8 @@ fn generation(view: &View, record: &GenerationRecord) -> Value {
         "draining_at": record.draining_at.map(time),
         "gone_at": record.gone_at.map(time),
         "expires_at": record.expires_at.map(time),
+        "next_rotation_at": record.rotates_at.map(time),
+        "hard_end_at": record.hard_end_at.map(time),
         "connections": record.connections,
     })
 }

@@ -3,12 +3,12 @@
 use std::{
     collections::HashMap,
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use crate::{
     frontend::{Frontend, RegisteredClient, Route},
-    pool::{Activity, ClientState, ConnectionSnapshot, Snapshot},
+    pool::{Activity, ClientState, ConnectionSnapshot, Finding, Snapshot},
 };
 
 pub struct View {
@@ -31,12 +31,16 @@ pub struct ClientView<'v> {
 
 impl View {
     pub fn of(frontend: &Frontend) -> Self {
+        Self::of_some(frontend, frontend.directory().routes())
+    }
+
+    pub fn of_some<'r>(frontend: &Frontend, routes: impl IntoIterator<Item = &'r Arc<Route>>) -> Self {
         let view = |route: &Arc<Route>| PoolView {
             route: route.clone(),
             snapshot: route.pool.snapshot(),
             clients: frontend.clients.count_of_route(route),
         };
-        let pools = frontend.directory().routes().map(view).collect();
+        let pools = routes.into_iter().map(view).collect();
         Self { pools, now: Instant::now(), wall_clock: SystemTime::now() }
     }
 
@@ -62,11 +66,20 @@ impl View {
     pub fn wall_time(&self, at: Instant) -> SystemTime {
         self.wall_clock + at.saturating_duration_since(self.now) - self.since(at)
     }
+
+    pub fn unix_time(&self, at: Instant) -> f64 {
+        self.wall_time(at).duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+    }
 }
 
 impl PoolView {
     pub fn name(&self) -> &str {
         self.route.pool.name()
+    }
+
+    /// Lists the findings, worst first, each with the time at which it began to hold.
+    pub fn findings(&self) -> impl Iterator<Item = (&Finding, Instant)> {
+        self.snapshot.diagnosis.findings().zip(self.snapshot.found_at.iter().copied())
     }
 }
 

@@ -142,7 +142,12 @@ impl Pooler {
     ///
     /// It also stops, with an error, if a task dies that it cannot work without.
     pub fn run(self, mut stops: mpsc::Receiver<()>) -> io::Result<()> {
-        self.endpoints()?.iter().for_each(|endpoint| info!(address = %endpoint, "listening"));
+        let endpoints = self.endpoints()?;
+        self.app
+            .endpoints
+            .get_or_init(|| endpoints)
+            .iter()
+            .for_each(|endpoint| info!(address = %endpoint, "listening"));
         info!(workers = self.relay.metrics().num_workers(), "relaying");
         info!(address = %self.http_address()?, "serving metrics");
         let Self { app, listeners, http, relay, control, timers: _timers, handshakes: _handshakes } = self;

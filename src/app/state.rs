@@ -21,12 +21,12 @@ use super::{
     read_limiter::ReadLimiter,
 };
 use crate::{
-    admin::{ConfigEntry, Console, PoolerHandle},
+    admin::{ConfigEntry, Console, ConsoleLogin, PoolerHandle},
     config::Config,
     credentials::vault::Vault,
     frontend::{Directory, Frontend, Users},
-    net::{Peer, tls::Acceptor},
-    postgres::PgServer,
+    net::{Endpoint, Peer, tls::Acceptor},
+    postgres::{self, PgServer},
     supervisor::Supervisor,
     telemetry::{Scrape, logs::DroppedLines},
 };
@@ -55,6 +55,8 @@ pub struct App {
     pub owns_process: AtomicBool,
     /// Absent where the program that embeds the pooler does the logging.
     pub dropped_lines: OnceLock<DroppedLines>,
+    /// Where clients connect. It is set once the listeners are open.
+    pub endpoints: OnceLock<Vec<Endpoint>>,
     started_at: Instant,
     has_read_passwords: AtomicBool,
 }
@@ -85,6 +87,7 @@ impl App {
             drained: CancellationToken::new(),
             owns_process: AtomicBool::new(false),
             dropped_lines: OnceLock::new(),
+            endpoints: OnceLock::new(),
             started_at: Instant::now(),
             has_read_passwords: AtomicBool::new(false),
         });
@@ -156,6 +159,14 @@ impl PoolerHandle for App {
 
     fn started_at(&self) -> Instant {
         self.started_at
+    }
+
+    fn endpoints(&self) -> &[Endpoint] {
+        self.endpoints.get().map_or(&[], Vec::as_slice)
+    }
+
+    fn console_client(&self, login: &ConsoleLogin, command: &str) -> Vec<String> {
+        postgres::psql_command(&login.endpoint, login.user.as_deref(), login.database, command)
     }
 
     fn settings(&self) -> Vec<ConfigEntry> {

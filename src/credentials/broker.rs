@@ -12,7 +12,8 @@ use tokio::sync::{Notify, oneshot, watch};
 use tracing::{info, warn};
 
 use super::{
-    Conninfo, CredentialError, CredentialSource, LeaseRequest, TokenStatus, TtlStatus, Validity,
+    BrokerFailures, Conninfo, CredentialError, CredentialSource, CredentialTrouble, FailingStep, LeaseRequest,
+    LeaseSchedule, TokenStatus, TtlStatus, Validity,
     generations::{BrokerAction, GenerationId, GenerationRecord, Generations, LeaseRules},
     vault::HeldLease,
 };
@@ -47,6 +48,7 @@ struct BrokerState {
     rotations: LabeledCounter,
     /// The error of the last fetch. It is kept so that the same error is logged only once.
     logged_error: Option<CredentialError>,
+    failures: BrokerFailures,
     has_logged_shortfall: bool,
     subscribers: usize,
     listeners: Vec<Weak<Notify>>,
@@ -74,6 +76,7 @@ impl Broker {
             waiters: VecDeque::new(),
             rotations: LabeledCounter::of(ROTATION_REASONS),
             logged_error: None,
+            failures: BrokerFailures::default(),
             has_logged_shortfall: false,
             subscribers: 0,
             listeners: Vec::new(),
@@ -123,7 +126,23 @@ impl Broker {
     }
 
     pub fn history(&self) -> Vec<GenerationRecord> {
-        self.state.lock().generations.history()
+        self.state.lock().generations.history(Instant::now())
+    }
+
+    /// Returns `None` if no lease is in service.
+    pub fn schedule(&self) -> Option<LeaseSchedule> {
+        self.state.lock().generations.schedule(Instant::now())
+    }
+
+    /// Says what keeps the credentials from being renewed or replaced, if anything does.
+    pub fn trouble(&self, now: Instant) -> Option<CredentialTrouble> {
+        let (read, vault_login) = match &self.source {
+            CredentialSource::Fixed => return None,
+            CredentialSource::File(_) => (FailingStep::FileRead, None),
+            CredentialSource::Vault { vault, .. } => (FailingStep::VaultRead, vault.login_trouble()),
+        };
+        let state = self.state.lock();
+        state.failures.trouble(&state.generations, read, vault_login.as_deref(), now)
     }
 
     pub fn source(&self) -> &CredentialSource {
@@ -225,6 +244,8 @@ impl Broker {
                 if state.logged_error.take().is_some() {
                     info!(pool = self.pool, "credentials can be read again");
                 }
+                state.failures.fetches.succeed();
+                state.failures.renewals.succeed();
                 let user = conninfo.user().unwrap_or_default().to_owned();
                 let created = state.generations.handle_fetched(conninfo, lease.as_ref().map(HeldLease::terms), now);
                 if let Some((id, lease)) = created.zip(lease) {
@@ -236,17 +257,26 @@ impl Broker {
                 if state.logged_error.replace(error.clone()).as_ref() != Some(&error) {
                     warn!(pool = self.pool, %error, "cannot get credentials");
                 }
+                state.failures.fetches.fail(error.to_string(), now);
                 state.generations.handle_fetch_failed(error, began, now);
             }
         });
     }
 
     async fn send(self: Arc<Self>, id: GenerationId, lease: Option<Arc<HeldLease>>, request: LeaseRequest) {
-        let status = if let Some(lease) = &lease { lease.send(request).await } else { TtlStatus::Gone };
-        if status == TtlStatus::Gone && request != LeaseRequest::Revoke {
+        let answer = if let Some(lease) = &lease { lease.send(request).await } else { TtlStatus::Gone.into() };
+        if answer.status == TtlStatus::Gone && request != LeaseRequest::Revoke {
             warn!(pool = self.pool, "Vault no longer has a lease that is in use");
         }
-        self.update(|state, now| state.generations.handle_lease_status(id, status, now));
+        self.update(|state, now| {
+            match answer.failure {
+                _ if !state.generations.is_in_service(id) => {}
+                Some(error) => state.failures.renewals.fail(error.to_string(), now),
+                None if answer.status != TtlStatus::Unavailable => state.failures.renewals.succeed(),
+                None => {}
+            }
+            state.generations.handle_lease_status(id, answer.status, now);
+        });
     }
 
     /// Changes the state, and wakes [`run`](Self::run) to act on the change.
@@ -267,6 +297,26 @@ impl Broker {
             &pool,
             left.as_ref().map_or(f64::INFINITY, Duration::as_secs_f64),
         );
+        let schedule = state.generations.schedule(now);
+        for (name, help, at) in [
+            (
+                "credential_next_rotation_seconds",
+                "Time until the next planned rotation.",
+                schedule.and_then(|own| own.rotates_at),
+            ),
+            (
+                "credential_hard_end_seconds",
+                "Time beyond which no renewal keeps the lease.",
+                schedule.and_then(|own| own.hard_end_at),
+            ),
+        ] {
+            scrape.gauge(
+                name,
+                help,
+                &pool,
+                at.map_or(f64::INFINITY, |at| at.saturating_duration_since(now).as_secs_f64()),
+            );
+        }
         scrape.gauge("vault_leases", "Leases held and not yet revoked.", &pool, state.generations.live_leases() as f64);
         scrape.counters("credential_rotations_total", "Credentials replaced.", &pool, "reason", &state.rotations);
     }
@@ -290,12 +340,22 @@ impl Credential {
 
     /// Reports that the database accepted a login with this credential.
     pub fn report_accepted(&self) {
-        self.broker.update(|state, now| state.generations.handle_accepted(self.generation, now));
+        self.broker.update(|state, now| {
+            if state.generations.is_candidate(self.generation) {
+                state.failures.first_logins.succeed();
+            }
+            state.generations.handle_accepted(self.generation, now);
+        });
     }
 
     /// Reports that the database refused a login with this credential.
-    pub fn report_refused(&self) {
-        self.broker.update(|state, now| state.generations.handle_refused(self.generation, now));
+    pub fn report_refused(&self, error: &str) {
+        self.broker.update(|state, now| {
+            if state.generations.is_candidate(self.generation) {
+                state.failures.first_logins.fail(error.to_owned(), now);
+            }
+            state.generations.handle_refused(self.generation, now);
+        });
     }
 
     /// Reports that the connection broke, which may mean that its lease is being revoked.

@@ -4,6 +4,7 @@
 //! - [`CredentialSource`] is where credentials are read from: the pool's URL, a file, or [`vault`].
 //! - [`Broker`] reads one source and keeps its leases alive. Each pool that uses the broker holds a [`Subscription`].
 //! - [`Credential`] lets one connection stay open, and its [`Validity`] says for how long.
+//! - [`CredentialTrouble`] tells the diagnosis what keeps failing, before any client notices.
 //! - `Generations` and `Tokens` make all the decisions about leases and about Vault tokens. They do no I/O, so
 //!   `simulation` can test them on a virtual clock.
 //!
@@ -22,17 +23,20 @@ mod simulation;
 mod source;
 mod subscription;
 mod tokens;
+mod trouble;
 pub mod vault;
 
 use std::time::{Duration, Instant};
 
 pub use broker::{Broker, Credential};
 pub use conninfo::{Conninfo, MAX_POOL_SIZE, OptionKind, Syntax};
-pub use generations::{GenerationRecord, LeaseRules};
+pub use generations::{GenerationRecord, LeaseRules, LeaseSchedule};
 use lifetime::{LeaseRequest, Lifetime, MAX_DRAIN_TIME, Rotation, TtlStatus, VAULT_RETRY};
 pub use source::CredentialSource;
 pub use subscription::Subscription;
 use tokens::{TokenAction, TokenId, TokenStatus, Tokens};
+use trouble::{BrokerFailures, FailureRun};
+pub use trouble::{CredentialTrouble, FailingStep};
 
 /// The lifetime that a lease was first given, and the present status of the token that fetched it.
 type LeaseTerms = (Lifetime, TokenStatus);

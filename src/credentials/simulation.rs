@@ -62,6 +62,7 @@ struct CredentialSimulation {
     token_ttls: (Duration, Duration),
     lease_ttls: (Duration, Duration),
     rotate_before: Option<Duration>,
+    is_per_connection: bool,
     vault_tokens: HashMap<TokenId, VaultRecord>,
     vault_leases: HashMap<GenerationId, (TokenId, VaultRecord)>,
     replies: Vec<(Instant, PendingReply)>,
@@ -73,6 +74,9 @@ struct CredentialSimulation {
     ask_at: Instant,
     is_stopping: bool,
     rotations: usize,
+    /// Each current lease's rotation as it was shown while nothing was wrong, and when that was.
+    forecasts: HashMap<u64, (Instant, Instant)>,
+    forecasts_met: usize,
 }
 
 impl CredentialSimulation {
@@ -91,6 +95,7 @@ impl CredentialSimulation {
             tokens: Tokens::new(false, rng.fork()),
             generations: Generations::new(rules, false, rng.fork()),
             rotate_before,
+            is_per_connection: per_connection,
             now,
             rng,
             vault_tokens: HashMap::new(),
@@ -103,6 +108,8 @@ impl CredentialSimulation {
             ask_at: now,
             is_stopping: false,
             rotations: 0,
+            forecasts: HashMap::new(),
+            forecasts_met: 0,
         }
     }
 
@@ -279,6 +286,29 @@ impl CredentialSimulation {
         wants_one
     }
 
+    /// With a shared lease and no fault, the rotation comes when it was first said to, whatever renewals came between.
+    fn check_forecasts(&mut self) {
+        for record in self.generations.history(self.now) {
+            let is_settled = record.fetched_at + 2 * SECOND < self.now;
+            if let Some(at) = record.rotates_at.filter(|_| is_settled) {
+                self.forecasts.entry(record.number).or_insert((at, record.fetched_at));
+            }
+            if let Some(left_at) = record.draining_at
+                && let Some((at, fetched_at)) = self.forecasts.remove(&record.number)
+                && self.last_fault_at + self.token_ttls.1 < fetched_at
+            {
+                let (said, took) = (at - fetched_at, left_at - fetched_at);
+                // A lease that came just before its token's replacement is kept for up to an eighth of its TTL.
+                let came_late = said.max(took) <= self.lease_ttls.0 / 8;
+                assert!(
+                    came_late || said.abs_diff(took) < 5 * SECOND,
+                    "the rotation came after {took:?}, not {said:?}"
+                );
+                self.forecasts_met += 1;
+            }
+        }
+    }
+
     fn run_until(&mut self, end: Instant) {
         while self.now < end {
             while let Some(index) = self.replies.iter().position(|(at, _)| *at <= self.now) {
@@ -294,6 +324,9 @@ impl CredentialSimulation {
                 } else if !self.act_as_pool() {
                     break;
                 }
+            }
+            if !self.is_per_connection {
+                self.check_forecasts();
             }
             let retirements = self.connections.iter().map(|id| self.generations.validity(*id, self.now).retire_by);
             let own =
@@ -337,6 +370,7 @@ fn simulate_a_month_of_faults(seeds: std::ops::Range<u64>) {
         }
         sim.run_until(sim.last_fault_at + HOUR);
         assert!(sim.rotations > 40, "only {} rotations", sim.rotations);
+        assert!(sim.is_per_connection || sim.forecasts_met > 20, "only {} forecasts", sim.forecasts_met);
 
         sim.is_stopping = true;
         sim.generations.handle_stop();

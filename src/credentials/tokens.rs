@@ -43,6 +43,8 @@ pub struct TokenStatus {
     pub is_newest: bool,
     /// This token's leases should be replaced by leases of a newer token.
     pub is_outgoing: bool,
+    /// When a login is planned to replace the token. A token that the operator supplies has no such plan.
+    pub replaced_at: Option<Instant>,
 }
 
 #[derive(Debug)]
@@ -67,6 +69,12 @@ impl TrackedToken {
 
     fn renew_at(&self) -> Option<Instant> {
         self.lifetime.as_ref()?.renew_at().or(self.retry_final_at)
+    }
+
+    /// Returns when the token will be replaced if its renewals go on working.
+    fn planned_replacement(&self) -> Option<Instant> {
+        let lifetime = self.lifetime.as_ref()?;
+        if lifetime.is_final { self.replace_at() } else { Some(lifetime.rotation(None)?.begins_at) }
     }
 
     /// Returns when to log in again. That is before the half-way point at which leases want a successor, so that
@@ -228,7 +236,7 @@ impl Tokens {
             }
             let action = match &token.lifetime {
                 // A renewal comes first. Otherwise a stream of 403s would have the token verified until it expired.
-                Some(lifetime) if token.renew_at().is_some_and(|at| at <= now) => {
+                Some(lifetime) if lifetime.is_new() || token.renew_at().is_some_and(|at| at <= now) => {
                     TokenAction::Renew(id, lifetime.increment())
                 }
                 _ if token.needs_verification => TokenAction::Verify(id),
@@ -275,7 +283,9 @@ impl Tokens {
         let is_newest = self.newest == Some(id);
         let is_final = token.lifetime.as_ref().is_some_and(|lifetime| lifetime.is_final);
         let is_outgoing = !is_newest && (self.is_supplied || is_final);
-        Some(TokenStatus { id, lifetime: token.lifetime.clone(), is_revoked: token.is_revoked, is_newest, is_outgoing })
+        let (lifetime, replaced_at) =
+            (token.lifetime.clone(), token.planned_replacement().filter(|_| !self.is_supplied));
+        Some(TokenStatus { id, lifetime, is_revoked: token.is_revoked, is_newest, is_outgoing, replaced_at })
     }
 
     pub fn statuses(&self) -> Vec<TokenStatus> {
@@ -316,9 +326,9 @@ mod tests {
         let (mut tokens, start) = (Tokens::new(false, fastrand::Rng::with_seed(0)), Instant::now());
         let ttl = 30 * SECOND;
         let id = tokens.handle_login(Some(Lifetime::new(ttl, start + ttl, true)), start);
-        for second in 1..100 {
+        for second in 0..100 {
             tokens.request_verification(id);
-            let increment = if second == 10 { super::super::lifetime::BEYOND_ANY_MAXIMUM } else { ttl };
+            let increment = if second == 0 { super::super::lifetime::BEYOND_ANY_MAXIMUM } else { ttl };
             let expected = if second % 10 == 0 { TokenAction::Renew(id, increment) } else { TokenAction::Verify(id) };
             let now = start + SECOND * second;
             assert_eq!([tokens.poll_action(now), tokens.poll_action(now)], [Some(expected), None]);

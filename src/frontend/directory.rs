@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tracing::info;
 
-use super::{ClientError, ClientErrorKind, RegisteredClient, Route, User, Users};
+use super::{ClientError, ClientErrorKind, RegisteredClient, Rejection, Route, User, Users};
 use crate::net::Peer;
 
-const CONSOLE_NAMES: [&[u8]; 2] = [b"pgbouncer", b"leasepool"];
+const CONSOLE_NAMES: [&str; 2] = ["leasepool", "pgbouncer"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum TlsRequired {
@@ -89,9 +89,19 @@ impl Directory {
         candidates.find(|route| route.database.as_bytes() == database && is_granted(route))
     }
 
+    /// Tells the diagnosis of a login that leasepool could not take up, before it knew which user was asking.
+    pub fn note_refused_login(&self, database: &[u8], rejection: &Rejection) {
+        self.route_for(database, None).inspect(|route| route.pool.note_refused_login(&rejection.error.text));
+    }
+
     /// A pool whose database has one of the console's names takes that name over.
     pub fn is_console(&self, database: &[u8]) -> bool {
-        CONSOLE_NAMES.contains(&database) && self.route_for(database, None).is_none()
+        CONSOLE_NAMES.map(str::as_bytes).contains(&database) && self.route_for(database, None).is_none()
+    }
+
+    /// Returns a database name that leads to the console.
+    pub fn console_name(&self) -> Option<&'static str> {
+        CONSOLE_NAMES.into_iter().find(|name| self.is_console(name.as_bytes()))
     }
 
     pub(super) fn access_of(&self, peer: Peer, user: Option<&User>) -> Option<ConsoleAccess> {

@@ -45,6 +45,15 @@ impl<'a> Login<'a> {
         !(self.directory.users.is_empty() || self.is_console && self.directory.access_of(self.peer, None).is_some())
     }
 
+    /// Returns the error for a failed exchange. `identified` is what [`Users::identify`](super::Users::identify) gave.
+    pub fn reject(&self, name: &[u8], identified: Result<&User, &'static str>) -> Rejection {
+        let rejection = self.directory.users.reject(name, identified);
+        if rejection.error.kind == ClientErrorKind::Unavailable {
+            self.directory.note_refused_login(self.database, &rejection);
+        }
+        rejection
+    }
+
     /// Registers the client, and returns its pool, or `None` for the console.
     ///
     /// A pool that the user may not use, or that speaks another protocol, looks like one that does not exist.
@@ -60,7 +69,7 @@ impl<'a> Login<'a> {
         let (directory, access) = (&self.directory, self.directory.access_of(self.peer, user));
         let route = directory.route_for(self.database, user);
         let pool = route.map(|route| route.protocol_pool().ok_or_else(unknown)).transpose()?;
-        if let Some(route) = route.filter(|route| route.is_disabled()) {
+        if let Some(route) = route.filter(|route| route.pool.is_disabled()) {
             let text = format!("database \"{}\" is disabled, and takes no new clients", route.database);
             return Err(Rejection::unavailable(text));
         }
@@ -68,7 +77,9 @@ impl<'a> Login<'a> {
             return Err(unknown());
         }
         let is_admin = access == Some(ConsoleAccess::Full);
-        let registration = self.frontend.clients.add(client, user, route, is_admin, directory.rules.max_clients)?;
+        let added = self.frontend.clients.add(client, user, route, is_admin, directory.rules.max_clients);
+        let registration = added
+            .inspect_err(|limit| route.iter().for_each(|route| route.pool.note_refused_login(&limit.error.text)))?;
         // An update that came during the login has not seen this client.
         self.frontend.directory().still_admits(&registration).then_some((registration, pool)).ok_or_else(unknown)
     }

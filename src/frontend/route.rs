@@ -1,12 +1,6 @@
 //! One entry of the directory: a pool, and the database name that leads to it.
 
-use std::{
-    any::Any,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-};
+use std::{any::Any, sync::Arc};
 
 use super::Mode;
 use crate::{
@@ -19,7 +13,6 @@ pub struct Route {
     pub database: String,
     pub pool: Arc<dyn PoolHandle>,
     pub protocol: Arc<dyn ProtocolPool>,
-    is_disabled: AtomicBool,
 }
 
 /// What a wire protocol keeps for one pool. A client's task gets its concrete type once, at login.
@@ -43,20 +36,11 @@ pub struct SuspectRoutine {
 
 impl Route {
     pub fn new(database: &str, protocol: Arc<dyn ProtocolPool>) -> Arc<Self> {
-        Arc::new(Self { database: database.into(), pool: protocol.handle(), protocol, is_disabled: false.into() })
+        Arc::new(Self { database: database.into(), pool: protocol.handle(), protocol })
     }
 
     /// Returns `None` if the pool speaks another protocol.
     pub(super) fn protocol_pool<P: ProtocolPool>(&self) -> Option<Arc<P>> {
         (self.protocol.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
-    }
-
-    pub fn is_disabled(&self) -> bool {
-        self.is_disabled.load(Ordering::Relaxed)
-    }
-
-    /// A disabled pool takes no new clients, and keeps those that it has.
-    pub fn set_disabled(&self, is_disabled: bool) {
-        self.is_disabled.store(is_disabled, Ordering::Relaxed);
     }
 }

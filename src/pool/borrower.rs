@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::Signals;
-use crate::net::Peer;
+use crate::{net::Peer, text};
 
 #[derive(Debug)]
 pub struct ClientIdentity {
@@ -58,6 +58,15 @@ pub struct Activity {
     pub lasted: Duration,
     pub request: Option<Duration>,
     pub transaction: Option<Duration>,
+    /// How long leasepool has been running SQL of its own for the client, such as to restore its settings.
+    pub own_request: Option<Duration>,
+}
+
+impl Activity {
+    /// Returns how long the client has been waiting for the server, if it is.
+    pub fn server_wait(&self) -> Option<Duration> {
+        self.own_request.max(self.request.filter(|_| self.state == ClientState::Running))
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -82,7 +91,8 @@ pub struct Borrower {
     pub leak: Mutex<Option<Box<str>>>,
     /// The lowest two bits are a [`ClientState`]. The others are the [`tick`](Self::tick) at which it began.
     state: AtomicU64,
-    /// These two are ticks, or zero while there is no request or transaction.
+    /// These three are ticks, or zero while there is no such request or transaction.
+    own_request_began: AtomicU64,
     request_began: AtomicU64,
     transaction_began: AtomicU64,
     used: Usage<AtomicU64>,
@@ -100,6 +110,7 @@ impl Borrower {
             application_name: Mutex::new(application_name.into()),
             leak: Mutex::default(),
             state: AtomicU64::default(),
+            own_request_began: AtomicU64::default(),
             request_began: AtomicU64::default(),
             transaction_began: AtomicU64::default(),
             used: Usage::default(),
@@ -159,6 +170,12 @@ impl Borrower {
         has_moved
     }
 
+    /// Records that leasepool waits for the server on the client's behalf, until the result is dropped.
+    pub fn begin_own_request(&self) -> OwnRequest<'_> {
+        self.own_request_began.store(self.tick(Instant::now()), Relaxed);
+        OwnRequest(self)
+    }
+
     pub fn activity(&self, now: Instant) -> Activity {
         let (state, now) = (self.state.load(Relaxed), self.tick(now));
         let since = |tick| Duration::from_micros(now.saturating_sub(tick));
@@ -168,6 +185,7 @@ impl Borrower {
             lasted: since(state >> 2),
             request: age(&self.request_began),
             transaction: age(&self.transaction_began),
+            own_request: age(&self.own_request_began),
         }
     }
 
@@ -191,6 +209,14 @@ impl Borrower {
     }
 }
 
+pub struct OwnRequest<'b>(&'b Borrower);
+
+impl Drop for OwnRequest<'_> {
+    fn drop(&mut self) {
+        self.0.own_request_began.store(0, Relaxed);
+    }
+}
+
 /// Adds a span that has ended to `total`, and starts the next if one `is_open`.
 fn time(began: &AtomicU64, total: &AtomicU64, has_ended: bool, is_open: bool, now: u64) {
     let start = began.load(Relaxed);
@@ -204,6 +230,7 @@ fn time(began: &AtomicU64, total: &AtomicU64, has_ended: bool, is_open: bool, no
 impl std::fmt::Display for Borrower {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let ClientIdentity { peer, user, .. } = &self.identity;
-        write!(f, "client {} at {peer} (user {user:?}, application_name {:?})", self.id, self.application_name.lock())
+        let application = text::escape_for_reading(&self.application_name.lock());
+        write!(f, "client {} at {peer} (user {user:?}, application_name \"{application}\")", self.id)
     }
 }

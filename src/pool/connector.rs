@@ -33,12 +33,28 @@ pub trait Connector: Send + Sync + 'static {
         logins: &[String],
     ) -> impl Future<Output = Result<Vec<String>, String>> + Send;
 
+    /// Asks which of the server's sessions in `pids` wait for a lock. The first has waited longest. With no `pids` it
+    /// only makes a round trip.
+    fn lock_waits(
+        &self,
+        connection: &mut Self::Connection,
+        pids: &[i32],
+    ) -> impl Future<Output = Result<LockWaits, String>> + Send;
+
     /// Prepares a search of the pool's hosts, with which the pool rebalances and watches for a failover.
     fn search(&self, conninfo: &Conninfo) -> impl Future<Output = io::Result<Search<'_, Self::Dialer>>> + Send;
 
     /// Whether the servers in `url` are known to be down. The pool asks this when Vault cannot issue credentials, so
     /// there is no login to try. Answer false if a probe without a login would do harm, as it does on MySQL.
     fn is_unreachable(url: &Conninfo) -> impl Future<Output = bool> + Send;
+}
+
+/// The sessions that wait for a lock, other than a lock that applications take in order to wait for each other.
+#[derive(Debug, Default)]
+pub struct LockWaits {
+    pub waiting: Vec<i32>,
+    /// The session at the head of the chain that the longest waiter is in.
+    pub blocker: Option<i32>,
 }
 
 /// A connection as a pool sees it. Only `close` may wait for the server.

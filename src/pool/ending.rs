@@ -57,6 +57,15 @@ impl Ending {
         matches!(self, Self::Killed | Self::Dismissed | Self::Shutdown)
     }
 
+    /// Whether the client was using the pool as it should, and has failed all the same.
+    pub fn is_failure(self) -> bool {
+        use Ending::*;
+        matches!(
+            self,
+            LeaseEnded | LeaseRevoked | BackendLost | WrongServer | MaxPinned | RestoreFailed | NotificationGap
+        )
+    }
+
     pub fn of_signals(signals: Signal) -> Self {
         match signals {
             _ if signals.contains(Signal::DISMISS) => Self::Dismissed,

@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Instant};
 
 use super::{
-    Borrower, ClientTimeouts, CloseReason, Connector, Phase, Pool, PoolSettings, Snapshot, monitor::HistoryPoint,
+    Borrower, ClientTimeouts, CloseReason, Connector, Diagnosis, HistoryPoint, Phase, Pool, PoolSettings, PoolState,
+    Snapshot,
 };
 use crate::credentials::Subscription;
 
@@ -14,6 +15,7 @@ pub trait PoolHandle: Send + Sync {
     fn timeouts(&self) -> ClientTimeouts;
     fn max_size(&self) -> usize;
     fn is_paused(&self) -> bool;
+    fn is_disabled(&self) -> bool;
     /// Whether a borrower could expect a connection, once it is its turn.
     fn can_serve(&self) -> bool;
     /// Whether a connection that is due to be closed is still open.
@@ -21,6 +23,8 @@ pub trait PoolHandle: Send + Sync {
     /// Returns the borrowers that hold a connection now.
     fn holders(&self) -> Vec<Arc<Borrower>>;
     fn snapshot(&self) -> Snapshot;
+    /// Returns the same diagnosis as a snapshot has, at far less cost.
+    fn diagnosis(&self) -> Diagnosis;
     /// Returns the last five minutes, oldest first.
     fn history(&self) -> Vec<HistoryPoint>;
 
@@ -29,10 +33,14 @@ pub trait PoolHandle: Send + Sync {
     fn sample(&self, skipped: u32) -> bool;
     /// Adds to the pool's totals what a departing client has used since it last gave a connection back.
     fn collect_usage(&self, borrower: &Borrower);
+    /// Tells the diagnosis that a login to the pool was refused through no fault of the client's.
+    fn note_refused_login(&self, error: &str);
 
     /// Lends nothing more, and closes each connection as it comes back.
     fn pause(&self);
     fn resume(&self);
+    /// A disabled pool takes no new clients, and keeps those that it has.
+    fn set_disabled(&self, is_disabled: bool);
     /// Replaces each connection as it comes back.
     fn reconnect(&self);
     fn reconfigure(&self, settings: PoolSettings);
@@ -63,6 +71,10 @@ impl<C: Connector> PoolHandle for Pool<C> {
         self.state.lock().ledger.is_paused()
     }
 
+    fn is_disabled(&self) -> bool {
+        self.state.lock().is_disabled
+    }
+
     fn can_serve(&self) -> bool {
         let state = self.state.lock();
         let may_open = state.connects.opened > 0 && state.ledger.size() > 0 || state.ledger.limits().min_size == 0;
@@ -84,24 +96,39 @@ impl<C: Connector> PoolHandle for Pool<C> {
         Snapshot::new(&monitor, &mut self.state.lock())
     }
 
+    fn diagnosis(&self) -> Diagnosis {
+        self.monitor.lock().diagnoser.diagnose()
+    }
+
     fn history(&self) -> Vec<HistoryPoint> {
         self.monitor.lock().history.points.iter().copied().collect()
     }
 
     fn sample(&self, skipped: u32) -> bool {
-        self.monitor.lock().sample(&self.name, &self.state, skipped)
+        self.monitor.lock().sample(&self.state, skipped)
     }
 
     fn collect_usage(&self, borrower: &Borrower) {
         borrower.collect(&mut self.state.lock().counts.usage);
     }
 
+    fn note_refused_login(&self, error: &str) {
+        self.state.lock().note_client_failure(error);
+    }
+
     fn pause(&self) {
-        self.update_later(|state| state.ledger.handle_pause(Instant::now()));
+        self.command(|state| {
+            state.ledger.handle_pause(Instant::now());
+            state.connects.last_failure = None;
+        });
     }
 
     fn resume(&self) {
-        self.update_later(|state| state.ledger.handle_resume(Instant::now()));
+        self.command(|state| state.ledger.handle_resume(Instant::now()));
+    }
+
+    fn set_disabled(&self, is_disabled: bool) {
+        self.command(|state| state.is_disabled = is_disabled);
     }
 
     fn reconnect(&self) {
@@ -120,6 +147,7 @@ impl<C: Connector> PoolHandle for Pool<C> {
         self.update_later(|state| {
             state.ledger.handle_retire(CloseReason::Reconnect, |_| true);
             state.ledger.reset_breaker();
+            state.connects.last_failure = None;
             state.budget.reconnect_control();
             std::mem::replace(&mut state.credentials, credentials)
         })
@@ -127,5 +155,16 @@ impl<C: Connector> PoolHandle for Pool<C> {
 
     fn stop(&self) {
         self.update_later(|state| state.ledger.handle_stop());
+    }
+}
+
+impl<C: Connector> Pool<C> {
+    /// Makes a change that the diagnosis must show as soon as the operator's command has returned.
+    fn command(&self, change: impl FnOnce(&mut PoolState<C::Connection>)) {
+        let mut monitor = self.monitor.lock();
+        self.update_later(|state| {
+            change(state);
+            monitor.handle_command(state);
+        });
     }
 }

@@ -11,6 +11,8 @@ pub struct Counts {
     pub holds: Histogram,
     pub closed: LabeledCounter,
     pub connect_failures: u64,
+    /// The checks and the logins that the server has answered well.
+    pub checks_passed: u64,
     pub timeouts: u64,
     pub rejections: LabeledCounter,
     pub refused_when_full: u64,
@@ -26,6 +28,7 @@ impl Default for Counts {
             holds: Histogram::of_latencies(),
             closed: LabeledCounter::of(&CloseReason::labels()),
             connect_failures: 0,
+            checks_passed: 0,
             timeouts: 0,
             rejections: LabeledCounter::of(&["queue_full", "unreachable", "shutdown"]),
             refused_when_full: 0,
@@ -82,9 +85,17 @@ impl Snapshot {
             scrape.gauge("pool_connections", "Backend connections.", &[pool, ("state", phase.label())], count);
         }
         for condition in Condition::ALL {
-            let is_current = f64::from(condition == self.diagnosis.condition);
-            let help = "1 for the current diagnosis.";
-            scrape.gauge("pool_diagnosis", help, &[pool, ("state", condition.label())], is_current);
+            let (labels, diagnosis) = ([pool, ("state", condition.label())], &self.diagnosis);
+            let is_worst = condition == diagnosis.worst.condition;
+            scrape.gauge("pool_diagnosis", "1 for the current diagnosis: the worst finding.", &labels, is_worst.into());
+            if condition.is_trouble() {
+                scrape.gauge(
+                    "pool_finding",
+                    "1 for each finding that holds.",
+                    &labels,
+                    diagnosis.has(condition).into(),
+                );
+            }
         }
         let max_size = self.limits.max_size as f64;
         let warned = self.connections.iter().filter(|connection| connection.lease_warning.is_some()).count();

@@ -8,8 +8,8 @@
 //! [`QueueTicket`] and a wake-up later. [`Loan::release`] gives the connection back, and the ledger lends it to the
 //! next in line. A borrower belongs to no pool, so it may hold loans from several.
 //!
-//! Everything slow runs in a task of its own: the [`housekeeper`], and what is in `tasks`, `role_check`, `failover`
-//! and `budget_keeper`. Operators and reloads steer a pool of any protocol through [`PoolHandle`].
+//! Everything slow runs in a task of its own: the [`housekeeper`], and what is in `tasks`, `role_check`, `wait_check`,
+//! `failover` and `budget_keeper`. Operators and reloads steer a pool of any protocol through [`PoolHandle`].
 
 mod backends;
 mod borrower;
@@ -20,6 +20,7 @@ mod ending;
 mod error;
 mod failover;
 mod handle;
+mod history;
 pub mod housekeeper;
 mod ledger;
 mod loan;
@@ -31,26 +32,28 @@ mod signals;
 mod snapshot;
 mod state;
 mod successor;
+mod survey;
 mod tasks;
 #[cfg(test)]
 pub mod tests;
 mod timeouts;
 mod trial;
+mod wait_check;
 mod waiters;
 
 use std::{sync::Arc, time::Instant};
 
 pub use borrower::{Activity, Borrower, ClientIdentity, ClientProgress, ClientState, Usage};
-pub use connector::{ConnectionInfo, Connector, PooledConnection};
-pub use diagnosis::{Condition, Diagnosis, Product, SAMPLE_INTERVAL};
+pub use connector::{ConnectionInfo, Connector, LockWaits, PooledConnection};
+pub use diagnosis::{Condition, Diagnosis, Finding, Product, SAMPLE_INTERVAL};
 pub use ending::Ending;
 pub use error::BorrowError;
 pub use handle::PoolHandle;
+pub use history::{HistoryPoint, Totals};
 use ledger::{Action, WaiterId};
 pub use ledger::{BorrowErrorKind, CloseReason, Limits, Maintenance, Phase};
 pub use loan::{Borrow, BorrowResult, Loan, LoanStatus, QueueTicket};
 use monitor::Monitor;
-pub use monitor::Totals;
 use parking_lot::Mutex;
 pub use signals::{Signal, Signals};
 pub use snapshot::{ConnectionSnapshot, Snapshot};
@@ -92,11 +95,12 @@ impl<C: Connector> Pool<C> {
     ) -> Arc<Self> {
         let credentials_changed = Arc::default();
         credentials.broker.notify_on_change(&credentials_changed);
+        let name = Arc::<str>::from(name);
         Arc::new(Self {
-            name: name.into(),
+            name: name.clone(),
             connector,
             state: Mutex::new(PoolState::new(credentials, settings)),
-            monitor: Mutex::new(Monitor::new(C::PRODUCT, Instant::now())),
+            monitor: Mutex::new(Monitor::new(name, C::PRODUCT, Instant::now())),
             finished: CancellationToken::new(),
             refreshed: Notify::new(),
             credentials_changed,
@@ -154,7 +158,12 @@ impl<C: Connector> Pool<C> {
     /// Counts and logs that leasepool has ended one of the pool's clients.
     pub fn note_ended(&self, client: &Borrower, ending: Ending, error: &str) {
         let (pool, peer, reason) = (&*self.name, client.identity.peer, ending.label());
-        self.state.lock().counts.clients_ended.count(reason);
+        let mut state = self.state.lock();
+        state.counts.clients_ended.count(reason);
+        if ending.is_failure() {
+            state.note_client_failure(error);
+        }
+        drop(state);
         if ending.is_intended() {
             debug!(pool, %peer, %client, reason, error, "ended a client");
         } else {
@@ -163,7 +172,11 @@ impl<C: Connector> Pool<C> {
     }
 
     pub fn count_timeout(&self, overdue: Overdue) {
-        overdue.timeout_label().inspect(|label| self.state.lock().counts.client_timeouts.count(label));
+        let mut state = self.state.lock();
+        overdue.timeout_label().inspect(|label| state.counts.client_timeouts.count(label));
+        if overdue == Overdue::Query {
+            state.note_client_failure("a query was cancelled at query_timeout");
+        }
     }
 
     /// Changes the state, and carries out what the ledger decides. Call it on a relay thread, since it spawns tasks.

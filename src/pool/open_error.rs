@@ -18,7 +18,7 @@ pub enum OpenError {
 pub fn report_login<T>(result: Result<T, ConnectError>, credential: &Credential) -> Result<T, OpenError> {
     match &result {
         Ok(_) => credential.report_accepted(),
-        Err(error) if error.kind == ConnectErrorKind::Auth => credential.report_refused(),
+        Err(error) if error.kind == ConnectErrorKind::Auth => credential.report_refused(&error.text),
         Err(_) => {}
     }
     result.map_err(OpenError::Server)

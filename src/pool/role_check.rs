@@ -50,13 +50,13 @@ async fn connect<C: Connector>(pool: &Pool<C>) -> Option<(C::Connection, Option<
         let newest = state.backends.values().max_by_key(|entry| entry.id)?;
         (newest.id, newest.credential.conninfo().clone())
     };
-    match pool.connector.connect(&conninfo).await {
+    let refusal = match pool.connector.connect(&conninfo).await {
         Ok(connection) => return Some((connection, None)),
-        Err(error) if error.kind == ConnectErrorKind::Auth => {}
+        Err(error) if error.kind == ConnectErrorKind::Auth => error,
         Err(_) => return None,
-    }
+    };
     // A refusal does not prove that the user was dropped. Only a login as a newer user can find that out.
-    pool.state.lock().backends.values().find(|entry| entry.id == id)?.credential.report_refused();
+    pool.state.lock().backends.values().find(|entry| entry.id == id)?.credential.report_refused(&refusal.text);
     loop {
         let credential = pool.credentials().issue().await.ok()?;
         if credential.conninfo().user() != conninfo.user() {

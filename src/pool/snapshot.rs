@@ -6,9 +6,8 @@ use std::{
 };
 
 use super::{
-    Borrower, ConnectionInfo, Diagnosis, Limits, Phase, PoolState, PooledConnection,
-    metrics::Counts,
-    monitor::{Monitor, Totals},
+    Borrower, ConnectionInfo, Diagnosis, Limits, Phase, PoolState, PooledConnection, history::Totals, metrics::Counts,
+    monitor::Monitor,
 };
 use crate::budget::BudgetStatus;
 
@@ -17,6 +16,7 @@ pub struct Snapshot {
     pub limits: Limits,
     pub budget: Option<BudgetStatus>,
     pub is_paused: bool,
+    pub is_disabled: bool,
     pub waiting: usize,
     pub longest_wait: Duration,
     pub connections: Vec<ConnectionSnapshot>,
@@ -24,7 +24,8 @@ pub struct Snapshot {
     /// The totals at either end of the last whole minute, or of the time so far.
     pub period: [(Instant, Totals); 2],
     pub diagnosis: Diagnosis,
-    pub diagnosed_at: Instant,
+    /// When each of its findings began to hold, in the same order.
+    pub found_at: Vec<Instant>,
     pub usual_query_time: Option<Duration>,
     /// `max_size`, and any connection that the pool may have beyond it.
     pub size: usize,
@@ -69,13 +70,14 @@ impl Snapshot {
             limits: ledger.limits().clone(),
             budget: state.budget.status.clone(),
             is_paused: ledger.is_paused(),
+            is_disabled: state.is_disabled,
             waiting: ledger.waiting(),
             longest_wait: ledger.waiting_since().map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
             connections: connections.collect(),
             totals,
             period: [start, if start.0 == end.0 { (now, totals) } else { end }],
-            diagnosis: monitor.diagnoser.diagnosis().clone(),
-            diagnosed_at: monitor.diagnosed_at,
+            diagnosis: monitor.diagnoser.diagnose(),
+            found_at: monitor.conditions.iter().map(|(_, since)| *since).collect(),
             usual_query_time: monitor.diagnoser.usual(),
             size: ledger.max_size(),
             by_phase: Phase::ALL.map(|phase| ledger.count(phase)),

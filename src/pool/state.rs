@@ -8,15 +8,18 @@ use tracing::{info, warn};
 use super::{
     Borrower, ClientTimeouts, CloseReason, Limits, PooledConnection,
     backends::{Backends, Entry},
-    diagnosis::Outage,
+    diagnosis::{ClientFailures, Outage},
     ledger::{Allowance, Ledger, SlotId},
     metrics::Counts,
+    wait_check::LockReport,
     waiters::Waiters,
 };
 use crate::{
     budget::{Budget, BudgetStatus},
     credentials::Subscription,
 };
+
+const MAX_ERROR_CHARS: usize = 400;
 
 /// The part of a pool's config that a reload can change at once.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,6 +38,11 @@ pub struct PoolState<K> {
     pub connects: ConnectHistory,
     pub budget: BudgetLink,
     pub counts: Counts,
+    pub locks: Option<LockReport>,
+    /// The clients that have failed since the last sample, other than for want of a connection.
+    pub failures: Option<ClientFailures>,
+    /// A disabled pool takes no new clients, and keeps those that it has.
+    pub is_disabled: bool,
     pub credentials: Arc<Subscription>,
     pub timeouts: ClientTimeouts,
     /// Wakes the housekeeper's task.
@@ -47,6 +55,8 @@ pub struct PoolState<K> {
 pub struct ConnectHistory {
     /// Why the last attempt failed. It is cleared when one succeeds.
     pub failure: Option<Outage>,
+    /// The same, and when it was. This is kept even after the pool has stopped trying.
+    pub last_failure: Option<(Outage, Instant)>,
     pub opened: u64,
 }
 
@@ -99,6 +109,9 @@ impl<K: PooledConnection> PoolState<K> {
             connects: ConnectHistory::default(),
             budget: BudgetLink::default(),
             counts: Counts::default(),
+            locks: None,
+            failures: None,
+            is_disabled: false,
             credentials,
             timeouts: settings.timeouts,
             housekeeper: Waker::noop().clone(),
@@ -144,15 +157,24 @@ impl<K: PooledConnection> PoolState<K> {
         if self.connects.failure.take_if(|_| !self.ledger.is_server_full()).is_some() {
             info!(pool, "backends can be opened again");
         }
+        self.connects.last_failure = None;
         self.connects.opened += 1;
+        self.counts.checks_passed += 1;
     }
 
     pub fn note_outage(&mut self, pool: &str, outage: Outage) {
         if self.connects.failure.as_ref().is_none_or(|known| known.error != outage.error) {
             warn!(pool, error = outage.error, "cannot open a backend");
         }
+        self.connects.last_failure = Some((outage.clone(), Instant::now()));
         self.connects.failure = Some(outage);
         self.counts.connect_failures += 1;
+    }
+
+    pub fn note_client_failure(&mut self, error: &str) {
+        let failures = self.failures.get_or_insert_default();
+        failures.count += 1;
+        failures.last_error = error.chars().take(MAX_ERROR_CHARS).collect();
     }
 
     pub fn take_back(&mut self, slot: SlotId, connection: Box<K>, returned: Returned, now: Instant) {

@@ -10,7 +10,7 @@ use super::{
     backends::Entry,
     ledger::SlotId,
     open_error::{OpenError, report_login},
-    role_check,
+    role_check, wait_check,
 };
 use crate::{
     credentials::{Credential, Subscription},
@@ -76,6 +76,7 @@ pub async fn maintain_idle<C: Connector>(
             entry.put_back(connection);
             state.ledger.handle_validity(slot, entry.validity(), now);
         }
+        state.counts.checks_passed += u64::from(result.is_ok());
         match result {
             Ok(()) if is_outdated => state.ledger.handle_discard(slot, CloseReason::Reconnect, now),
             Ok(()) => state.ledger.handle_maintained(slot, now),
@@ -96,6 +97,7 @@ pub async fn maintain<C: Connector>(
 ) -> Result<(), String> {
     match task {
         Maintenance::Check => role_check::run(pool, connection).await?,
+        Maintenance::WaitCheck => wait_check::run(pool, connection).await?,
         Maintenance::Reset | Maintenance::Refresh => drop(pool.connector.maintain(connection, task, &[]).await?),
     }
     if connection.is_on_wrong_server() {

@@ -20,7 +20,8 @@ pub struct FakeConnection(String);
 impl Connector for FakeConnector {
     type Connection = FakeConnection;
     type Dialer = Self;
-    const PRODUCT: Product = Product { name: "Fake", activity_view: "sessions" };
+    const PRODUCT: Product =
+        Product { name: "Fake", activity_view: "sessions", end_session: |pid| format!("KILL {pid}") };
 
     async fn connect(&self, conninfo: &Conninfo) -> Result<FakeConnection, ConnectError> {
         Ok(FakeConnection(format!("{}@{}", conninfo.user().unwrap(), conninfo.servers()[0].0)))
@@ -32,6 +33,10 @@ impl Connector for FakeConnector {
 
     async fn maintain(&self, _: &mut FakeConnection, _: Maintenance, _: &[String]) -> Result<Vec<String>, String> {
         Ok(Vec::new())
+    }
+
+    async fn lock_waits(&self, _: &mut FakeConnection, _: &[i32]) -> Result<LockWaits, String> {
+        Ok(LockWaits::default())
     }
 
     async fn search(&self, _: &Conninfo) -> io::Result<Search<'_, Self>> {
@@ -162,13 +167,18 @@ async fn a_diagnosis_that_changes_in_a_skipped_sample_is_reported() {
     let pool = start("shop", "postgres://app@db/shop", None);
     let [client, rival] = [1, 2].map(|id| Arc::new(Borrower::new(id, identity(), "")));
     let loan = pool.acquire(&client).await.unwrap();
-    drop(pool.borrow(&rival));
+    let tickets = [(); 3].map(|()| pool.borrow(&rival));
+    pool.sample(0);
+    drop(tickets);
     loan.release();
-    assert_eq!([pool.sample(0), pool.sample(0)], [false, true]);
+    assert!(pool.sample(0));
 
     let before = pool.snapshot();
     pool.sample(3);
     let after = pool.snapshot();
-    assert_eq!([before.diagnosis.condition, after.diagnosis.condition], [Condition::Healthy, Condition::Burst]);
-    assert!(after.diagnosed_at > before.diagnosed_at);
+    assert_eq!(
+        [before.diagnosis.worst.condition, after.diagnosis.worst.condition],
+        [Condition::Healthy, Condition::Burst]
+    );
+    assert!(after.found_at > before.found_at);
 }

@@ -1,10 +1,13 @@
-//! What libpq's users expect: the keys of its connection strings, and the names of its Unix sockets.
+//! What libpq's users expect: the keys of its connection strings, the names of its Unix sockets, and psql's options.
 
 use std::path::{Path, PathBuf};
 
-use crate::credentials::{
-    OptionKind::{self, Choice, Number, Sensitive, Text},
-    Syntax,
+use crate::{
+    credentials::{
+        OptionKind::{self, Choice, Number, Sensitive, Text},
+        Syntax,
+    },
+    net::Endpoint,
 };
 
 pub const ALPN: &[u8] = b"postgresql";
@@ -72,4 +75,23 @@ fn judge_unsupported(name: &str, value: &str) -> Option<Result<(), String>> {
 
 pub fn socket_path(directory: &Path, port: u16) -> PathBuf {
     directory.join(format!(".s.PGSQL.{port}"))
+}
+
+/// Returns the words of the psql command that runs `sql` at one of leasepool's own listeners, from the same host.
+pub fn psql_command(listener: &Endpoint, user: Option<&str>, database: &str, sql: &str) -> Vec<String> {
+    let (host, port) = match listener {
+        Endpoint::Tcp(address) if address.ip().is_unspecified() => ("localhost".to_owned(), address.port().to_string()),
+        Endpoint::Tcp(address) => (address.ip().to_string(), address.port().to_string()),
+        Endpoint::Unix(path) => {
+            let [directory, port] = [path.parent().map(Path::as_os_str), path.extension()];
+            (directory.unwrap_or_default().display().to_string(), port.unwrap_or_default().display().to_string())
+        }
+    };
+    let login = user.into_iter().flat_map(|user| ["-U", user]);
+    ["psql", "-h", &host, "-p", &port]
+        .into_iter()
+        .chain(login)
+        .chain(["-d", database, "-c", sql])
+        .map(str::to_owned)
+        .collect()
 }

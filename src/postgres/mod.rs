@@ -36,7 +36,7 @@ mod tracker;
 mod wire;
 
 pub use backend::{BackendProfile, MEMBER_SETTINGS, PgConnector, tls_config};
-pub use libpq::{ALPN, DEFAULT_LISTEN_PORT, LIBPQ, SSL_MODES, socket_path};
+pub use libpq::{ALPN, DEFAULT_LISTEN_PORT, LIBPQ, SSL_MODES, psql_command, socket_path};
 pub use pool::PgPool;
 pub use server::PgServer;
 pub use state::DEFAULT_STATEMENT_BYTES;

@@ -116,6 +116,7 @@ impl PgPool {
                 loan.release();
                 return Ok(greeting);
             }
+            let _own_request = borrower.begin_own_request();
             match self.apply(&mut loan, &asked).await {
                 Ok(spelled) => {
                     let settings = Arc::new(spelled);

@@ -99,6 +99,9 @@ impl PgServer {
         let startup = if let Ok(FirstRequest::Login(startup, _)) = &request { Some(startup) } else { None };
         let is_health_check = link.bytes_read == 0 || startup.is_some_and(|startup| startup.is_health_check);
         let within_limits = permit.check(startup.is_some_and(|startup| directory.is_console(&startup.database)));
+        if let (Some(startup), Err(overload)) = (startup, &within_limits) {
+            directory.note_refused_login(&startup.database, overload);
+        }
         let outcome = match (request, within_limits) {
             (Ok(FirstRequest::Cancel(Cancel { pid, secret, is_forwarded })), _) => {
                 if !frontend.clients.cancel(pid, &secret) && !is_forwarded {

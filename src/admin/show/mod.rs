@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use super::{
     PoolerHandle,
+    advice::Adviser,
     command::{GRAMMAR, ShowTopic},
     view::View,
 };
@@ -26,7 +27,7 @@ pub fn table(topic: ShowTopic, pooler: &impl PoolerHandle) -> Table {
         ShowTopic::StatsAverages => pools::averages(&view),
         ShowTopic::Databases => pools::databases(&view),
         ShowTopic::Credentials => pools::credentials(&view),
-        ShowTopic::Diagnosis => pools::diagnosis(&view),
+        ShowTopic::Diagnosis => pools::diagnosis(&view, &Adviser::new(pooler)),
         ShowTopic::Budgets => pools::budgets(&view),
         ShowTopic::Routines => pools::routines(&view),
         ShowTopic::Clients => connections::clients(&view, frontend),

@@ -4,11 +4,15 @@ use std::time::Duration;
 
 use super::timestamp;
 use crate::{
-    admin::view::{PoolView, View},
+    admin::{
+        PoolerHandle,
+        advice::Adviser,
+        view::{PoolView, View},
+    },
     credentials::GenerationRecord,
     frontend::{Columns, Table},
     net::Endpoint,
-    pool::{Phase, Totals, Usage},
+    pool::{Finding, Phase, Totals, Usage},
 };
 
 /// Each figure's name among the totals and the averages, in that order, and with no prefix.
@@ -123,7 +127,7 @@ pub fn databases(view: &View) -> Table {
         .int("max_connections", |pool| pool.snapshot.limits.max_size)
         .int("current_connections", |pool| Phase::ALL.iter().map(|phase| pool.snapshot.count(*phase)).sum::<usize>())
         .int("paused", |pool| pool.snapshot.is_paused)
-        .int("disabled", |pool| pool.route.is_disabled())
+        .int("disabled", |pool| pool.snapshot.is_disabled)
         .done()
 }
 
@@ -145,16 +149,21 @@ pub fn credentials(view: &View) -> Table {
             record.expires_at.map(|at| at.saturating_duration_since(view.now).as_secs())
         })
         .int("connections", |(_, record)| record.connections)
+        .text_or_null("next_rotation_at", |(_, record)| record.rotates_at.map(|at| timestamp(view, at)))
+        .text_or_null("hard_end_at", |(_, record)| record.hard_end_at.map(|at| timestamp(view, at)))
         .done()
 }
 
-pub fn diagnosis(view: &View) -> Table {
+/// Each pool has one row, with its worst finding. The last column has a line for each other finding.
+pub fn diagnosis(view: &View, adviser: &Adviser<impl PoolerHandle>) -> Table {
+    let line = |other: &Finding| format!("{}: {} {}", other.condition.label(), other.evidence, adviser.advice(other));
     Columns::of(&view.pools)
         .text("database", PoolView::name)
-        .text("state", |pool| pool.snapshot.diagnosis.condition.label())
-        .text("since", |pool| timestamp(view, pool.snapshot.diagnosed_at))
-        .text("evidence", |pool| &pool.snapshot.diagnosis.evidence)
-        .text("advice", |pool| &pool.snapshot.diagnosis.advice)
+        .text("state", |pool| pool.snapshot.diagnosis.worst.condition.label())
+        .text("since", |pool| timestamp(view, pool.snapshot.found_at[0]))
+        .text("evidence", |pool| &pool.snapshot.diagnosis.worst.evidence)
+        .text("advice", |pool| adviser.advice(&pool.snapshot.diagnosis.worst))
+        .text("also", |pool| pool.snapshot.diagnosis.others.iter().map(line).collect::<Vec<_>>().join("\n"))
         .done()
 }
 

@@ -80,6 +80,10 @@ impl Generation {
         self.phase == GenerationPhase::Candidate
     }
 
+    pub fn is_current(&self) -> bool {
+        self.phase == GenerationPhase::Current
+    }
+
     pub fn has_connections(&self) -> bool {
         self.connections > 0
     }
@@ -255,9 +259,10 @@ impl Generation {
     }
 
     /// Returns the request about the lease that is due. An ended generation's lease only waits to be revoked.
-    pub fn poll_lease(&mut self, is_stopping: bool, now: Instant) -> Option<LeaseRequest> {
+    pub fn poll_lease(&mut self, is_stopping: bool, wants_end: bool, now: Instant) -> Option<LeaseRequest> {
+        let wants_end = wants_end && self.is_in_service() && !self.is_stale(now);
         let (is_needed, has_ended) = (self.is_needed(is_stopping), matches!(self.phase, GenerationPhase::Ended { .. }));
-        self.lease.as_mut().filter(|_| !(is_needed && has_ended))?.poll_request(is_needed, now)
+        self.lease.as_mut().filter(|_| !(is_needed && has_ended))?.poll_request(is_needed, wants_end, now)
     }
 
     pub fn next_wake(&self, rules: &LeaseRules, now: Instant) -> Option<Instant> {
@@ -286,7 +291,13 @@ impl Generation {
         }
     }
 
-    pub fn record(&self) -> GenerationRecord {
+    /// Returns when a successor is due. That is in the past while one is being fetched or tried.
+    pub fn rotates_at(&self, now: Instant) -> Option<Instant> {
+        let planned = self.lease.as_ref().filter(|_| self.is_in_service())?.planned_rotation(self.fetched_at);
+        earlier(planned, self.stale_at().filter(|at| *at <= now))
+    }
+
+    pub fn record(&self, now: Instant) -> GenerationRecord {
         GenerationRecord {
             number: self.number,
             user: self.conninfo.user().unwrap_or_default().to_owned(),
@@ -301,6 +312,8 @@ impl Generation {
             draining_at: self.left_service_at,
             gone_at: None,
             expires_at: self.lease.as_ref().map(Lease::ends_at),
+            rotates_at: self.rotates_at(now),
+            hard_end_at: self.lease.as_ref().and_then(Lease::hard_end),
             connections: self.connections,
         }
     }

@@ -16,7 +16,18 @@ pub struct GenerationRecord {
     pub gone_at: Option<Instant>,
     /// When its lease or token ends, unless that is renewed.
     pub expires_at: Option<Instant>,
+    /// When a successor is due. It is `None` if the generation is out of service, or no rotation is planned.
+    pub rotates_at: Option<Instant>,
+    /// The time beyond which no renewal keeps its lease, once that is known.
+    pub hard_end_at: Option<Instant>,
     pub connections: usize,
+}
+
+/// What lies ahead for the leases in service. With a lease for each connection, it has the earliest of each time.
+#[derive(Debug, Clone, Copy)]
+pub struct LeaseSchedule {
+    pub rotates_at: Option<Instant>,
+    pub hard_end_at: Option<Instant>,
 }
 
 /// Numbers the generations from 1, and keeps the records of the last few that are gone.
@@ -36,7 +47,8 @@ impl GenerationHistory {
         if self.gone.len() == MAX_GONE_RECORDS {
             self.gone.pop_front();
         }
-        self.gone.push_back(GenerationRecord { state: "gone", gone_at: Some(now), expires_at: None, ..record });
+        let (gone_at, expires_at, rotates_at, hard_end_at) = (Some(now), None, None, None);
+        self.gone.push_back(GenerationRecord { state: "gone", gone_at, expires_at, rotates_at, hard_end_at, ..record });
     }
 
     /// Returns the kept records together with `present`, oldest first.

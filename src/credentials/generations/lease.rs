@@ -42,8 +42,25 @@ impl Lease {
 
     /// Returns the latest time to which renewals are known to be able to keep the lease.
     pub fn real_end(&self) -> Instant {
-        let of_token = self.token.lifetime.as_ref().and_then(Lifetime::real_end);
-        earlier(self.lifetime.real_end(), of_token).unwrap_or(self.ends_at())
+        self.hard_end().unwrap_or(self.ends_at())
+    }
+
+    /// Returns the time beyond which no renewal reaches, if Vault has shown it for the lease or for its token.
+    pub fn hard_end(&self) -> Option<Instant> {
+        earlier(self.lifetime.real_end(), self.token.lifetime.as_ref().and_then(Lifetime::real_end))
+    }
+
+    /// Whether a renewal has been sent, or none is possible. Either way, asking for the real end would add nothing.
+    pub fn has_asked_for_end(&self) -> bool {
+        self.in_flight.is_some() || !self.lifetime.is_new()
+    }
+
+    /// Returns when a successor will be due if renewals go on working. Unlike `stale_at`, no renewal moves it.
+    pub fn planned_rotation(&self, fetched_at: Instant) -> Option<Instant> {
+        let [own, of_token] = self.rotations().map(|rotation| Some(rotation?.begins_at));
+        let runs_short_at = own.and(self.lifetime.real_end()).map(|end| before(end, self.shorter_ttl() / 2));
+        let first = [own, of_token, runs_short_at, self.token.replaced_at].into_iter().flatten().min()?;
+        Some(first.max(fetched_at + self.shorter_ttl() / 8))
     }
 
     /// Returns when new work must have left the lease, so that what runs on it has its time.
@@ -152,9 +169,11 @@ impl Lease {
     }
 
     /// Returns the request that is due, which is the revocation once the lease is no longer needed.
-    pub fn poll_request(&mut self, is_needed: bool, now: Instant) -> Option<LeaseRequest> {
+    ///
+    /// `wants_end` brings the first renewal forward, since that shows the real end.
+    pub fn poll_request(&mut self, is_needed: bool, wants_end: bool, now: Instant) -> Option<LeaseRequest> {
         // A long `rotate_before` may call for a successor before the first renewal would show the real end.
-        let asks_now = self.rotate_before.is_some() && self.lifetime.is_new();
+        let asks_now = (wants_end || self.rotate_before.is_some()) && self.lifetime.is_new();
         let renew_at = asks_now.then_some(now).or(self.suspected_at).or(self.lifetime.renew_at());
         let request = match is_needed {
             _ if self.in_flight.is_some() || !self.retry.allows(now) => return None,

@@ -37,9 +37,12 @@ use self::{
     lease::Lease,
     requests::CredentialRequest,
 };
-pub use self::{history::GenerationRecord, rules::LeaseRules};
+pub use self::{
+    history::{GenerationRecord, LeaseSchedule},
+    rules::LeaseRules,
+};
 use super::{Conninfo, CredentialError, EndReason, LeaseRequest, LeaseTerms, TokenStatus, TtlStatus, Validity};
-use crate::clock::{Backoff, next_after};
+use crate::clock::{Backoff, before, next_after};
 
 /// How long a refused candidate is retried before another lease is fetched. A replica may not have its role yet.
 const REFUSAL_BACKOFF: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(600));
@@ -249,11 +252,14 @@ impl Generations {
 
     /// Finds a lease that is due a request, or a generation that can be forgotten.
     fn poll_leases(&mut self, now: Instant) -> Option<BrokerAction> {
+        // Operators are shown the next rotation, so one lease learns its real end at once. The rest can wait.
+        let mut fresh = self.all.values().filter(|each| each.is_in_service() && !each.is_stale(now));
+        let wants_end = !fresh.any(|each| each.lease.as_ref().is_some_and(Lease::has_asked_for_end));
         for (id, generation) in &mut self.all {
             if generation.is_finished(self.is_stopping, now) {
-                self.history.push_gone(self.all.remove(id)?.record(), now);
+                self.history.push_gone(self.all.remove(id)?.record(now), now);
                 return Some(BrokerAction::Forget(id));
-            } else if let Some(request) = generation.poll_lease(self.is_stopping, now) {
+            } else if let Some(request) = generation.poll_lease(self.is_stopping, wants_end, now) {
                 return Some(BrokerAction::Lease(id, request));
             }
         }
@@ -306,8 +312,7 @@ impl Generations {
 
     /// Returns when the longest-lived lease in service ends, or `None` if no lease is needed.
     pub fn covered_until(&self, now: Instant) -> Option<Instant> {
-        let in_service = self.all.values().filter(|generation| generation.is_in_service());
-        let latest = in_service.flat_map(|generation| &generation.lease).map(Lease::ends_at).max();
+        let latest = self.leases_in_service().map(Lease::ends_at).max();
         let needs_none = self.is_unused() || self.is_per_connection() && self.fetches.error().is_none();
         latest.or((!needs_none).then_some(now)).filter(|_| self.fetches.gives_leases())
     }
@@ -323,8 +328,54 @@ impl Generations {
     }
 
     /// Lists the present generations and the last few that are gone, oldest first.
-    pub fn history(&self) -> Vec<GenerationRecord> {
-        self.history.merged_with(self.all.values().map(Generation::record))
+    pub fn history(&self, now: Instant) -> Vec<GenerationRecord> {
+        self.history.merged_with(self.all.values().map(|generation| generation.record(now)))
+    }
+
+    /// Returns `None` if no lease is in service.
+    pub fn schedule(&self, now: Instant) -> Option<LeaseSchedule> {
+        self.leases_in_service().next().map(|_| LeaseSchedule {
+            rotates_at: self.all.values().filter_map(|generation| generation.rotates_at(now)).min(),
+            hard_end_at: self.leases_in_service().filter_map(Lease::hard_end).min(),
+        })
+    }
+
+    /// Returns when the longest-lived lease that has had a login ends, unless it is renewed.
+    pub fn works_until(&self) -> Option<Instant> {
+        self.current_leases().map(Lease::ends_at).max()
+    }
+
+    /// Whether every current lease is in the last quarter of its TTL. One that is renewed or replaced never is.
+    pub fn is_running_out(&self, now: Instant) -> bool {
+        let short_from = self.current_leases().map(|lease| before(lease.ends_at(), lease.shorter_ttl() / 4)).max();
+        short_from.is_some_and(|at| at <= now)
+    }
+
+    /// Whether a fetch is under way or needed.
+    pub fn awaits_fetch(&self, now: Instant) -> bool {
+        self.fetches.in_flight() > 0 || !self.is_unused() && self.needs_fetch(now)
+    }
+
+    /// Whether a successor waits for its first login, while the credentials before it still work.
+    pub fn awaits_login(&self) -> bool {
+        let has = |wanted: fn(&Generation) -> bool| self.all.values().any(wanted);
+        has(Generation::is_candidate) && has(Generation::is_current)
+    }
+
+    pub fn is_in_service(&self, id: GenerationId) -> bool {
+        self.all.get(id).is_some_and(Generation::is_in_service)
+    }
+
+    pub fn is_candidate(&self, id: GenerationId) -> bool {
+        self.all.get(id).is_some_and(Generation::is_candidate)
+    }
+
+    fn leases_in_service(&self) -> impl Iterator<Item = &Lease> {
+        self.all.values().filter(|generation| generation.is_in_service()).flat_map(|generation| &generation.lease)
+    }
+
+    fn current_leases(&self) -> impl Iterator<Item = &Lease> {
+        self.all.values().filter(|generation| generation.is_current()).flat_map(|generation| &generation.lease)
     }
 
     pub fn is_finished(&self) -> bool {

@@ -62,6 +62,10 @@ impl Vault {
         self.session.statuses.subscribe()
     }
 
+    pub(in crate::credentials) fn login_trouble(&self) -> Option<String> {
+        self.session.login_trouble()
+    }
+
     pub fn leases_revoked(&self) -> u64 {
         self.session.api.successes(VaultOperation::REVOKE)
     }

@@ -26,6 +26,19 @@ pub struct HeldLease {
     lifetime: Lifetime,
 }
 
+/// How a request about a lease went.
+pub(in crate::credentials) struct LeaseAnswer {
+    pub status: TtlStatus,
+    /// This is set if the request failed in a way that would also keep the lease from being renewed.
+    pub failure: Option<VaultError>,
+}
+
+impl From<TtlStatus> for LeaseAnswer {
+    fn from(status: TtlStatus) -> Self {
+        Self { status, failure: None }
+    }
+}
+
 impl HeldLease {
     /// Returns the lease that came with a secret, if any. KV version 1 states a duration too, as a mere hint, so only
     /// an id makes a lease.
@@ -43,57 +56,60 @@ impl HeldLease {
         (self.lifetime.clone(), self.token.current_status())
     }
 
-    pub(in crate::credentials) async fn send(&self, request: LeaseRequest) -> TtlStatus {
+    pub(in crate::credentials) async fn send(&self, request: LeaseRequest) -> LeaseAnswer {
         match request {
             LeaseRequest::Renew(ttl) => self.renew(ttl).await,
             LeaseRequest::LookUp => self.look_up().await,
             LeaseRequest::Revoke => {
-                let Err(error) = self.request_revocation().await else { return TtlStatus::Gone };
+                let Err(error) = self.request_revocation().await else { return TtlStatus::Gone.into() };
                 warn!(%error, "cannot revoke a lease");
-                self.declined_or_unavailable(&error)
+                self.declined_or_unavailable(&error).into()
             }
         }
     }
 
-    async fn renew(&self, ttl: Duration) -> TtlStatus {
-        let Some(permit) = self.permit(Lane::Renewal).await else { return TtlStatus::Unavailable };
+    async fn renew(&self, ttl: Duration) -> LeaseAnswer {
+        let Some(permit) = self.permit(Lane::Renewal).await else { return TtlStatus::Unavailable.into() };
         let body = json!({ "lease_id": self.id, "increment": ttl.as_secs() });
-        match self.token.send(&permit, VaultOperation::RENEW, JsonEndpoint("sys/leases/renew", Some(body))).await {
+        let reply = self.token.send(&permit, VaultOperation::RENEW, JsonEndpoint("sys/leases/renew", Some(body))).await;
+        let status = match &reply {
             Ok(response) => TtlStatus::Remaining(Duration::from_secs(response.lease_duration.into())),
             Err(error) if error.says("lease not found") || error.says("lease expired") => TtlStatus::Gone,
             // Any other 400 may be temporary: Vault also answers so when it cannot reach the database.
             Err(error) if error.vault_status() == Some(400) && !error.says("not renewable") => TtlStatus::Unavailable,
-            Err(error) => self.declined_or_unavailable(&error),
-        }
+            Err(error) => self.declined_or_unavailable(error),
+        };
+        LeaseAnswer { status, failure: reply.err().filter(|_| status == TtlStatus::Unavailable) }
     }
 
     /// Reports an end only once that is confirmed, since a standby node that lags may have served the lookup.
-    async fn look_up(&self) -> TtlStatus {
+    async fn look_up(&self) -> LeaseAnswer {
         let began = Instant::now();
-        let status = match timeout(MAX_LOOKUP_WAIT.min(self.ttl() / 10), self.permit(Lane::Background)).await {
+        let answer = match timeout(MAX_LOOKUP_WAIT.min(self.ttl() / 10), self.permit(Lane::Background)).await {
             Ok(Some(permit)) => self.look_up_once(permit, began).await,
             // This lookup is skipped, since a retry would only meet the same pause.
-            _ if self.token.session.api.limiter.is_paused(Lane::Background) => TtlStatus::Declined,
-            _ => TtlStatus::Unavailable,
+            _ if self.token.session.api.limiter.is_paused(Lane::Background) => TtlStatus::Declined.into(),
+            _ => TtlStatus::Unavailable.into(),
         };
         // Vault revokes in the background by moving the expiry to the present.
-        if !matches!(status, TtlStatus::Gone | TtlStatus::Remaining(Duration::ZERO)) {
-            return status;
+        if !matches!(answer.status, TtlStatus::Gone | TtlStatus::Remaining(Duration::ZERO)) {
+            return answer;
         }
         // A renewal confirms the end, because only the active node serves it.
         match self.renew(self.ttl()).await {
-            TtlStatus::Declined => sleep(STANDBY_LAG).await,
-            status => return status,
+            LeaseAnswer { status: TtlStatus::Declined, .. } => sleep(STANDBY_LAG).await,
+            answer => return answer,
         }
-        let Some(permit) = self.permit(Lane::Renewal).await else { return TtlStatus::Unavailable };
+        let Some(permit) = self.permit(Lane::Renewal).await else { return TtlStatus::Unavailable.into() };
         self.look_up_once(permit, began).await
     }
 
     /// Counts the time that remains from `began`, as the caller does.
-    async fn look_up_once(&self, permit: RequestPermit<'_>, began: Instant) -> TtlStatus {
+    async fn look_up_once(&self, permit: RequestPermit<'_>, began: Instant) -> LeaseAnswer {
         let waited = began.elapsed();
         let endpoint = JsonEndpoint("sys/leases/lookup", Some(json!({ "lease_id": self.id })));
-        match self.token.send(&permit, VaultOperation::LOOKUP, endpoint).await {
+        let reply = self.token.send(&permit, VaultOperation::LOOKUP, endpoint).await;
+        let status = match &reply {
             Ok(response) => match response.field("ttl").as_i64().map(u32::try_from) {
                 Some(Ok(0)) => TtlStatus::Remaining(Duration::ZERO),
                 Some(Ok(seconds)) => TtlStatus::Remaining(waited + Duration::from_secs(seconds.into())),
@@ -102,8 +118,12 @@ impl HeldLease {
                 None => TtlStatus::Unavailable,
             },
             Err(error) if error.vault_status() == Some(400) && error.says("invalid lease") => TtlStatus::Gone,
-            Err(error) => self.declined_or_unavailable(&error),
-        }
+            Err(error) => self.declined_or_unavailable(error),
+        };
+        // A quota on lookups holds up no renewal.
+        let is_outage =
+            |error: &VaultError| !matches!(error, VaultError::Refused { status: ..500, .. } | VaultError::Foreign(429));
+        LeaseAnswer { status, failure: reply.err().filter(is_outage) }
     }
 
     /// Revokes the lease, or says why Vault did not.

@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     clock,
-    credentials::{CredentialError, Lifetime, TokenAction, TokenId, TokenStatus, Tokens, TtlStatus},
+    credentials::{CredentialError, FailureRun, Lifetime, TokenAction, TokenId, TokenStatus, Tokens, TtlStatus},
     telemetry::Scrape,
 };
 
@@ -55,6 +55,7 @@ struct TokenState {
     login_error: Option<VaultLoginError>,
     /// How many logins in a row Vault has rejected.
     rejections: u32,
+    logins: FailureRun,
 }
 
 /// A token in use. The session keeps renewing it, and does not revoke it, until this is dropped.
@@ -68,11 +69,12 @@ pub struct HeldToken {
 impl VaultSession {
     pub fn new(api: VaultApi) -> Arc<Self> {
         let tokens = Tokens::new(matches!(api.settings.auth, VaultAuth::Token(_)), fastrand::Rng::new());
+        let (secrets, logins) = (SecondaryMap::new(), FailureRun::default());
         Arc::new(Self {
             api,
             statuses: watch::Sender::default(),
             authenticator: tokio::sync::Mutex::default(),
-            state: Mutex::new(TokenState { tokens, secrets: SecondaryMap::new(), login_error: None, rejections: 0 }),
+            state: Mutex::new(TokenState { tokens, secrets, login_error: None, rejections: 0, logins }),
             wake: Notify::new(),
             steps: watch::Sender::default(),
         })
@@ -140,13 +142,18 @@ impl VaultSession {
                 let id = state.tokens.handle_login(issued.lifetime, now);
                 state.secrets.insert(id, issued.token);
                 (state.login_error, state.rejections) = (None, 0);
+                state.logins.succeed();
             }
-            Ok(None) => state.tokens.handle_login_failed(now),
+            Ok(None) => {
+                state.logins.succeed();
+                state.tokens.handle_login_failed(now);
+            }
             Err(error) => {
                 state.rejections = if error.is_rejection { state.rejections.saturating_add(1) } else { 0 };
                 if state.login_error.as_ref() != Some(&error) {
                     warn!(error = error.text, "Vault login failed");
                 }
+                state.logins.fail(error.text.clone(), now);
                 state.login_error = Some(error);
                 state.tokens.handle_login_failed(now);
             }
@@ -218,6 +225,11 @@ impl VaultSession {
         self.wait_for(|| self.hold_newest().map(Ok).or_else(|| self.login_error().map(Err)))
             .await
             .unwrap_or_else(|| Err(CredentialError::Unavailable("Vault has not answered the login".into())))
+    }
+
+    /// Returns the error of the last login, if logins keep failing.
+    pub fn login_trouble(&self) -> Option<String> {
+        self.state.lock().logins.error().map(str::to_owned)
     }
 
     fn login_error(&self) -> Option<CredentialError> {

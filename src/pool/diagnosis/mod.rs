@@ -1,188 +1,170 @@
-//! Works out why a pool is full from its recent history. It does no I/O and reads no clock.
+//! Works out what is wrong with a pool from its recent history. It does no I/O and reads no clock.
 //!
-//! The pool gives its [`Diagnoser`] a [`Sample`] every [`SAMPLE_INTERVAL`]. Each sample joins a window of recent ones,
-//! and updates the `Baseline` (the usual query time) and the current `Episode` of queueing. The diagnoser then picks a
-//! [`Condition`], and `explain` adds the evidence and the advice that make it a [`Diagnosis`].
+//! The pool gives its [`Diagnoser`] a [`Sample`] every [`SAMPLE_INTERVAL`]. Five small parts each follow one question:
+//!
+//! - `Baseline`: how long does a query usually take?
+//! - `ServerWatch`: does the server answer, and can a connection be opened?
+//! - `LoadWatch`: do clients wait, and is that due to the server, to idle holders or to the pool's size?
+//! - `FailureWatch`: do clients keep failing for any other reason?
+//! - `Aftermath`: has a client been served since the trouble ended?
+//!
+//! The diagnoser lists every [`Condition`] that holds, and `explain` adds the evidence and the advice that make each a
+//! [`Finding`]. A pool is healthy only if there is none.
 
+mod aftermath;
 mod baseline;
 mod explain;
+mod failures;
+mod load;
+mod recent;
+mod sample;
+mod server;
+#[cfg(test)]
+mod simulation;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::VecDeque, time::Duration};
+use std::{sync::Arc, time::Duration};
 
+use aftermath::Aftermath;
 use baseline::Baseline;
+use failures::FailureWatch;
+use load::LoadWatch;
+pub use sample::{ClientFailures, Holders, LockWait, NamedClient, Outage, OutageCause, Sample};
+use server::ServerWatch;
 
 pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
-/// The number of samples that are kept. The next six constants also count samples.
-const WINDOW: usize = 16;
-/// Queueing becomes a problem when this many samples show it, and stays one while the smaller number do.
-const PERSISTENT: usize = 12;
-const STILL_PERSISTENT: usize = 6;
-/// This many of the latest samples of a full pool vote on the cause. A refusal counts only once it is this old.
-const VOTERS: usize = 5;
-/// A burst has passed when this many samples show no newly queued client.
-const BURST_OVER: usize = 2;
-/// A burst is reported for this long after its last queueing.
-const BURST_SHOWN: usize = 40;
-const LASTING_OUTAGE: usize = 4;
-
-/// A slow query takes this many times the usual time, and at least this much more. Less could be scheduling noise.
-const SLOW_MARGIN: (u32, Duration) = (4, Duration::from_millis(50));
-const SLOW_WITHOUT_BASELINE: Duration = Duration::from_secs(2);
+/// The number of samples in a second.
+pub const SECOND: u32 = 1000 / SAMPLE_INTERVAL.subsec_millis();
 /// This is longer than an application normally takes between two statements of a transaction.
 pub const IDLE_HOLD: Duration = Duration::from_secs(1);
+/// Once a client has waited on the server for this long, the pool asks the server why.
+pub const LONG_WAIT: Duration = Duration::from_secs(3);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// The conditions, worst first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Condition {
-    Healthy,
-    Burst,
-    Undersized,
-    SlowBackend,
-    Leak,
     Unreachable,
+    Paused,
+    Disabled,
+    CredentialsFailing,
+    SlowBackend,
+    ClientsFailing,
+    Leak,
+    Undersized,
+    Burst,
+    Healthy,
 }
 
 impl Condition {
-    pub const ALL: [Self; 6] =
-        [Self::Healthy, Self::Burst, Self::Undersized, Self::SlowBackend, Self::Leak, Self::Unreachable];
+    pub const ALL: [Self; 10] = [
+        Self::Unreachable,
+        Self::Paused,
+        Self::Disabled,
+        Self::CredentialsFailing,
+        Self::SlowBackend,
+        Self::ClientsFailing,
+        Self::Leak,
+        Self::Undersized,
+        Self::Burst,
+        Self::Healthy,
+    ];
 
     pub fn label(self) -> &'static str {
-        ["healthy", "burst", "undersized", "slow_backend", "leak", "unreachable"][self as usize]
+        match self {
+            Self::Unreachable => "unreachable",
+            Self::Paused => "paused",
+            Self::Disabled => "disabled",
+            Self::CredentialsFailing => "credentials_failing",
+            Self::SlowBackend => "slow_backend",
+            Self::ClientsFailing => "clients_failing",
+            Self::Leak => "leak",
+            Self::Undersized => "undersized",
+            Self::Burst => "burst",
+            Self::Healthy => "healthy",
+        }
+    }
+
+    /// Whether an operator has something to do about it.
+    pub fn is_trouble(self) -> bool {
+        !matches!(self, Self::Burst | Self::Healthy)
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Diagnosis {
+pub struct Finding {
     pub condition: Condition,
     pub evidence: String,
     pub advice: String,
+    pub remedy: Option<Remedy>,
 }
 
-/// The names that messages use for the kind of database that a pool connects to.
+/// A console command that a finding's advice names.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Remedy {
+    pub command: String,
+    /// A sentence that says how to do the same if nobody may give the console commands.
+    pub without_console: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Diagnosis {
+    pub worst: Finding,
+    /// The other findings that hold, worst first.
+    pub others: Vec<Finding>,
+    /// This is false while the pool has no connection and tries to open none, so that a fault would go unseen.
+    pub is_checked: bool,
+}
+
+impl Diagnosis {
+    pub fn findings(&self) -> impl Iterator<Item = &Finding> {
+        std::iter::once(&self.worst).chain(&self.others)
+    }
+
+    pub fn has(&self, condition: Condition) -> bool {
+        self.findings().any(|finding| finding.condition == condition)
+    }
+}
+
+/// The words that messages use for the kind of database that a pool connects to.
 #[derive(Debug, Clone, Copy)]
 pub struct Product {
     pub name: &'static str,
     /// Where an operator sees the queries that are running.
     pub activity_view: &'static str,
+    /// Returns the statement that ends the server's session with this id.
+    pub end_session: fn(i32) -> String,
 }
 
-/// The pool at one moment, and what has happened since the sample before.
-#[derive(Debug, Clone, Default)]
-pub struct Sample {
-    /// The size of the pool. If a budget lowers it, `budget` describes that budget.
-    pub max_size: usize,
-    pub budget: Option<String>,
-    pub in_use: usize,
-    pub is_paused: bool,
-    /// The clients that wait because every connection is lent, and not just for one to open.
-    pub queued: usize,
-    pub newly_queued: u64,
-    pub refused: u64,
-    pub queries: u64,
-    pub transactions: u64,
-    pub query_time: Duration,
-    /// How many borrowers have waited on the server for longer than [`Diagnoser::slow`], and their total wait.
-    pub slow: (usize, Duration),
-    /// The borrowers that have done nothing in a transaction for [`IDLE_HOLD`].
-    pub idlers: usize,
-    pub leaks: usize,
-    /// Descriptions of a few leaks, or of idlers if there is no leak, longest first.
-    pub suspects: Vec<String>,
-    /// The borrowers that keep a connection between transactions, in session mode or through a pin.
-    pub sessions: usize,
-    /// This is set if a connection is needed and none can be opened.
-    pub outage: Option<Outage>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Outage {
-    pub cause: OutageCause,
-    pub error: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum OutageCause {
-    Vault,
-    File,
-    Server,
-}
-
-impl Sample {
-    /// Whether nothing has happened since the last sample, and nothing is under way.
-    pub fn is_quiet(&self) -> bool {
-        self.queries == 0 && self.in_use == 0 && !self.is_queueing() && self.outage.is_none()
-    }
-
-    fn is_queueing(&self) -> bool {
-        !self.is_paused && (self.queued > 0 || self.newly_queued > 0 || self.refused > 0)
-    }
-
-    fn is_full(&self) -> bool {
-        self.is_queueing() || self.in_use >= self.max_size
-    }
-
-    fn mean_query_time(&self) -> Option<Duration> {
-        (self.queries > 0).then(|| self.query_time.div_f64(self.queries as f64))
-    }
-
-    /// The condition that would explain a lasting queue, judging by this sample alone.
-    fn vote(&self, slow: Duration) -> Condition {
-        let is_half = |count: usize| count > 0 && count * 2 >= self.in_use;
-        if self.leaks > 0 || is_half(self.idlers) {
-            Condition::Leak
-        } else if is_half(self.slow.0) || self.mean_query_time().is_some_and(|mean| mean > slow) {
-            Condition::SlowBackend
-        } else {
-            Condition::Undersized
-        }
-    }
-}
-
-/// A period in which clients queued, with gaps shorter than [`WINDOW`].
-#[derive(Debug, Clone, Copy, Default)]
-struct Episode {
-    clients: u64,
-    samples_since: usize,
-    /// Whether the queueing lasted, or a client was refused, or the pool was paused or could not connect.
-    is_more_than_burst: bool,
-}
-
-impl Episode {
-    /// Returns the episode that is current after `sample`.
-    fn advance(previous: Option<Self>, sample: &Sample, has_problem: bool) -> Option<Self> {
-        let mut episode = if sample.is_queueing() {
-            let ongoing = previous.filter(|episode| episode.samples_since < WINDOW).unwrap_or_default();
-            Self { clients: ongoing.clients + sample.newly_queued, samples_since: 0, ..ongoing }
-        } else {
-            previous.map(|episode| Self { samples_since: episode.samples_since + 1, ..episode })?
-        };
-        episode.is_more_than_burst |= has_problem || sample.refused > 0 || sample.outage.is_some() || sample.is_paused;
-        (episode.samples_since <= BURST_SHOWN).then_some(episode)
-    }
-}
-
-/// Keeps the diagnosis of one pool. Give it a sample every [`SAMPLE_INTERVAL`].
+/// Keeps the diagnosis of one pool.
+///
+/// Call [`handle_sample`](Self::handle_sample) every [`SAMPLE_INTERVAL`], and then
+/// [`poll_wait_check`](Self::poll_wait_check). [`diagnose`](Self::diagnose) may be called at any time.
 #[derive(Debug)]
 pub struct Diagnoser {
+    pool: Arc<str>,
     product: Product,
-    /// The latest samples, newest first.
-    samples: VecDeque<Sample>,
+    latest: Sample,
     baseline: Baseline,
-    episode: Option<Episode>,
-    diagnosis: Diagnosis,
+    server: ServerWatch,
+    load: LoadWatch,
+    failures: FailureWatch,
+    aftermath: Aftermath,
 }
 
 impl Diagnoser {
-    pub fn new(product: Product) -> Self {
-        let baseline = Baseline::Learning { transactions: 0, queries: 0, time: Duration::ZERO };
-        let facts = explain::Facts { product, samples: &VecDeque::new(), usual: None, clients_queued: 0 };
-        let diagnosis = facts.explain(Condition::Healthy, &Sample::default());
-        Self { product, samples: VecDeque::new(), baseline, episode: None, diagnosis }
-    }
-
-    pub fn diagnosis(&self) -> &Diagnosis {
-        &self.diagnosis
+    pub fn new(pool: Arc<str>, product: Product) -> Self {
+        let (baseline, server, load, failures, aftermath) = Default::default();
+        Self {
+            pool,
+            product,
+            latest: Sample { is_unused: true, ..Sample::default() },
+            baseline,
+            server,
+            load,
+            failures,
+            aftermath,
+        }
     }
 
     pub fn usual(&self) -> Option<Duration> {
@@ -191,58 +173,71 @@ impl Diagnoser {
 
     /// A query that takes longer than this is slow.
     pub fn slow(&self) -> Duration {
-        self.usual().map_or(SLOW_WITHOUT_BASELINE, |usual| (usual * SLOW_MARGIN.0).max(usual + SLOW_MARGIN.1))
+        self.baseline.slow()
     }
 
-    /// Returns whether the condition has changed.
-    pub fn handle_sample(&mut self, sample: Sample) -> bool {
-        self.samples.truncate(WINDOW - 1);
-        self.samples.push_front(sample.clone());
-        self.baseline.learn(&sample, self.samples.iter().any(Sample::is_full));
-        let problem = self.find_problem(&sample);
-        self.episode = Episode::advance(self.episode, &sample, problem.is_some());
-        let condition = problem.unwrap_or(if self.is_burst(&sample) { Condition::Burst } else { Condition::Healthy });
-        let (product, clients_queued) = (self.product, self.episode.map_or(0, |episode| episode.clients));
-        let facts = explain::Facts { product, samples: &self.samples, usual: self.usual(), clients_queued };
-        std::mem::replace(&mut self.diagnosis, facts.explain(condition, &sample)).condition != condition
+    pub fn handle_sample(&mut self, sample: Sample) {
+        self.server.handle_sample(&sample);
+        self.load.handle_sample(&sample, &self.baseline, &self.server);
+        self.baseline.learn(&sample, self.load.has_queued() || self.server.is_down());
+        self.failures
+            .handle_sample(&sample, sample.is_paused || self.server.is_down() || self.load.has_lasting_queue());
+        self.latest = sample;
+        let hindrance = self.troubles().find(|trouble| match trouble {
+            Condition::Disabled | Condition::CredentialsFailing => false,
+            Condition::Leak => self.load.is_starved_by_idlers(),
+            _ => true,
+        });
+        self.aftermath.handle_sample(&self.latest, hindrance);
     }
 
-    fn count(&self, wanted: impl Fn(&Sample) -> bool) -> usize {
-        self.samples.iter().filter(|sample| wanted(sample)).count()
+    /// Takes an operator's command at once, without waiting for the next sample.
+    pub fn handle_command(&mut self, is_paused: bool, is_disabled: bool) {
+        (self.latest.is_paused, self.latest.is_disabled) = (is_paused, is_disabled);
     }
 
-    fn find_problem(&self, now: &Sample) -> Option<Condition> {
-        let before = self.diagnosis.condition;
-        if now.leaks > 0 {
-            return Some(Condition::Leak);
+    /// Returns whether the pool should now ask the server for a sign of life, and what its long queries wait for.
+    pub fn poll_wait_check(&mut self) -> bool {
+        self.server.poll_check(self.latest.holders.longest_wait >= LONG_WAIT)
+    }
+
+    /// Whether nothing is under way, so that empty samples may stand in for the next few.
+    pub fn is_at_rest(&self) -> bool {
+        self.latest.is_quiet() && !self.server.is_in_doubt() && self.conditions().next().is_none()
+    }
+
+    /// Lists the conditions that hold, worst first. A healthy pool has none.
+    pub fn conditions(&self) -> impl Iterator<Item = Condition> {
+        let otherwise = self.aftermath.condition().or(self.load.burst().map(|_| Condition::Burst));
+        self.troubles().chain(otherwise.filter(|_| self.troubles().next().is_none()))
+    }
+
+    pub fn diagnose(&self) -> Diagnosis {
+        let mut findings = self.conditions().map(|condition| explain::finding(self, condition));
+        let worst = findings.next().unwrap_or_else(|| explain::finding(self, Condition::Healthy));
+        Diagnosis { worst, others: findings.collect(), is_checked: !self.latest.is_unused }
+    }
+
+    fn troubles(&self) -> impl Iterator<Item = Condition> {
+        Condition::ALL.into_iter().filter(|condition| self.has_trouble(*condition))
+    }
+
+    fn has_trouble(&self, condition: Condition) -> bool {
+        let Self { latest, server, load, failures, .. } = self;
+        // A queue says nothing about the pool's size while no connection can be had anyway.
+        let can_lend = !latest.is_paused && !server.is_down() && !server.is_in_doubt();
+        match condition {
+            Condition::Unreachable => {
+                !latest.is_paused && (server.is_down() || server.takes_no_logins() && latest.credentials.is_none())
+            }
+            Condition::Paused => latest.is_paused,
+            Condition::Disabled => latest.is_disabled,
+            Condition::CredentialsFailing => latest.credentials.is_some(),
+            Condition::SlowBackend => load.is_slow() && !server.is_silent(),
+            Condition::ClientsFailing => failures.is_lasting(),
+            Condition::Leak => latest.holders.leaks > 0 || load.is_starved_by_idlers(),
+            Condition::Undersized => can_lend && (load.is_undersized() || latest.has_no_share),
+            Condition::Burst | Condition::Healthy => false,
         }
-        let outages = self.count(|sample| sample.outage.is_some());
-        if outages >= LASTING_OUTAGE {
-            return Some(Condition::Unreachable);
-        }
-        if outages > 0 || now.is_paused {
-            return None;
-        }
-        let enough =
-            if matches!(before, Condition::Healthy | Condition::Burst) { PERSISTENT } else { STILL_PERSISTENT };
-        let has_refused = self.samples.iter().skip(VOTERS).any(|sample| sample.is_queueing() && sample.refused > 0);
-        let is_queueing = has_refused || self.count(Sample::is_queueing) >= enough;
-        let votes = self.samples.iter().filter(|sample| sample.is_full()).take(VOTERS);
-        let votes: Vec<_> = votes.map(|sample| sample.vote(self.slow())).collect();
-        let cause = [Condition::Undersized, Condition::SlowBackend, Condition::Leak]
-            .into_iter()
-            .max_by_key(|condition| votes.iter().filter(|vote| *vote == condition).count())?;
-        let is_slow = cause == Condition::SlowBackend && self.count(Sample::is_full) >= enough;
-        (is_queueing || is_slow).then_some(cause)
-    }
-
-    /// Queueing counts as a burst only once it is seen to pass, so that a lasting problem is never first reported as
-    /// one.
-    fn is_burst(&self, now: &Sample) -> bool {
-        let has_no_arrivals = self.samples.iter().take(BURST_OVER).all(|sample| sample.newly_queued == 0);
-        let is_draining =
-            now.queued == 0 || self.samples.get(BURST_OVER).is_some_and(|earlier| now.queued < earlier.queued);
-        self.episode.is_some_and(|episode| !episode.is_more_than_burst)
-            && (has_no_arrivals && is_draining || self.diagnosis.condition == Condition::Burst)
     }
 }

@@ -1,205 +1,232 @@
-//! Simulates clients on a pool, millisecond by millisecond, and checks the diagnosis.
+//! Checks the diagnosis on simulated pools. Each run also checks that it is never healthy while a client has gone
+//! unserved for 10 s, and never advises a larger pool for a slow server.
 
-use fastrand::Rng;
+use super::{
+    Condition::*,
+    explain::RAISE_MAX_SIZE,
+    simulation::{Cause, MILLISECOND, Simulation, USUAL},
+    *,
+};
 
-use super::{Condition::*, *};
+const SLOW: Cause = Cause::Slow(Duration::from_millis(300));
+const MINUTE: f64 = 60.0;
 
-const MILLISECOND: Duration = Duration::from_millis(1);
-
-#[derive(Clone, Copy)]
-enum Client {
-    Absent,
-    Queued,
-    Running { began: u32, ends: u32 },
-    Idling { began: u32 },
-}
-
-struct Simulation {
-    diagnoser: Diagnoser,
-    rng: Rng,
-    size: usize,
-    clients: Vec<Client>,
-    queue: VecDeque<usize>,
-    sample: Sample,
-    now: u32,
-    outage: Option<Outage>,
-}
-
-impl Simulation {
-    /// Returns a simulation whose diagnoser has learned that queries take 15 ms.
-    fn new(seed: u64) -> Self {
-        let mut rng = Rng::with_seed(seed);
-        let size = rng.usize(4..30);
-        let mut sim = Self {
-            diagnoser: Diagnoser::new(Product { name: "PostgreSQL", activity_view: "pg_stat_activity" }),
-            rng,
-            size,
-            clients: vec![Client::Absent; size * 4],
-            queue: VecDeque::new(),
-            sample: Sample::default(),
-            now: 0,
-            outage: None,
-        };
-        let span = sim.rng.u32(2000..3000);
-        assert_eq!(sim.run(span, 1, 15), []);
-        assert!(sim.diagnoser.usual().is_some_and(|usual| usual.abs_diff(15 * MILLISECOND) < 3 * MILLISECOND));
-        sim
-    }
-
-    fn in_use(&self) -> usize {
-        self.clients.iter().filter(|client| matches!(client, Client::Running { .. } | Client::Idling { .. })).count()
-    }
-
-    /// The first `busy` clients send query after query. Returns each change, and how long after the start it came.
-    fn run(&mut self, span: u32, busy: usize, query_millis: u32) -> Vec<(Condition, u32)> {
-        let mut changes = Vec::new();
-        for elapsed in 1..=span {
-            self.now += 1;
-            let mut in_use = self.in_use();
-            for (index, client) in self.clients.iter_mut().enumerate() {
-                match *client {
-                    Client::Running { began, ends } if ends <= self.now => {
-                        (self.sample.queries, self.sample.transactions) =
-                            (self.sample.queries + 1, self.sample.transactions + 1);
-                        self.sample.query_time += MILLISECOND * (ends - began);
-                        (*client, in_use) = (Client::Absent, in_use - 1);
-                    }
-                    _ => {}
-                }
-                if matches!(client, Client::Absent) && index < busy {
-                    *client = Client::Queued;
-                    self.queue.push_back(index);
-                    self.sample.newly_queued += u64::from(in_use + self.queue.len() > self.size);
-                }
-            }
-            for index in self.queue.drain(..self.queue.len().min(self.size - in_use)) {
-                let ends = self.now + self.rng.u32(query_millis * 4 / 5..=query_millis * 6 / 5);
-                self.clients[index] = Client::Running { began: self.now, ends };
-            }
-            if self.now.is_multiple_of(250) && self.take_sample() {
-                changes.push((self.diagnoser.diagnosis().condition, elapsed));
-            }
-        }
-        changes
-    }
-
-    fn take_sample(&mut self) -> bool {
-        let mut sample = Sample {
-            max_size: self.size,
-            in_use: self.in_use(),
-            queued: self.queue.len(),
-            outage: self.outage.clone(),
-            ..std::mem::take(&mut self.sample)
-        };
-        for client in &self.clients {
-            match *client {
-                Client::Running { began, .. } if MILLISECOND * (self.now - began) > self.diagnoser.slow() => {
-                    sample.slow = (sample.slow.0 + 1, sample.slow.1 + MILLISECOND * (self.now - began));
-                }
-                Client::Idling { began } if MILLISECOND * (self.now - began) >= IDLE_HOLD => {
-                    sample.idlers += 1;
-                    sample.leaks += usize::from(self.now - began >= 60_000);
-                }
-                _ => {}
-            }
-        }
-        self.diagnoser.handle_sample(sample)
-    }
-
-    fn leave_idling(&mut self, count: usize) {
-        self.run(100, 0, 15);
-        self.clients.iter_mut().rev().take(count).for_each(|client| *client = Client::Idling { began: self.now });
-    }
-
-    fn assert_clears(&mut self) {
-        self.clients
-            .iter_mut()
-            .filter(|client| matches!(client, Client::Idling { .. }))
-            .for_each(|client| *client = Client::Absent);
-        self.outage = None;
-        assert_only(&self.run(35_000, 1, 15), Healthy, 30_000);
-    }
+/// Returns a pool that refuses nobody, and has learned its usual query time.
+fn trained(seed: u64, size: usize, clients: usize) -> Simulation {
+    let mut sim = Simulation::new(seed, size, clients);
+    sim.be_patient();
+    assert_eq!(sim.run(4.0), []);
+    assert_eq!(sim.diagnoser.usual(), Some(USUAL));
+    sim
 }
 
 #[track_caller]
-fn assert_only(changes: &[(Condition, u32)], wanted: Condition, within: u32) {
+fn assert_only(changes: &[(Condition, f64)], wanted: Condition, within: f64) {
     assert!(matches!(changes, [(found, at)] if *found == wanted && *at <= within), "{changes:?}");
 }
 
-fn for_each_seed(scenario: impl Fn(&mut Simulation)) {
-    for seed in 0..6 {
-        println!("seed {seed}");
-        let mut sim = Simulation::new(seed);
-        scenario(&mut sim);
-        sim.assert_clears();
+/// Checks on pools of several sizes that the causes lead straight to `wanted` within 10 s, and that it clears again.
+#[track_caller]
+fn assert_leads_to(wanted: Condition, causes_for_size: impl Fn(usize) -> Vec<Cause>) {
+    for (seed, size) in [(0, 4), (1, 6), (2, 20)] {
+        let mut sim = trained(seed, size, 1);
+        causes_for_size(size).into_iter().for_each(|cause| sim.begin(cause));
+        assert_only(&sim.run(15.0), wanted, 10.0);
+        causes_for_size(size).into_iter().for_each(|cause| sim.end(cause));
+        assert_only(&sim.run(20.0), Healthy, 12.0);
     }
 }
 
-#[test]
-fn a_brief_queue_is_a_burst() {
-    for_each_seed(|sim| assert_only(&[sim.run(1, sim.size * 3, 15), sim.run(3000, 1, 15)].concat(), Burst, 2000));
+fn worst_finding(sim: &Simulation) -> Finding {
+    sim.diagnoser.diagnose().worst
 }
 
 #[test]
 fn a_lasting_queue_is_undersized_at_the_usual_pace_and_slow_backend_at_a_slow_one() {
-    for_each_seed(|sim| {
-        assert_only(&sim.run(15_000, sim.size * 3 / 2, 15), Undersized, 10_000);
-        // Minutes of slow queries must not change the usual time.
-        assert_only(&sim.run(120_000, sim.size * 3 / 2, 800), SlowBackend, 10_000);
-    });
+    assert_leads_to(Undersized, |size| vec![Cause::Load(size * 3 / 2)]);
+    assert_leads_to(SlowBackend, |size| vec![Cause::Load(size * 3 / 2), SLOW]);
 }
 
 #[test]
-fn a_full_pool_with_no_queue_is_a_fault_only_if_it_is_slow() {
-    for_each_seed(|sim| {
-        assert_eq!(sim.run(10_000, sim.size, 15), []);
-        assert_only(&sim.run(15_000, sim.size, 800), SlowBackend, 10_000);
-    });
+fn slow_answers_count_even_if_the_pool_has_room() {
+    assert_leads_to(SlowBackend, |_| vec![Cause::Load(1), SLOW]);
 }
 
 #[test]
 fn a_slow_minority_does_not_hide_a_shortage() {
-    for_each_seed(|sim| {
-        let last = sim.clients.len() - 1;
-        sim.clients[last] = Client::Running { began: sim.now, ends: sim.now + 10_000 };
-        assert_only(&sim.run(15_000, sim.size * 2, 15), Undersized, 10_000);
-    });
+    assert_leads_to(Undersized, |size| vec![Cause::Report, Cause::Load(size * 2)]);
 }
 
 #[test]
 fn idle_holders_are_a_leak_once_they_fill_the_pool_or_pass_the_threshold() {
-    for_each_seed(|sim| {
-        sim.leave_idling(sim.size);
-        assert_only(&sim.run(15_000, 3, 15), Leak, 10_000);
-    });
-    for_each_seed(|sim| {
-        sim.leave_idling(1);
-        assert_eq!(sim.run(59_000, 1, 15), []);
-        assert_only(&sim.run(5000, 1, 15), Leak, 2000);
-    });
+    assert_leads_to(Leak, |size| vec![Cause::Leaks(size), Cause::Load(2)]);
+    assert_leads_to(Leak, |_| vec![Cause::Leaks(1)]);
 }
 
 #[test]
-fn an_outage_names_its_cause() {
-    for_each_seed(|sim| {
-        sim.outage = Some(Outage { cause: OutageCause::Vault, error: "sealed".into() });
-        assert_only(&sim.run(15_000, 0, 15), Unreachable, 10_000);
-        assert!(sim.diagnoser.diagnosis().evidence.contains("the cause is Vault: sealed"));
-    });
+fn each_fault_with_one_busy_client_has_its_own_state() {
+    let states = [Unreachable, Unreachable, SlowBackend, Paused, Disabled, CredentialsFailing, ClientsFailing];
+    let causes = [
+        Cause::Frozen,
+        Cause::Down,
+        Cause::Locked(1),
+        Cause::Paused,
+        Cause::Disabled,
+        Cause::VaultDown,
+        Cause::LoginLimit,
+    ];
+    states.into_iter().zip(causes).for_each(|(state, cause)| assert_leads_to(state, |_| vec![cause]));
+}
+
+#[test]
+fn a_full_pool_with_no_queue_and_a_long_report_are_healthy() {
+    let mut sim = trained(0, 6, 5);
+    sim.begin(Cause::Report);
+    assert_eq!(sim.run(2.0 * MINUTE), []);
+    sim.end(Cause::Report);
+    assert_eq!(sim.run(MINUTE), []);
+    assert_eq!(sim.diagnoser.usual(), Some(USUAL));
+
+    let mut alone = Simulation::new(0, 6, 0);
+    alone.begin(Cause::Report);
+    assert_eq!(alone.run(MINUTE), []);
+    assert!(worst_finding(&alone).evidence.contains("running for 60 s"));
+}
+
+#[test]
+fn a_brief_queue_is_a_burst_unless_it_is_one_client() {
+    for (size, extra, changes) in
+        [(4, 12, &[Burst, Healthy][..]), (20, 60, &[Burst, Healthy]), (4, 4, &[]), (1, 1, &[])]
+    {
+        let mut sim = trained(0, size, 1);
+        sim.begin(Cause::Load(extra));
+        let during = sim.run(0.02);
+        sim.end(Cause::Load(extra));
+        assert_eq!([during, sim.run(20.0)].concat().iter().map(|(state, _)| *state).collect::<Vec<_>>(), changes);
+    }
 }
 
 #[test]
 fn a_brief_queue_that_refuses_someone_is_no_burst() {
-    for_each_seed(|sim| {
-        sim.sample.refused = 1;
-        let changes = [sim.run(1, sim.size * 3, 15), sim.run(3000, 1, 15)].concat();
-        assert_only(&changes, Undersized, 10_000);
-    });
+    let mut diagnoser = trained(0, 4, 1).diagnoser;
+    diagnoser.handle_sample(Sample { max_size: 4, newly_queued: 9, refused: 1, ..Sample::default() });
+    let mut seen = Vec::new();
+    for _ in 0..60 {
+        diagnoser.handle_sample(Sample { max_size: 4, ..Sample::default() });
+        seen.push(diagnoser.diagnose().worst.condition);
+    }
+    seen.dedup();
+    assert_eq!(seen, [Healthy, Undersized, Healthy]);
 }
 
 #[test]
-fn the_usual_time_follows_a_lasting_change_while_the_pool_is_not_full() {
-    let mut sim = Simulation::new(0);
-    sim.run(300_000, 3, 200);
-    assert_only(&sim.run(15_000, sim.size * 2, 200), Undersized, 10_000);
+fn an_incident_is_not_learned_and_a_lasting_change_is() {
+    let mut sim = trained(0, 6, 5);
+    sim.begin(SLOW);
+    assert_only(&sim.run(75.0), SlowBackend, 10.0);
+    sim.begin(Cause::Load(7));
+    assert_eq!(sim.run(15.0 * MINUTE), []);
+    assert!(sim.diagnoser.usual().unwrap() < USUAL + MILLISECOND);
+    sim.end(Cause::Load(7));
+    assert_only(&sim.run(10.0 * MINUTE), Healthy, 7.0 * MINUTE);
+    assert!(sim.diagnoser.usual().unwrap().abs_diff(300 * MILLISECOND) < 5 * MILLISECOND);
+
+    // The new time is in doubt for half an hour, since a long incident looks just the same.
+    sim.begin(Cause::Load(7));
+    assert_only(&sim.run(15.0), Undersized, 10.0);
+    assert!(worst_finding(&sim).evidence.contains("learned only recently"));
+    let second = Sample { queries: 5, query_time: 1500 * MILLISECOND, queued: 6, max_size: 6, ..Sample::default() };
+    (0..30 * 60 * SECOND).for_each(|_| sim.diagnoser.handle_sample(second.clone()));
+    assert_eq!(worst_finding(&sim).advice, RAISE_MAX_SIZE);
+}
+
+#[test]
+fn the_usual_time_does_not_creep_up_with_a_server_that_slows_down_little_by_little() {
+    let mut sim = trained(0, 6, 3);
+    for step in 2..=12 {
+        sim.begin(Cause::Slow(USUAL * step));
+        sim.run(20.0);
+        sim.end(Cause::Slow(USUAL * step));
+    }
+    assert!(sim.diagnoser.usual().unwrap() < USUAL * 5 / 4 && sim.worst() == SlowBackend);
+}
+
+#[test]
+fn a_pool_that_starts_amid_an_incident_says_that_it_has_no_usual_time() {
+    let mut sim = Simulation::new(0, 6, 12);
+    sim.be_patient();
+    sim.begin(SLOW);
+    assert_only(&sim.run(5.0 * MINUTE), Undersized, 10.0);
+    assert!(worst_finding(&sim).evidence.contains("No usual query time is known yet"));
+    sim.end(SLOW);
+    assert_eq!(sim.run(10.0), []);
+    assert_eq!(worst_finding(&sim).advice, RAISE_MAX_SIZE);
+}
+
+#[test]
+fn every_finding_that_holds_is_listed_worst_first() {
+    let mut sim = trained(0, 6, 2);
+    [Cause::Leaks(1), Cause::VaultDown, Cause::Disabled, SLOW].into_iter().for_each(|cause| sim.begin(cause));
+    sim.run(10.0);
+    let listed = |sim: &Simulation| sim.diagnoser.diagnose().findings().map(|own| own.condition).collect::<Vec<_>>();
+    assert_eq!(listed(&sim), [Disabled, CredentialsFailing, SlowBackend, Leak]);
+    sim.begin(Cause::Frozen);
+    sim.run(8.0);
+    assert_eq!(listed(&sim), [Unreachable, Disabled, CredentialsFailing, Leak]);
+}
+
+#[test]
+fn any_two_causes_in_any_order_keep_the_promises() {
+    mix_causes(0..1);
+}
+
+#[test]
+fn long_test_of_more_mixes_of_causes() {
+    mix_causes(1..std::env::var("DIAGNOSIS_SEEDS").map_or(10, |count| count.parse().unwrap()));
+}
+
+fn draw_causes(sim: &mut Simulation) -> [Cause; 11] {
+    let (rng, size) = (&mut sim.rng, sim.size);
+    [
+        Cause::Frozen,
+        Cause::Down,
+        Cause::Slow(MILLISECOND * [150, 300, 1500, 4000, 15_000][rng.usize(..5)]),
+        Cause::Locked(rng.usize(1..=size)),
+        Cause::Leaks(rng.usize(1..=size)),
+        Cause::Load(rng.usize(size..size * 3)),
+        Cause::Report,
+        Cause::Paused,
+        Cause::Disabled,
+        Cause::VaultDown,
+        Cause::LoginLimit,
+    ]
+}
+
+fn mix_causes(rounds: std::ops::Range<u64>) {
+    for seed in rounds.start * 121..rounds.end * 121 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let size = rng.usize(1..12);
+        let mut sim = Simulation::new(seed, size, rng.usize(1..=size));
+        let causes = draw_causes(&mut sim);
+        let mut pair = [causes[seed as usize % 11], causes[seed as usize / 11 % 11]];
+        println!("seed {seed}: {pair:?} on a pool of {size}");
+        // One pool in four meets its first fault before it knows its usual time.
+        sim.run(if rng.u8(..4) == 0 { 0.0 } else { 4.0 });
+        sim.begin(pair[0]);
+        sim.run(rng.f64() * 15.0);
+        sim.begin(pair[1]);
+        sim.run(12.0 + rng.f64() * 15.0);
+        for (cause, condition) in
+            [(Cause::Paused, Paused), (Cause::Disabled, Disabled), (Cause::VaultDown, CredentialsFailing)]
+        {
+            assert_eq!(sim.diagnoser.diagnose().has(condition), pair.contains(&cause));
+        }
+        rng.shuffle(&mut pair);
+        for cause in pair {
+            sim.run(rng.f64() * 15.0);
+            sim.end(cause);
+        }
+        sim.run(20.0);
+        assert_eq!(sim.worst(), Healthy, "{:?}", sim.diagnoser);
+    }
 }

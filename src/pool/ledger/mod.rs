@@ -81,6 +81,8 @@ pub enum Maintenance {
     Reset,
     /// Read the server's defaults again.
     Refresh,
+    /// Ask the server what the clients with long queries are waiting for.
+    WaitCheck,
 }
 
 /// What the ledger tells the pool to do.

@@ -39,6 +39,8 @@ pub struct Ledger {
     refresh: Refresh,
     role_check: RoleCheck,
     trial_logins: TrialLogins,
+    /// A wait check is to run on the next connection that is free.
+    wants_wait_check: bool,
     /// When a client last logged in, borrowed or released.
     used_at: Option<Instant>,
     peak_demand: usize,
@@ -111,6 +113,7 @@ impl Ledger {
             Some(reason) => self.actions.push_back(self.slots.close(id, reason)),
             None if needs_reset => self.maintain(id, Maintenance::Reset, now),
             None if self.claim_role_check(now) => self.maintain(id, Maintenance::Check, now),
+            None if self.wants_wait_check => self.check_waits(id, now),
             None => self.slots.push_idle(id),
         }
         self.serve(now);
@@ -172,6 +175,7 @@ impl Ledger {
             self.breaker.handle_failure(slot.opened_at, open, now, &mut self.rng);
         }
         self.refresh.stop_waiting();
+        self.wants_wait_check = false;
         if is_server_full {
             self.breaker.handle_server_full(open, now);
         }
@@ -226,6 +230,11 @@ impl Ledger {
         self.breaker.handle_failure(began, self.open_count(), now, &mut self.rng);
         self.fail_fast_if_tripped(now);
         self.wants_tick = true;
+    }
+
+    /// Has a wait check run. If no connection is idle, one is opened for it, but never beyond the pool's size.
+    pub fn handle_wait_check_due(&mut self) {
+        (self.wants_wait_check, self.wants_tick) = (self.is_in_service(), true);
     }
 
     pub fn handle_stop(&mut self) {
@@ -296,6 +305,9 @@ impl Ledger {
         for id in self.slots().keys().collect::<Vec<_>>() {
             self.actions.extend(self.slots.handle_tick(id, &self.limits, self.is_stopping, now));
         }
+        if let Some(&id) = self.idle().last().filter(|_| self.wants_wait_check) {
+            self.check_waits(id, now);
+        }
         // Under a budget an extra connection would break the cap, so the control connection runs the check.
         let may_go_outside = self.allowance.is_none() && self.is_fully_lent();
         self.role_check.handle_tick(&mut self.slots, may_go_outside, now, &mut self.actions);
@@ -364,6 +376,7 @@ impl Ledger {
             || connecting < trial_logins
             || self.refresh.needs_connection(&self.slots, now)
             || connecting == 0 && self.role_check.is_overdue(&self.slots, now)
+            || connecting == 0 && self.wants_wait_check && self.idle().is_empty()
             || connecting == 0 && self.breaker.is_failing() && self.open_count() == 0
     }
 
@@ -384,6 +397,11 @@ impl Ledger {
 
     fn maintain(&mut self, id: SlotId, maintenance: Maintenance, now: Instant) {
         self.actions.push_back(self.slots.maintain(id, maintenance, now));
+    }
+
+    fn check_waits(&mut self, id: SlotId, now: Instant) {
+        self.wants_wait_check = false;
+        self.maintain(id, Maintenance::WaitCheck, now);
     }
 
     fn fail_fast_if_tripped(&mut self, now: Instant) {

@@ -23,7 +23,7 @@ use crate::{
     credentials::Conninfo,
     hosts::{ConnectError, ConnectErrorKind, HostHistory, Search, Target},
     net::{Endpoint, TcpOptions},
-    pool::{Connector, Maintenance, PooledConnection, Product},
+    pool::{Connector, LockWaits, Maintenance, PooledConnection, Product},
     postgres::{socket_path, state::Parameters},
 };
 
@@ -80,7 +80,11 @@ impl PgConnector {
 impl Connector for PgConnector {
     type Connection = Backend;
     type Dialer = PgDialer;
-    const PRODUCT: Product = Product { name: "PostgreSQL", activity_view: "pg_stat_activity" };
+    const PRODUCT: Product = Product {
+        name: "PostgreSQL",
+        activity_view: "pg_stat_activity",
+        end_session: |pid| format!("SELECT pg_terminate_backend({pid})"),
+    };
 
     async fn connect(&self, conninfo: &Conninfo) -> Result<Backend, ConnectError> {
         let (profile, mut backend) = (self.profile(), self.open(conninfo, BackendKind::Queries).await?);
@@ -104,11 +108,15 @@ impl Connector for PgConnector {
         logins: &[String],
     ) -> Result<Vec<String>, String> {
         let outcome = match task {
-            Maintenance::Check => backend.check_logins(logins).await,
+            Maintenance::Check | Maintenance::WaitCheck => backend.check_logins(logins).await,
             Maintenance::Reset => backend.reset().await.map(|()| Vec::new()),
             Maintenance::Refresh => self.refresh(backend).await.map(|()| Vec::new()),
         };
         outcome.map_err(|error| error.to_string())
+    }
+
+    async fn lock_waits(&self, backend: &mut Backend, pids: &[i32]) -> Result<LockWaits, String> {
+        backend.lock_waits(pids).await.map_err(|error| error.to_string())
     }
 
     async fn connect_control(&self, conninfo: &Conninfo, budget: &Budget) -> Result<Backend, ConnectError> {

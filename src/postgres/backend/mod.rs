@@ -13,6 +13,7 @@ mod claims;
 mod connector;
 mod dial;
 mod listen;
+mod lock_waits;
 mod locks;
 mod maintenance;
 mod probe;

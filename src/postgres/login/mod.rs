@@ -23,7 +23,7 @@ use super::{
     wire::{self, PgError, Violation, sqlstate, write},
 };
 use crate::{
-    frontend::{Frontend, Login, NewClient, Registration, Rejection, User, Users, scram::random},
+    frontend::{Frontend, Login, NewClient, Registration, Rejection, User, scram::random},
     net::{Link, Peer, tls::TlsInfo},
     pool::ClientIdentity,
 };
@@ -69,7 +69,7 @@ pub async fn admit(
     let login = Login::start(frontend, peer, &startup.database, tls.is_some())?;
     startup.negotiate(&mut link.outbox);
     let user = match login.needs_authentication() {
-        true => Some(authenticate(&login.directory.users, link, peer, &startup.user, &tls.unwrap_or_default()).await?),
+        true => Some(authenticate(&login, link, peer, &startup.user, &tls.unwrap_or_default()).await?),
         false => None,
     };
     write::encode(&mut link.outbox, Authentication::Ok);
@@ -100,12 +100,13 @@ pub async fn admit(
 
 /// Whatever is wrong, the client goes through the same exchange and gets the same error.
 async fn authenticate<'u>(
-    users: &'u Users,
+    login: &'u Login<'_>,
     link: &mut Link,
     peer: Peer,
     name: &[u8],
     tls: &TlsInfo,
 ) -> Result<&'u User, LoginError> {
+    let users = &login.directory.users;
     let identified = users.identify(name, peer, &tls.names);
     if let Some(user) = identified.ok().filter(|user| !user.rules.has_password) {
         return Ok(user);
@@ -116,7 +117,7 @@ async fn authenticate<'u>(
     write::encode(&mut link.outbox, Authentication::SASLContinue(exchange.server_first.clone().into()));
     let (Ok(user), Some(last)) = (identified, exchange.finish(&sasl_message(link).await?, [&current, &previous])?)
     else {
-        return Err(users.reject(name, identified).into());
+        return Err(login.reject(name, identified).into());
     };
     write::encode(&mut link.outbox, Authentication::SASLFinal(last.into()));
     Ok(user)

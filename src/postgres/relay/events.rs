@@ -21,6 +21,8 @@ const CANCEL_GRACE: Duration = Duration::from_secs(2);
 
 impl Relay<'_> {
     pub(super) async fn handle(&mut self, event: Event) -> Result<(), Disconnect> {
+        let holds_up_client = matches!(event, Event::SetUp | Event::Probe | Event::Poll);
+        let _own_request = holds_up_client.then(|| self.borrower.begin_own_request());
         match (event, &mut self.backend) {
             (Event::Disconnect(end), _) => return Err(*end),
             (Event::Overdue, _) => self.handle_overdue().await?,

@@ -2,14 +2,14 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
 import threading
 import time
 import urllib.request
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,13 @@ DEPLOY = Path(__file__).parent.parent / "deploy" / "vault"
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 ROOT_TOKEN = os.urandom(16).hex()
 CLIENTS = 8
+MOST_POOLS = 5000
 
 
-def fetch(url: str, body: dict[str, Any] | None = None) -> str:
+def fetch(url: str, body: dict[str, Any] | None = None, method: str | None = None) -> str:
     data = None if body is None else json.dumps(body).encode()
-    with HTTP.open(urllib.request.Request(url, data, {"X-Vault-Token": ROOT_TOKEN}), timeout=10) as reply:
+    request = urllib.request.Request(url, data, {"X-Vault-Token": ROOT_TOKEN}, method=method)
+    with HTTP.open(request, timeout=10) as reply:
         return str(reply.read().decode())
 
 
@@ -37,8 +39,8 @@ def start_database(cleanup: ExitStack, folder: Path) -> tuple[int, str]:
     return port, superuser
 
 
-def start_vault(cleanup: ExitStack, folder: Path, postgres_port: int) -> str:
-    """Returns leasepool's [vault] table."""
+def start_vault(cleanup: ExitStack, folder: Path, postgres_port: int) -> tuple[str, str]:
+    """Returns Vault's address, and leasepool's [vault] table."""
     place, log = f"127.0.0.1:{free_port(18200)}", folder / "Vault.log"
     options = ["-dev", "-dev-no-store-token", f"-dev-root-token-id={ROOT_TOKEN}", f"-dev-listen-address={place}"]
     start(cleanup, log, [TOOLS / "vault", "server", *options], signal.SIGTERM)
@@ -65,23 +67,39 @@ def start_vault(cleanup: ExitStack, folder: Path, postgres_port: int) -> str:
     write("auth/approle/role/orders", role_id="orders", token_policies=["orders", POOL], token_ttl="1m")
     secret_id = write("auth/approle/role/orders/secret-id")["data"]["secret_id"]
     auth = f"method = 'approle', role_id = 'orders', secret_id = '{secret_id}'"
-    return f"[vault]\naddress = 'http://{place}'\nauth = {{ {auth} }}\n"
+    return f"http://{place}", f"[vault]\naddress = 'http://{place}'\nauth = {{ {auth} }}\n"
 
 
-def start_leasepool(cleanup: ExitStack, folder: Path, vault_table: str, postgres_port: int) -> tuple[str, str]:
-    """Starts leasepool, and returns the addresses for apps and for the status page."""
-    listen, http = (f"127.0.0.1:{free_port(port)}" for port in (6432, 9432))
+@contextmanager
+def without_role(vault: str) -> Iterator[None]:
+    url = f"{vault}/v1/database/roles/{POOL}"
+    role = json.loads(fetch(url))["data"]
+    fetch(url, method="DELETE")
+    try:
+        yield
+    finally:
+        fetch(url, role)
+
+
+def start_leasepool(
+    cleanup: ExitStack, folder: Path, vault_table: str, postgres_port: int, pool_count: int
+) -> tuple[str, str, str]:
+    """Starts leasepool, and returns the addresses for apps, for an admin's console and for the status page."""
+    port, http = free_port(6432), f"127.0.0.1:{free_port(9432)}"
     config, log = folder / "leasepool.toml", folder / "leasepool.log"
     config.touch(0o600)
-    pools = [
-        f"[pools.{name}]\nurl = 'postgres://127.0.0.1:{postgres_port}/{name}'\nrole = 'orders_owner'\n"
-        f"credentials = {{ source = 'vault', path = 'database/creds/{name}' }}\n{keys}\n"
-        for name, keys in (("orders", "max_size = 4"), (POOL, "min_size = 20\nleak_threshold = '3s'"))
+    pools = [("orders", "orders", "max_size = 4"), (POOL, POOL, "min_size = 20\nleak_threshold = '3s'")]
+    pools += [(f"tenant_{number}", POOL, "min_size = 0") for number in range(pool_count - len(pools))]
+    tables = [
+        f"[pools.{name}]\nurl = 'postgres://127.0.0.1:{postgres_port}/{database}'\nrole = 'orders_owner'\n"
+        f"credentials = {{ source = 'vault', path = 'database/creds/{database}' }}\n{keys}\n"
+        for name, database, keys in pools
     ]
-    config.write_text(vault_table + "".join(pools))
-    start(cleanup, log, [sys.argv[1], "run", "--config", config, "--listen", listen, "--http", http], signal.SIGTERM)
+    # On the socket, leasepool's own system user may give the console commands.
+    config.write_text(f"[listen]\naddress = ['127.0.0.1:{port}', '{folder}']\n{vault_table}{''.join(tables)}")
+    start(cleanup, log, [sys.argv[1], "run", "--config", config, "--http", http], signal.SIGTERM)
     wait_for(log, lambda: fetch(f"http://{http}/readyz"))
-    return f"postgres://app@{listen}", f"http://{http}"
+    return f"postgres://app@127.0.0.1:{port}", f"host={folder} port={port} dbname=leasepool", f"http://{http}"
 
 
 class Load:
@@ -107,8 +125,9 @@ class Load:
             client.join()
 
 
-def metric(text: str, name: str) -> float:
-    return sum(float(value) for value in re.findall(rf'^leasepool_{name}{{pool="orders".*}} (.*)$', text, re.M))
+def pool_status(http: str, name: str) -> Any:
+    status = json.loads(fetch(f"{http}/status?pool={name}&limit=2"))
+    return {"now": status["now"], **status["pools"][0]}
 
 
 def read_commands(scenarios: Scenarios, stop: threading.Event) -> None:
@@ -125,6 +144,9 @@ def main() -> int:
     seconds = os.environ.get("DEMO_SECONDS") or "inf"
     if seconds != "inf" and not seconds.isdigit():
         sys.exit("DEMO_SECONDS must be a whole number of seconds")
+    pool_count = os.environ.get("DEMO_POOLS") or "2"
+    if not pool_count.isdecimal() or not 2 <= int(pool_count) <= MOST_POOLS:
+        sys.exit(f"DEMO_POOLS must be a whole number from 2 to {MOST_POOLS}")
     first_scenario = os.environ.get("DEMO_STATE") or "healthy"
     if first_scenario not in Scenarios.NAMES:
         sys.exit(f"DEMO_STATE must be one of: {', '.join(Scenarios.NAMES)}")
@@ -134,16 +156,18 @@ def main() -> int:
     with ExitStack() as cleanup:
         folder = scratch_folder(cleanup)
         postgres_port, superuser = start_database(cleanup, folder)
-        url, http = start_leasepool(cleanup, folder, start_vault(cleanup, folder, postgres_port), postgres_port)
-        scenarios = Scenarios(f"{url}/{POOL}", superuser)
+        vault, vault_table = start_vault(cleanup, folder, postgres_port)
+        url, console, http = start_leasepool(cleanup, folder, vault_table, postgres_port, int(pool_count))
+        scenarios = Scenarios(f"{url}/{POOL}", superuser, console, lambda: without_role(vault))
         cleanup.callback(scenarios.switch_to, "")
         print(
             f"\nIn pool orders, {CLIENTS} clients share 4 backends. Vault's leases last 6 s, and 9 s at most.",
-            f"To simulate a problem in the second pool, {POOL}, type it and Enter: {', '.join(Scenarios.NAMES)}.",
+            f"To simulate a problem in the second pool, {POOL}, type it and Enter:",
+            f"{', '.join(Scenarios.NAMES)}.",
             "Ctrl-C stops it all.\n",
             f"  page:     {http}/",
             f"  connect:  {TOOLS / 'psql'} {url}/orders",
-            f"  console:  {TOOLS / 'psql'} {url}/leasepool -c 'SHOW DIAGNOSIS'\n",
+            f"  console:  {TOOLS / 'psql'} '{console}' -c 'SHOW DIAGNOSIS'\n",
             sep="\n",
             flush=True,
         )
@@ -155,13 +179,13 @@ def main() -> int:
         cleanup.callback(load.wait)
         cleanup.callback(stop.set)
         while not stop.wait(1) and time.monotonic() < end:
-            text = fetch(f"{http}/metrics")
+            orders = pool_status(http, "orders")
             print(
                 f"writes {len(load.logins):5}  errors {len(load.errors)}",
-                f"rotations {metric(text, 'credential_rotations_total'):.0f}",
-                f"lease left {metric(text, 'credential_ttl_seconds'):.1f} s",
+                f"rotations {max(own['generation'] for own in orders['credentials'] if own['current_at']) - 1}",
+                f"next in {max(0, (orders['next_rotation_at'] or 0) - orders['now']):.1f} s",
                 "".join(load.logins[-1:])[:24],
-                f"{POOL}: {json.loads(fetch(f'{http}/status'))['pools'][1]['diagnosis']['state']}",
+                f"{POOL}: {pool_status(http, POOL)['diagnosis']['state']}",
                 sep="  ",
                 flush=True,
             )

@@ -1,12 +1,13 @@
 # Alerts for leasepool, for `rule_files` in prometheus.yml. They need a scrape at least once a minute.
 # They assume no job name, so alert on `up == 0` for your job yourself.
+# They read `pool_finding`, so that one finding cannot hide another.
 # Test with `promtool test rules alerts_test.yml`.
 groups:
   - name: leasepool
     rules:
       # A share of the time, so that a moment of calm does not start the wait again.
       - alert: LeasepoolSaturated
-        expr: avg_over_time(leasepool_pool_diagnosis{state="undersized"}[5m]) > 0.5
+        expr: avg_over_time(leasepool_pool_finding{state="undersized"}[5m]) > 0.5
         for: 5m
         labels:
           severity: warning
@@ -31,7 +32,7 @@ groups:
         expr: |
           leasepool_suspected_leaks > 0
           or
-          max without (state) (leasepool_pool_diagnosis{state="leak"}) == 1
+          max without (state) (leasepool_pool_finding{state="leak"}) == 1
         for: 5m
         labels:
           severity: warning
@@ -40,22 +41,51 @@ groups:
           runbook: docs/runbook.md#leasepoolleak
 
       - alert: LeasepoolSlowBackend
-        expr: avg_over_time(leasepool_pool_diagnosis{state="slow_backend"}[5m]) > 0.5
+        expr: avg_over_time(leasepool_pool_finding{state="slow_backend"}[5m]) > 0.5
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} is full because PostgreSQL is slow.
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} is waiting on a slow server or a lock.
           runbook: docs/runbook.md#leasepoolslowbackend
 
       - alert: LeasepoolUnreachable
-        expr: leasepool_pool_diagnosis{state="unreachable"} == 1
+        expr: leasepool_pool_finding{state="unreachable"} == 1
         for: 1m
         labels:
           severity: critical
         annotations:
-          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} cannot open a backend.
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} cannot open a backend, or gets no answer.
           runbook: docs/runbook.md#leasepoolunreachable
+
+      # A switchover pauses a pool for seconds. This is for one that somebody forgot.
+      - alert: LeasepoolPausedOrDisabled
+        expr: leasepool_pool_finding{state=~"paused|disabled"} == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} is {{ $labels.state }}.
+          runbook: docs/runbook.md#leasepoolpausedordisabled
+
+      - alert: LeasepoolClientsFailing
+        expr: avg_over_time(leasepool_pool_finding{state="clients_failing"}[3m]) > 0.5
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Logins or requests of pool {{ $labels.pool }} on {{ $labels.instance }} keep failing.
+          runbook: docs/runbook.md#leasepoolclientsfailing
+
+      # The early warning. The next alert fires when the time is nearly up.
+      - alert: LeasepoolCredentialsFailing
+        expr: leasepool_pool_finding{state="credentials_failing"} == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} cannot renew or replace its credentials.
+          runbook: docs/runbook.md#leasepoolcredentialsfailing
 
       # Leases last from seconds to days, and a healthy one keeps about half of its TTL or more, so the limit is
       # relative. +Inf means no lease, as before the first is fetched, and must not count as the peak.

@@ -7,13 +7,13 @@ tests:
   - name: saturation fires through a lull, and not for a short spell or a burst
     interval: 1m
     input_series:
-      - series: leasepool_pool_diagnosis{instance="a", pool="small", state="undersized"}
+      - series: leasepool_pool_finding{instance="a", pool="small", state="undersized"}
         values: 0x4 1x4 0 1x9
-      - series: leasepool_pool_diagnosis{instance="a", pool="brief", state="undersized"}
+      - series: leasepool_pool_finding{instance="a", pool="brief", state="undersized"}
         values: 0x4 1x3 0x11
-      - series: leasepool_pool_diagnosis{instance="a", pool="bursty", state="undersized"}
+      - series: leasepool_pool_finding{instance="a", pool="bursty", state="undersized"}
         values: 0x20
-      - series: leasepool_pool_diagnosis{instance="a", pool="bursty", state="burst"}
+      - series: leasepool_pool_finding{instance="a", pool="bursty", state="burst"}
         values: 1x20
     alert_rule_test:
       - { alertname: LeasepoolSaturated, eval_time: 11m, exp_alerts: [] }
@@ -67,15 +67,15 @@ tests:
     input_series:
       - series: leasepool_suspected_leaks{instance="a", pool="old"}
         values: 1x10
-      - series: leasepool_pool_diagnosis{instance="a", pool="old", state="leak"}
+      - series: leasepool_pool_finding{instance="a", pool="old", state="leak"}
         values: 0x10
       - series: leasepool_suspected_leaks{instance="a", pool="filled"}
         values: 0x2 3x7
-      - series: leasepool_pool_diagnosis{instance="a", pool="filled", state="leak"}
+      - series: leasepool_pool_finding{instance="a", pool="filled", state="leak"}
         values: 1x10
       - series: leasepool_suspected_leaks{instance="a", pool="ended"}
         values: 1x4 0x5
-      - series: leasepool_pool_diagnosis{instance="a", pool="ended", state="leak"}
+      - series: leasepool_pool_finding{instance="a", pool="ended", state="leak"}
         values: 1x4 0x5
     alert_rule_test:
       - { alertname: LeasepoolLeak, eval_time: 4m, exp_alerts: [] }
@@ -94,13 +94,13 @@ tests:
   - name: a slow backend fires, and a short spell or another diagnosis does not
     interval: 1m
     input_series:
-      - series: leasepool_pool_diagnosis{instance="a", pool="slow", state="slow_backend"}
+      - series: leasepool_pool_finding{instance="a", pool="slow", state="slow_backend"}
         values: 0x4 1x15
-      - series: leasepool_pool_diagnosis{instance="a", pool="brief", state="slow_backend"}
+      - series: leasepool_pool_finding{instance="a", pool="brief", state="slow_backend"}
         values: 0x4 1x3 0x11
-      - series: leasepool_pool_diagnosis{instance="a", pool="small", state="slow_backend"}
+      - series: leasepool_pool_finding{instance="a", pool="small", state="slow_backend"}
         values: 0x20
-      - series: leasepool_pool_diagnosis{instance="a", pool="small", state="undersized"}
+      - series: leasepool_pool_finding{instance="a", pool="small", state="undersized"}
         values: 1x20
     alert_rule_test:
       - { alertname: LeasepoolSlowBackend, eval_time: 11m, exp_alerts: [] }
@@ -109,15 +109,15 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a, pool: slow, state: slow_backend }
             exp_annotations:
-              summary: Pool slow on a is full because PostgreSQL is slow.
+              summary: Pool slow on a is waiting on a slow server or a lock.
               runbook: docs/runbook.md#leasepoolslowbackend
 
   - name: an outage fires, and a quick failover does not
     interval: 1m
     input_series:
-      - series: leasepool_pool_diagnosis{instance="a", pool="down", state="unreachable"}
+      - series: leasepool_pool_finding{instance="a", pool="down", state="unreachable"}
         values: 0 1x4
-      - series: leasepool_pool_diagnosis{instance="a", pool="failover", state="unreachable"}
+      - series: leasepool_pool_finding{instance="a", pool="failover", state="unreachable"}
         values: 0 1 0x3
     alert_rule_test:
       - { alertname: LeasepoolUnreachable, eval_time: 1m, exp_alerts: [] }
@@ -126,8 +126,65 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, instance: a, pool: down, state: unreachable }
             exp_annotations:
-              summary: Pool down on a cannot open a backend.
+              summary: Pool down on a cannot open a backend, or gets no answer.
               runbook: docs/runbook.md#leasepoolunreachable
+
+  - name: a forgotten pause or disable fires, and a switchover does not
+    interval: 1m
+    input_series:
+      - series: leasepool_pool_finding{instance="a", pool="both", state="paused"}
+        values: 0 1x4
+      - series: leasepool_pool_finding{instance="a", pool="both", state="disabled"}
+        values: 0 1x4
+      - series: leasepool_pool_finding{instance="a", pool="switchover", state="paused"}
+        values: 0 1 1 0x2
+    alert_rule_test:
+      - { alertname: LeasepoolPausedOrDisabled, eval_time: 2m, exp_alerts: [] }
+      - alertname: LeasepoolPausedOrDisabled
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, pool: both, state: paused }
+            exp_annotations:
+              summary: Pool both on a is paused.
+              runbook: docs/runbook.md#leasepoolpausedordisabled
+          - exp_labels: { severity: critical, instance: a, pool: both, state: disabled }
+            exp_annotations:
+              summary: Pool both on a is disabled.
+              runbook: docs/runbook.md#leasepoolpausedordisabled
+
+  - name: failing clients fire through a lull, and one bad minute does not
+    interval: 1m
+    input_series:
+      - series: leasepool_pool_finding{instance="a", pool="limit", state="clients_failing"}
+        values: 0x4 1x2 0 1x5
+      - series: leasepool_pool_finding{instance="a", pool="brief", state="clients_failing"}
+        values: 0x5 1 0x7
+    alert_rule_test:
+      - { alertname: LeasepoolClientsFailing, eval_time: 7m, exp_alerts: [] }
+      - alertname: LeasepoolClientsFailing
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, pool: limit, state: clients_failing }
+            exp_annotations:
+              summary: Logins or requests of pool limit on a keep failing.
+              runbook: docs/runbook.md#leasepoolclientsfailing
+
+  - name: failing credentials fire, and a restart of Vault does not
+    interval: 1m
+    input_series:
+      - series: leasepool_pool_finding{instance="a", pool="sealed", state="credentials_failing"}
+        values: 0 1x4
+      - series: leasepool_pool_finding{instance="a", pool="restart", state="credentials_failing"}
+        values: 0 1 1 0x2
+    alert_rule_test:
+      - { alertname: LeasepoolCredentialsFailing, eval_time: 2m, exp_alerts: [] }
+      - alertname: LeasepoolCredentialsFailing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, pool: sealed, state: credentials_failing }
+            exp_annotations:
+              summary: Pool sealed on a cannot renew or replace its credentials.
+              runbook: docs/runbook.md#leasepoolcredentialsfailing
 
   - name: a lease of an hour fires below a quarter, and still does long after its end
     interval: 1m

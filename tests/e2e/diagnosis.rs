@@ -1,16 +1,9 @@
-//! Each way of filling a pool gets its own diagnosis, and no other. Unit tests cover the timing on a virtual clock.
-
-use std::{
-    sync::atomic::{AtomicBool, Ordering},
-    thread,
-};
-
-use serde_json::json;
+//! Each way of loading a pool gets its own diagnosis, and no other. Unit tests cover the timing on a virtual clock.
 
 use crate::support::{
+    diagnosis::{assert_was_only, findings, states_logged, under_load, wait_for_findings, wait_for_seconds},
     pooler::Pooler,
     postgres::Postgres,
-    vault::{Vault, dynamic_pool},
     wait_for,
     wire::query,
 };
@@ -26,37 +19,6 @@ fn trained_pool(postgres: &Postgres) -> Pooler {
         wait_for("the usual time", || pooler.metric("usual_query_seconds", &[]) > 0.0)
     });
     pooler
-}
-
-fn under_load<T>(pooler: &Pooler, clients: usize, sql: &str, observe: impl FnOnce() -> T) -> T {
-    struct StopOnDrop<'a>(&'a AtomicBool);
-    impl Drop for StopOnDrop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
-    let is_over = &AtomicBool::new(false);
-    let clients: Vec<_> = (0..clients).map(|_| pooler.connect("shop")).collect();
-    thread::scope(|scope| {
-        let _stop_on_drop = StopOnDrop(is_over);
-        for mut client in clients {
-            scope.spawn(move || {
-                while !is_over.load(Ordering::Relaxed) {
-                    client.value(sql);
-                }
-            });
-        }
-        observe()
-    })
-}
-
-/// Asserts that the state clears by itself, and that no other was ever reported.
-#[track_caller]
-fn assert_was_only(pooler: &Pooler, state: &str) {
-    pooler.wait_for_diagnosis("healthy");
-    let states: Vec<_> = pooler.logged("diagnosis changed").iter().map(|line| line["state"].clone()).collect();
-    assert_eq!(states, [state, "healthy"]);
-    assert_eq!([pooler.metric("pool_diagnosis", &["healthy"]), pooler.metric("pool_diagnosis", &[])], [1.0; 2]);
 }
 
 #[test]
@@ -113,32 +75,76 @@ fn a_leak_outranks_the_queue_that_it_causes() {
 }
 
 #[test]
-fn unreachable_blames_postgresql_when_that_is_down() {
-    let mut postgres = Postgres::start();
-    let pooler = Pooler::for_shop(&postgres, "");
-    postgres.crash();
-    assert!(pooler.wait_for_diagnosis("unreachable").contains("the cause is PostgreSQL"));
-    postgres.resume();
-    assert_was_only(&pooler, "unreachable");
-}
-
-#[test]
-fn unreachable_blames_postgresql_when_vault_fails_because_of_it() {
-    let mut postgres = Postgres::start();
-    let vault = Vault::start(&postgres, 60, 60);
-    let config = vault.table(json!({})) + &dynamic_pool(&postgres, "", "");
-    postgres.crash();
-    assert!(Pooler::launch(&config, |_| {}).wait_for_diagnosis("unreachable").contains("the cause is PostgreSQL"));
-}
-
-#[test]
-fn unreachable_blames_vault_when_that_is_sealed() {
+fn a_slow_spell_with_room_in_the_pool_is_not_learned_as_usual() {
     let postgres = Postgres::start();
-    let vault = Vault::start(&postgres, 60, 60);
-    let config = vault.table(json!({})) + &dynamic_pool(&postgres, "", "");
-    vault.seal();
-    let pooler = Pooler::launch(&config, |_| {});
-    assert!(pooler.wait_for_diagnosis("unreachable").contains("the cause is Vault"));
-    vault.unseal();
-    assert_was_only(&pooler, "unreachable");
+    let pooler = trained_pool(&postgres);
+    let slow = "SELECT pg_sleep(1.5)";
+    under_load(&pooler, 15, slow, || {
+        pooler.wait_for_diagnosis("slow_backend");
+        // That is two blocks of queries for the baseline to judge.
+        wait_for_seconds(&pooler, 10);
+        under_load(&pooler, 15, slow, || {
+            wait_for("a queue", || pooler.metric("acquire_wait_seconds_sum", &[]) > 40.0);
+            assert!(findings(&pooler)[0].advice.contains("A bigger pool will not help"));
+        });
+    });
+    assert_was_only(&pooler, "slow_backend");
+    assert!(pooler.metric("usual_query_seconds", &[]) < 0.2);
+}
+
+#[test]
+fn with_no_usual_time_a_queue_brings_no_advice_to_grow() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "max_size = 2\nacquire_timeout = '30s'");
+    let [found] = under_load(&pooler, 6, "SELECT pg_sleep(0.3)", || wait_for_findings(&pooler, ["undersized"]));
+    assert!(found.evidence.contains("No usual query time is known yet"), "{found:?}");
+    assert!(found.advice.contains("pg_stat_activity") && !found.advice.contains("Raise"), "{found:?}");
+}
+
+#[test]
+fn one_client_that_queues_for_a_moment_and_one_long_report_are_healthy() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::for_shop(&postgres, "min_size = 2\nmax_size = 2");
+    let [mut report, mut first, mut second] = [(); 3].map(|()| pooler.connect("shop"));
+    report.send(&[&query("SELECT pg_sleep(600)")]);
+    postgres.wait_until_running("SELECT pg_sleep(600)");
+    first.value("BEGIN");
+    second.send(&[&query("SELECT 1")]);
+    pooler.wait_for_metric("pool_waiting_clients", &[], 1);
+    first.value("COMMIT");
+    second.until(b'Z');
+    under_load(&pooler, 1, USUAL_QUERY, || wait_for_seconds(&pooler, 6));
+    // The report goes on alone, so that only the pool's own checks show that the server is alive.
+    wait_for_seconds(&pooler, 10);
+    assert!(pooler.wait_for_diagnosis("healthy").contains("The longest query has been running for"));
+    assert_eq!(states_logged(&pooler), [""; 0]);
+}
+
+#[test]
+fn a_wait_for_a_lock_names_the_head_of_the_chain() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::with_admin(&postgres, "");
+    let mut outsider = postgres.superuser("shop");
+    let mut holder = pooler.connect_with("shop", &[("application_name", "holder")]);
+    holder.value("CREATE TABLE stock AS SELECT 1 AS count");
+    let wait_behind = |name: &str| {
+        let mut waiters = [(); 3].map(|()| pooler.connect("shop"));
+        waiters.iter_mut().for_each(|waiter| waiter.send(&[&query("UPDATE stock SET count = count + 1")]));
+        wait_for(name, || findings(&pooler)[0].evidence.contains("3 clients have waited for a lock"));
+        let [found] = wait_for_findings(&pooler, ["slow_backend"]);
+        assert!(found.evidence.contains(name), "{found:?}");
+        (waiters, found)
+    };
+
+    let pid = outsider.value("BEGIN; UPDATE stock SET count = 0 RETURNING pg_backend_pid()");
+    let (waiters, found) = wait_behind(&format!("the server's session {pid},"));
+    postgres.sql(found.command());
+    waiters.into_iter().for_each(|mut waiter| assert_eq!(waiter.until(b'Z')[0].tag, b'C'));
+
+    pooler.wait_for_diagnosis("healthy");
+    holder.value("BEGIN; UPDATE stock SET count = 0");
+    let (waiters, found) = wait_behind("holder");
+    found.run_command();
+    waiters.into_iter().for_each(|mut waiter| assert_eq!(waiter.until(b'Z')[0].tag, b'C'));
+    assert_eq!(pooler.connect("shop").value("SELECT count FROM stock"), "7");
 }

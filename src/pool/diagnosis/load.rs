@@ -77,7 +77,8 @@ impl LoadWatch {
         self.queueing.push(is_queueing);
         self.refusing.push(can_lend && refused > 0);
         self.full.push(is_queueing || in_use >= sample.max_size);
-        self.slow_votes.push(is_slow || is_half(holders.slow));
+        // One long report is no sign of a slow server, even if it is half of a small pool.
+        self.slow_votes.push(is_slow || is_half(holders.slow) && holders.slow >= holders.running.min(2));
         self.idle_votes.push(is_half(holders.idlers));
         self.crowded.push(holders.running >= 2);
         self.slow_answers.push(is_slow);

@@ -80,12 +80,14 @@ fn each_fault_with_one_busy_client_has_its_own_state() {
 
 #[test]
 fn a_full_pool_with_no_queue_and_a_long_report_are_healthy() {
-    let mut sim = trained(0, 6, 5);
-    sim.begin(Cause::Report);
-    assert_eq!(sim.run(2.0 * MINUTE), []);
-    sim.end(Cause::Report);
-    assert_eq!(sim.run(MINUTE), []);
-    assert_eq!(sim.diagnoser.usual(), Some(USUAL));
+    for size in [2, 3, 6] {
+        let mut sim = trained(0, size, size - 1);
+        sim.begin(Cause::Report);
+        assert_eq!(sim.run(2.0 * MINUTE), []);
+        sim.end(Cause::Report);
+        assert_eq!(sim.run(MINUTE), []);
+        assert_eq!(sim.diagnoser.usual(), Some(USUAL));
+    }
 
     let mut alone = Simulation::new(0, 6, 0);
     alone.begin(Cause::Report);

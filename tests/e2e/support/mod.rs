@@ -5,6 +5,7 @@
 
 pub mod certificates;
 pub mod comparison;
+pub mod diagnosis;
 pub mod gateway;
 pub mod http;
 pub mod load;

@@ -174,7 +174,11 @@ impl Pooler {
     }
 
     pub fn status(&self) -> Value {
-        serde_json::from_str(&self.get("/status").1).unwrap()
+        self.get_json("/status")
+    }
+
+    pub fn get_json(&self, path: &str) -> Value {
+        serde_json::from_str(&self.get(path).1).unwrap()
     }
 
     /// Waits until the first pool has this diagnosis, and returns the evidence.

@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use rustix::process::{Signal, geteuid};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tempfile::TempDir;
 
 use super::{Process, certificates::Authority, folder, free_port, project_file, run, tool, wait_for, wire::Client};
@@ -127,6 +127,27 @@ impl Postgres {
 
     pub fn crash(&mut self) {
         self.process = None;
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.process.as_ref().unwrap().signal(signal);
+    }
+
+    /// Stops the server and its backends with SIGSTOP while `observe` runs.
+    pub fn while_frozen<T>(&self, observe: impl FnOnce() -> T) -> T {
+        struct Frozen(Vec<Pid>);
+        impl Drop for Frozen {
+            fn drop(&mut self) {
+                for pid in &self.0 {
+                    kill_process(*pid, Signal::CONT).ok();
+                }
+            }
+        }
+        let backends = self.sql("SELECT pid FROM pg_stat_activity WHERE usename <> 'postgres'");
+        let backends = backends.lines().filter_map(|pid| Pid::from_raw(pid.parse().unwrap()));
+        let frozen = Frozen(backends.chain([Pid::from_child(&self.process.as_ref().unwrap().child)]).collect());
+        frozen.0.iter().for_each(|pid| kill_process(*pid, Signal::STOP).unwrap());
+        observe()
     }
 
     fn write_hba(&self, rules: &str) {

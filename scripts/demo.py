@@ -35,7 +35,7 @@ def start_database(cleanup: ExitStack, folder: Path) -> tuple[int, str]:
     """Starts PostgreSQL, and returns its port and the superuser's connection string."""
     port, superuser = start_postgres(cleanup, folder, "scram-sha-256")
     setup = ["-Xq", superuser, "-v", f"vault_password={ROOT_TOKEN}", "-f", str(DEPLOY / "setup.sql")]
-    subprocess.run([TOOLS / "psql", *setup, "-c", f"CREATE DATABASE {POOL}"], check=True, env=ENVIRONMENT)
+    subprocess.run([TOOLS / "psql", *setup, "-c", f"CREATE DATABASE {POOL} OWNER orders_owner"], check=True, env=ENVIRONMENT)
     return port, superuser
 
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::generations::Generations;
+use super::generations::{Generations, MAX_ROUNDING};
 
 /// One failure may be a restart or a lost packet, and the retry comes within a second.
 const FAILURES_THAT_COUNT: u32 = 2;
@@ -18,6 +18,8 @@ pub struct CredentialTrouble {
     pub error: String,
     /// This is `None` if no lease is in use.
     pub ends_at: Option<Instant>,
+    /// The hard end, if it is later and renewals have not been failing.
+    pub renewable_until: Option<Instant>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -95,6 +97,9 @@ impl BrokerFailures {
             (FailingStep::Expiry, generations.is_running_out(now).then_some("")),
         ];
         let (step, error) = causes.into_iter().find_map(|(step, error)| Some((step, error?.to_owned())))?;
-        Some(CredentialTrouble { step, error, ends_at })
+        let is_renewing = self.renewals.error().is_none() && !generations.is_running_out(now);
+        let hard_end = generations.schedule(now).and_then(|schedule| schedule.hard_end_at);
+        let renewable_until = hard_end.filter(|end| is_renewing && ends_at.is_some_and(|at| at + MAX_ROUNDING < *end));
+        Some(CredentialTrouble { step, error, ends_at, renewable_until })
     }
 }

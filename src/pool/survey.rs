@@ -8,7 +8,7 @@ use std::{
 use super::{
     Borrower, Phase, PoolState, PooledConnection,
     backends::Entry,
-    diagnosis::{Holders, LockWait, NamedClient, Outage, OutageCause, Sample},
+    diagnosis::{FailingCredentials, Holders, LockWait, NamedClient, Outage, OutageCause, Sample},
 };
 
 pub const CLIENTS_NAMED: usize = 3;
@@ -30,7 +30,12 @@ pub fn survey<K: PooledConnection>(state: &PoolState<K>, slow: Duration, now: In
         is_disabled: state.is_disabled,
         holders: holders(state, slow, now),
         outage: outage(state, &sample, now),
-        credentials: trouble.map(|trouble| (trouble.step, trouble.error, trouble.ends_at.map(left))),
+        credentials: trouble.map(|trouble| FailingCredentials {
+            step: trouble.step,
+            error: trouble.error,
+            left: trouble.ends_at.map(left),
+            left_if_renewed: trouble.renewable_until.map(left),
+        }),
         ..sample
     }
 }

@@ -86,6 +86,19 @@ fn failed_renewals_are_reported_before_the_lease_ends_and_until_vault_is_back() 
 }
 
 #[test]
+fn a_lease_that_cannot_be_replaced_but_can_be_renewed_has_until_its_hard_end() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 60, 3058);
+    let pooler = Pooler::start(&(users(&["orders"]) + &vault.table(json!({})) + &dynamic_pool(&postgres, "", "")));
+    wait_for("the hard end", || pooler.metric("credential_hard_end_seconds", &[]).is_finite());
+    vault.set_role(json!({ "creation_statements": ["SELECT 1 / 0"] }));
+    pooler.console().error("ROTATE orders");
+    let [found] = wait_for_findings(&pooler, ["credentials_failing"]);
+    assert!(found.evidence.contains("division by zero"), "{found:?}");
+    assert!(found.evidence.contains(" s left, or 50 min if renewals still work."), "{found:?}");
+}
+
+#[test]
 fn a_paused_or_disabled_pool_gives_the_command_that_ends_it() {
     let postgres = Postgres::start();
     let pooler = Pooler::with_admin(&postgres, "pause_timeout = '1s'");

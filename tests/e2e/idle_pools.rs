@@ -55,7 +55,9 @@ fn unused_pools_take_no_lease_and_no_connection_and_give_both_back() {
     let is_idle = || postgres.dynamic_users().is_empty() && postgres.backends("orders") == 0;
     wait_for("the login to Vault", || !pooler.logged("logged in to Vault").is_empty());
     run(tool("pg_isready").args(["-d", &pooler.url("p0")]));
-    assert!(is_idle() && requests(&pooler) == 1.0);
+    // After the login, one renewal of the token shows its hard end.
+    wait_for("the renewal", || requests(&pooler) >= 2.0);
+    assert!(is_idle() && requests(&pooler) == 2.0);
 
     let mut clients = ["p0", "p1"].map(|name| pooler.connect(name));
     clients.iter_mut().for_each(|client| assert_eq!(client.value("SELECT current_user"), "orders_owner"));

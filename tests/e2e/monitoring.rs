@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::support::{
     Process, folder, free_port, http,
     load::Load,
-    pooler::Pooler,
+    pooler::{Pooler, users},
     postgres::Postgres,
     project_file, run,
     vault::{Vault, dynamic_pool},
@@ -35,24 +35,47 @@ fn the_page_may_request_nothing_but_its_status() {
     assert_eq!((connection["pid"].to_string(), &connection["client"]["application_name"]), (pid, &json!(MARKUP)));
 }
 
+/// Returns the page's document, once its script has drawn it.
+fn in_browser(pooler: &Pooler, fragment: &str) -> String {
+    let profile = folder();
+    let mut browser = Command::new("chromium");
+    browser.args(["--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", "--no-proxy-server", "--dump-dom"]);
+    browser.args(["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]);
+    browser.arg("--virtual-time-budget=2000").arg(format!("--user-data-dir={}", profile.path().display()));
+    run(browser.arg(format!("http://{}/{fragment}", pooler.http)))
+}
+
 #[test]
 #[ignore = "needs Chromium"]
 fn the_page_shows_a_leak_and_a_clients_markup_as_text() {
-    let (postgres, profile) = (Postgres::start(), folder());
+    let postgres = Postgres::start();
     let vault = Vault::start(&postgres, 600, 600);
     let pooler = Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "", "leak_threshold = '200ms'")));
     let mut client = pooler.connect_with("orders", &[("application_name", MARKUP)]);
     let user = client.value(&format!("BEGIN; SELECT session_user AS \"{MARKUP}\""));
     pooler.wait_for_diagnosis("leak");
-    let mut browser = Command::new("chromium");
-    browser.args(["--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", "--no-proxy-server", "--dump-dom"]);
-    browser.args(["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]);
-    browser.arg("--virtual-time-budget=2000").arg(format!("--user-data-dir={}", profile.path().display()));
-    let document = run(browser.arg(format!("http://{}/", pooler.http)));
+    let document = in_browser(&pooler, "");
     for shown in ["data-pool=\"orders\"", "data-diagnosis=\"leak\"", "<svg", &user, "&lt;img src=x id=injected&gt;"] {
         assert!(document.contains(shown), "the page lacks {shown}");
     }
     assert!(!document.contains("id=\"injected\""));
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn with_many_pools_the_page_leads_with_trouble_and_opens_only_the_linked_pool() {
+    let pool = |number| format!("[pools.p{number:03}]\nurl = 'postgres://app@127.0.0.1:1/shop'\nmin_size = 0\n");
+    let pooler = Pooler::start(&(users(&["p000"]) + &(0..200).map(pool).collect::<String>()));
+    pooler.console().value("PAUSE p150");
+    let document = in_browser(&pooler, "#pool-p199");
+    let listed: Vec<_> = document.split(" data-pool=\"").skip(1).map(|rest| &rest[..4]).collect();
+    assert_eq!((listed.len(), listed[0], listed[50]), (51, "p150", "p199"));
+    assert_eq!(document.matches("<section class=\"open\"").count(), 1);
+    for shown in
+        ["<title>✕ 1 Paused · leasepool</title>", "199 Not checked", "<code>RESUME p150</code>", "and 149 more"]
+    {
+        assert!(document.contains(shown), "the page lacks {shown}");
+    }
 }
 
 #[test]

@@ -136,6 +136,9 @@ fn a_token_without_the_default_policy_is_not_treated_as_revoked() {
     let (postgres, vault, gateway) = servers(3600);
     let table = gateway.route(&vault.table(json!({ "token_no_default_policy": true })));
     let pooler = Pooler::start(&(table + &dynamic_pool(&postgres, OFTEN, "")));
+    // The token may neither renew itself nor look itself up, so each is tried once.
+    wait_for("both refusals", || gateway.count("auth/token/") >= 2);
     gateway.wait_for_more(5, LOOKUP);
-    assert_eq!([pooler.logged("lease obtained").len(), gateway.count("auth/")], [1, 1]);
+    let counts = [pooler.logged("lease obtained").len(), gateway.count("auth/approle/"), gateway.count("auth/token/")];
+    assert_eq!(counts, [1, 1, 2]);
 }

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// Vault counts in whole seconds, so its figures and ours differ by up to this.
-const MAX_ROUNDING: Duration = Duration::from_secs(2);
+pub const MAX_ROUNDING: Duration = Duration::from_secs(2);
 /// How long new connections wait to hear that a lease was not revoked after all.
 const SUSPICION_TIMEOUT: Duration = Duration::from_secs(1);
 

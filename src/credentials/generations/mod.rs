@@ -39,6 +39,7 @@ use self::{
 };
 pub use self::{
     history::{GenerationRecord, LeaseSchedule},
+    lease::MAX_ROUNDING,
     rules::LeaseRules,
 };
 use super::{Conninfo, CredentialError, EndReason, LeaseRequest, LeaseTerms, TokenStatus, TtlStatus, Validity};

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    Condition, Diagnoser, Finding, Holders, LONG_WAIT, LockWait, NamedClient, OutageCause, Remedy, SECOND, load::WINDOW,
+    Condition, Diagnoser, FailingCredentials, Finding, Holders, LONG_WAIT, LockWait, NamedClient, OutageCause, Remedy,
+    SECOND, load::WINDOW,
 };
 use crate::{credentials::FailingStep, text};
 
@@ -125,9 +126,12 @@ fn disabled(facts: &Diagnoser) -> Words {
 }
 
 fn credentials_failing(facts: &Diagnoser) -> Words {
-    let Some((step, error, left)) = &facts.latest.credentials else { return Words::default() };
+    let Some(FailingCredentials { step, error, left, left_if_renewed }) = &facts.latest.credentials else {
+        return Words::default();
+    };
     let server = facts.product.name;
-    let of_vault = format!("Check that Vault is up and unsealed, and that it can reach {server}. Then run {CHECK}.");
+    let of_vault =
+        format!("Fix what that error names. Vault must be up, unsealed and able to reach {server}. Then run {CHECK}.");
     let (cause, advice) = match step {
         FailingStep::VaultLogin => (
             format!("Logins to Vault keep failing: {error}"),
@@ -147,10 +151,15 @@ fn credentials_failing(facts: &Diagnoser) -> Words {
             format!("If you supplied the Vault token, replace it now. Otherwise run {CHECK}."),
         ),
     };
-    let outlook = match left {
-        Some(Duration::ZERO) => " The credentials in use have expired.".to_owned(),
-        Some(left) => format!(" The credentials in use have {} left, and then clients will fail.", display(*left)),
-        None => String::new(),
+    let outlook = match (left.map(display), left_if_renewed.map(display)) {
+        _ if *left == Some(Duration::ZERO) => " The credentials in use have expired.".to_owned(),
+        (Some(left), None) => format!(" The credentials in use have {left} left, and then clients will fail."),
+        (Some(left), Some(most)) => {
+            format!(
+                " The credentials in use have {left} left, or {most} if renewals still work. Then clients will fail."
+            )
+        }
+        (None, _) => String::new(),
     };
     let caution = if left.is_some() { " Do not restart leasepool, which would give up the lease." } else { "" };
     words(format!("{cause}.{outlook}"), advice + caution)

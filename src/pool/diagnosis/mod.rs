@@ -30,7 +30,7 @@ use aftermath::Aftermath;
 use baseline::Baseline;
 use failures::FailureWatch;
 use load::LoadWatch;
-pub use sample::{ClientFailures, Holders, LockWait, NamedClient, Outage, OutageCause, Sample};
+pub use sample::{ClientFailures, FailingCredentials, Holders, LockWait, NamedClient, Outage, OutageCause, Sample};
 use server::ServerWatch;
 
 pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);

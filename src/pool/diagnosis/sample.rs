@@ -48,8 +48,16 @@ pub struct Sample {
     pub needs_connection: bool,
     /// Why connections cannot be opened, if attempts are failing.
     pub outage: Option<Outage>,
-    /// What keeps failing, its error, and how long the credentials in use will still work.
-    pub credentials: Option<(FailingStep, String, Option<Duration>)>,
+    pub credentials: Option<FailingCredentials>,
+}
+
+#[derive(Debug, Clone)]
+pub struct FailingCredentials {
+    pub step: FailingStep,
+    pub error: String,
+    /// How long the lease in use will still work, and how long if renewals can still extend it.
+    pub left: Option<Duration>,
+    pub left_if_renewed: Option<Duration>,
 }
 
 /// What the clients that hold a connection are doing.

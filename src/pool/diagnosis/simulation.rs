@@ -357,8 +357,12 @@ impl Simulation {
             |(action, began): &(Action, Instant)| matches!(action, Action::Connect(_)) && *began + LONG_WAIT <= now;
         let silence =
             self.tasks.values().any(is_silent).then(|| Outage { cause: OutageCause::Server, error: "silent".into() });
-        let trouble =
-            |at: &Instant| (FailingStep::Renewal, "sealed".into(), Some(LEASE_LEFT.saturating_sub(now - *at)));
+        let trouble = |at: &Instant| FailingCredentials {
+            step: FailingStep::Renewal,
+            error: "sealed".into(),
+            left: Some(LEASE_LEFT.saturating_sub(now - *at)),
+            left_if_renewed: None,
+        };
         let is_refused = self.has(Cause::LoginLimit) && self.rng.bool();
         let sample = Sample {
             is_disabled: self.has(Cause::Disabled),

@@ -22,7 +22,7 @@ pub fn of(pooler: &impl PoolerHandle, filter: &str, limit: usize) -> Value {
         let others = || diagnosis.others.iter().map(|other| other.condition.label());
         let has = |word: &str| {
             names.iter().any(|name| name.contains(word))
-                || others().chain([state_of(&diagnosis)]).any(|state| state == word)
+                || others().chain([state_of(&diagnosis)]).any(|state| names_state(word, state))
         };
         if filter.split_whitespace().all(has) {
             // A burst does not move a pool up, or the list would never hold still.
@@ -37,6 +37,12 @@ pub fn of(pooler: &impl PoolerHandle, filter: &str, limit: usize) -> Value {
     summary["matches"] = matches.len().into();
     summary["pools"] = view.pools.iter().map(|pool| status::headline(&view, pool, &adviser)).collect();
     summary
+}
+
+/// The words that the page shows for a state count too, as in "slow backend" and "not checked".
+fn names_state(word: &str, state: &str) -> bool {
+    let shown = if state == UNCHECKED { "not_checked" } else { state };
+    word == state || shown.split('_').any(|part| part == word)
 }
 
 fn state_of(diagnosis: &Diagnosis) -> &'static str {

@@ -79,6 +79,7 @@ fn a_poll_of_a_thousand_pools_is_small_and_leads_with_the_troubled_ones() {
     assert_eq!(names(&summary(""))[..4], ["tenant_987", "tenant_123", "tenant_500", "tenant_000"]);
     assert_eq!((names(&summary("")).len(), &summary("")["matches"]), (50, &json!(1000)));
     assert_eq!(names(&summary("&filter=TENANT_12+disabled")), ["tenant_123"]);
+    assert_eq!(summary("&filter=Not+checked")["matches"], 997);
     assert_eq!(names(&summary("&filter=_99&limit=2")), ["tenant_990", "tenant_991"]);
     assert_eq!(names(&pooler.get_json("/status?pool=tenant_500")), ["tenant_500"]);
     assert_eq!(names(&pooler.status()).len(), 1000);

@@ -3,7 +3,8 @@
 
 const POLL_MS = 1000, HIDDEN_POLL_MS = 5000, POLL_TIMEOUT_MS = 4000;
 // With these limits a poll stays small, however many pools and connections there are.
-const MAX_ROWS = 50, MAX_OPEN = 3;
+// The open pools share MAX_CONNECTIONS.
+const MAX_ROWS = 50, MAX_OPEN = 3, MAX_CONNECTIONS = 48;
 // Each state's tone, mark and name, worst first.
 const STATES = {
   unreachable: ["bad", "✕", "Unreachable"], paused: ["bad", "✕", "Paused"], disabled: ["bad", "✕", "Disabled"],
@@ -89,7 +90,8 @@ async function refresh() {
   try {
     const summary = await read({ view: "summary", filter: filter.value, limit: isHidden ? 0 : MAX_ROWS });
     if (shownAt === null && totalOf(summary.counts) <= MAX_OPEN) opened = summary.pools.map(pool => pool.name);
-    const replies = await Promise.all((isHidden ? [] : opened).map(pool => read({ pool, limit: MAX_ROWS })));
+    const limit = Math.floor(MAX_CONNECTIONS / opened.length);
+    const replies = await Promise.all((isHidden ? [] : opened).map(pool => read({ pool, limit })));
     if (number !== latestRefresh) return;
     document.title = titleOf(summary);
     if (isHidden) return;

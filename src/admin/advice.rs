@@ -1,7 +1,12 @@
 //! Completes a finding's advice with where to type its command, which depends on the config.
 
 use super::PoolerHandle;
-use crate::{frontend::ConsoleAccess, net::Endpoint, pool::Finding, text};
+use crate::{
+    frontend::ConsoleAccess,
+    net::Endpoint,
+    pool::{CHECK, Finding},
+    text,
+};
 
 const NO_ADMIN: &str = "This config lets nobody give the console commands: that needs a user with `admin = true`, or a \
     socket directory in listen.address.";
@@ -17,11 +22,19 @@ pub struct ConsoleLogin {
 pub struct Adviser<'p, P> {
     pooler: &'p P,
     login: Option<ConsoleLogin>,
+    /// The command that checks the config in force, in backticks.
+    check: String,
 }
 
 impl<'p, P: PoolerHandle> Adviser<'p, P> {
     pub fn new(pooler: &'p P) -> Self {
-        Self { pooler, login: console_login(pooler) }
+        let check = match pooler.config_file() {
+            Some(path) => {
+                format!("`leasepool check --connect --config {}`", text::quote_for_shell(&path.to_string_lossy()))
+            }
+            None => format!("{CHECK}, given the URL or the variables that leasepool was started with"),
+        };
+        Self { pooler, login: console_login(pooler), check }
     }
 
     /// Returns the shell command that carries out the advice, if it has one and the console would take it.
@@ -30,14 +43,25 @@ impl<'p, P: PoolerHandle> Adviser<'p, P> {
         Some(words.iter().map(|word| text::quote_for_shell(word)).collect::<Vec<_>>().join(" "))
     }
 
+    /// Each command is in backticks.
     pub fn advice(&self, finding: &Finding) -> String {
-        let Finding { advice, remedy: Some(remedy), .. } = finding else { return finding.advice.clone() };
+        self.complete(finding, "`")
+    }
+
+    /// The shell command at the end has no backticks, so that it can be copied up to the end of the line.
+    pub fn advice_for_terminal(&self, finding: &Finding) -> String {
+        self.complete(finding, "")
+    }
+
+    fn complete(&self, finding: &Finding, quote: &str) -> String {
+        let advice = &finding.advice;
+        let Some(remedy) = &finding.remedy else { return advice.replace(CHECK, &self.check) };
         match (self.shell_command(finding), &remedy.without_console) {
             (Some(line), _) if self.login.as_ref().is_some_and(|login| login.user.is_none()) => {
-                format!("{advice} In a shell on leasepool's host, as its system user: `{line}`")
+                format!("{advice} In a shell on leasepool's host, as its system user: {quote}{line}{quote}")
             }
-            (Some(line), _) => format!("{advice} In a shell on leasepool's host: `{line}`"),
-            (None, Some(other_way)) => format!("{advice} {NO_ADMIN} {other_way}"),
+            (Some(line), _) => format!("{advice} In a shell on leasepool's host: {quote}{line}{quote}"),
+            (None, Some(other_way)) => advice.replace(&remedy.phrase(), other_way),
             (None, None) => format!("{advice} {NO_ADMIN}"),
         }
     }

@@ -15,7 +15,7 @@ mod status;
 mod summary;
 mod view;
 
-use std::{sync::Arc, time::Instant};
+use std::{path::PathBuf, sync::Arc, time::Instant};
 
 pub use advice::ConsoleLogin;
 pub use console::Console;
@@ -55,6 +55,9 @@ pub trait PoolerHandle: Send + Sync + 'static {
 
     /// Returns the words of the shell command that sends `command` to the console.
     fn console_client(&self, login: &ConsoleLogin, command: &str) -> Vec<String>;
+
+    /// The absolute path of the config file, if there is one.
+    fn config_file(&self) -> Option<PathBuf>;
 
     fn settings(&self) -> Vec<ConfigEntry>;
 

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     io,
+    path::PathBuf,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
@@ -167,6 +168,10 @@ impl PoolerHandle for App {
 
     fn console_client(&self, login: &ConsoleLogin, command: &str) -> Vec<String> {
         postgres::psql_command(&login.endpoint, login.user.as_deref(), login.database, command)
+    }
+
+    fn config_file(&self) -> Option<PathBuf> {
+        std::path::absolute(self.config().file()?).ok()
     }
 
     fn settings(&self) -> Vec<ConfigEntry> {

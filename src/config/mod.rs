@@ -98,6 +98,10 @@ impl Config {
         Ok(Self { origin: Some((path.to_owned(), overrides.clone())), ..config })
     }
 
+    pub(crate) fn file(&self) -> Option<&Path> {
+        self.origin.as_ref().map(|(path, _)| path.as_path())
+    }
+
     /// Makes a config of one pool with every default, named after the URL's database.
     pub fn for_url(url: &str, overrides: &Overrides) -> Result<Self, ConfigError> {
         let conninfo = Conninfo::parse(crate::postgres::LIBPQ, url)

@@ -132,10 +132,6 @@ impl Borrower {
         self.id == 0
     }
 
-    pub fn set_application_name(&self, name: impl Into<Box<str>>) {
-        *self.application_name.lock() = name.into();
-    }
-
     /// Returns one more than the microseconds since the client connected, so that a tick is never zero.
     fn tick(&self, now: Instant) -> u64 {
         let age = now.saturating_duration_since(self.connected_at);

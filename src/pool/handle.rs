@@ -113,7 +113,7 @@ impl<C: Connector> PoolHandle for Pool<C> {
     }
 
     fn note_refused_login(&self, error: &str) {
-        self.state.lock().note_client_failure(error);
+        self.state.lock().note_refused_login(error);
     }
 
     fn pause(&self) {

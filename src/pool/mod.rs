@@ -45,7 +45,7 @@ use std::{sync::Arc, time::Instant};
 
 pub use borrower::{Activity, Borrower, ClientIdentity, ClientProgress, ClientState, Usage};
 pub use connector::{ConnectionInfo, Connector, LockWaits, PooledConnection};
-pub use diagnosis::{Condition, Diagnosis, Finding, Product, SAMPLE_INTERVAL};
+pub use diagnosis::{CHECK, Condition, Diagnosis, Finding, Product, SAMPLE_INTERVAL};
 pub use ending::Ending;
 pub use error::BorrowError;
 pub use handle::PoolHandle;
@@ -169,6 +169,12 @@ impl<C: Connector> Pool<C> {
         } else {
             warn!(pool, %peer, %client, reason, error, "ended a client");
         }
+    }
+
+    /// Tells the diagnosis that the server has failed a request through no fault of the client's SQL.
+    #[cold]
+    pub fn note_failed_request(&self, error: &str) {
+        self.state.lock().note_client_failure(error);
     }
 
     pub fn count_timeout(&self, overdue: Overdue) {

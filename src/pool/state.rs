@@ -171,6 +171,11 @@ impl<K: PooledConnection> PoolState<K> {
         self.counts.connect_failures += 1;
     }
 
+    pub fn note_refused_login(&mut self, error: &str) {
+        self.failures.get_or_insert_default().has_refused_login = true;
+        self.note_client_failure(error);
+    }
+
     pub fn note_client_failure(&mut self, error: &str) {
         let failures = self.failures.get_or_insert_default();
         failures.count += 1;

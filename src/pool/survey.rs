@@ -21,7 +21,11 @@ const FAILURE_MEMORY_WHEN_UNUSED: Duration = Duration::from_secs(300);
 
 /// The caller adds what has happened since the last sample. A query that takes longer than `slow` counts as slow.
 pub fn survey<K: PooledConnection>(state: &PoolState<K>, slow: Duration, now: Instant) -> Sample {
-    let sample = Sample::of_ledger(&state.ledger, now);
+    let mut sample = Sample::of_ledger(&state.ledger, now);
+    if is_at_server_limit(state) {
+        (sample.max_size, sample.queued) = (state.ledger.open_count(), state.ledger.waiting());
+        sample.server_limit = state.connects.failure.as_ref().map(|refusal| refusal.error.clone());
+    }
     let trouble = state.credentials.broker.trouble(now);
     let left = |end: Instant| end.saturating_duration_since(now);
     Sample {
@@ -54,6 +58,7 @@ fn holders<K: PooledConnection>(state: &PoolState<K>, slow: Duration, now: Insta
     let (mut holders, mut suspects) = (Holders { lock_wait: lock_wait(state, now), ..Holders::default() }, Vec::new());
     for (entry, client) in held(state) {
         let (activity, is_leak) = (client.activity(now), client.leak.lock().is_some());
+        holders.warned += usize::from(entry.lease_warning.is_some());
         if holders.add(&activity, is_leak, slow) {
             suspects.push((is_leak, activity.lasted, (entry, client)));
         }
@@ -80,11 +85,15 @@ fn lock_wait<K: PooledConnection>(state: &PoolState<K>, now: Instant) -> Option<
     })
 }
 
+/// A server with no room for more is no outage while it has given some connections. The pool is just that small.
+fn is_at_server_limit<K>(state: &PoolState<K>) -> bool {
+    state.ledger.is_server_full() && state.ledger.open_count() > 0
+}
+
 /// Returns why the pool cannot open a connection, if that is so as far as it knows.
 fn outage<K>(state: &PoolState<K>, sample: &Sample, now: Instant) -> Option<Outage> {
     let (ledger, connects) = (&state.ledger, &state.connects);
-    // A server with no room for more is no outage while the connections that it gave are enough.
-    if ledger.is_server_full() && !sample.needs_connection {
+    if is_at_server_limit(state) {
         return None;
     }
     let memory = if sample.is_unused { FAILURE_MEMORY_WHEN_UNUSED } else { FAILURE_MEMORY };

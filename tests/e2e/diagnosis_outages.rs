@@ -110,8 +110,8 @@ fn a_paused_or_disabled_pool_gives_the_command_that_ends_it() {
         console.value("DISABLE shop");
         let [paused, disabled] = wait_for_findings(&pooler, ["paused", "disabled"]);
         let row = console.rows("SHOW DIAGNOSIS").remove(0);
-        assert_eq!(row["advice"], paused.advice);
-        assert_eq!(row["also"], format!("disabled: {} {}", disabled.evidence, disabled.advice));
+        assert!(row["advice"].ends_with(paused.command()) && row["also"].ends_with(disabled.command()), "{row:?}");
+        assert!(row["also"].starts_with(&format!("disabled: {}", disabled.evidence)), "{row:?}");
         paused.run_command();
         wait_for_findings(&pooler, ["disabled"]);
         disabled.run_command();
@@ -138,10 +138,10 @@ fn a_config_with_no_admin_gets_advice_that_needs_no_console() {
     let postgres = Postgres::start();
     let pooler = Pooler::for_shop(&postgres, "leak_threshold = '200ms'");
     let mut leaker = pooler.connect_with("shop", &[("application_name", "café")]);
-    let (name, pid) = (leaker.value("SHOW application_name"), leaker.value("BEGIN; SELECT pg_backend_pid()"));
+    let pid = leaker.value("BEGIN; SELECT pg_backend_pid()");
     let [found] = wait_for_findings(&pooler, ["leak"]);
-    assert!(found.evidence.contains(&name), "{name} is not in {found:?}");
-    assert!(found.advice.contains("admin = true") && found.command().contains(&pid), "{found:?}");
+    assert!(found.evidence.contains("\"café\""), "{found:?}");
+    assert!(!found.advice.contains("console") && found.command().contains(&pid), "{found:?}");
     postgres.sql(found.command());
     pooler.wait_for_diagnosis("healthy");
 

@@ -8,6 +8,7 @@ mod confinement;
 mod console;
 mod deployed_files;
 mod diagnosis;
+mod diagnosis_errors;
 mod diagnosis_outages;
 mod differential;
 mod docs;

@@ -156,13 +156,15 @@ pub fn credentials(view: &View) -> Table {
 
 /// Each pool has one row, with its worst finding. The last column has a line for each other finding.
 pub fn diagnosis(view: &View, adviser: &Adviser<impl PoolerHandle>) -> Table {
-    let line = |other: &Finding| format!("{}: {} {}", other.condition.label(), other.evidence, adviser.advice(other));
+    let line = |other: &Finding| {
+        format!("{}: {} {}", other.condition.label(), other.evidence, adviser.advice_for_terminal(other))
+    };
     Columns::of(&view.pools)
         .text("database", PoolView::name)
         .text("state", |pool| pool.snapshot.diagnosis.worst.condition.label())
         .text("since", |pool| timestamp(view, pool.snapshot.found_at[0]))
         .text("evidence", |pool| &pool.snapshot.diagnosis.worst.evidence)
-        .text("advice", |pool| adviser.advice(&pool.snapshot.diagnosis.worst))
+        .text("advice", |pool| adviser.advice_for_terminal(&pool.snapshot.diagnosis.worst))
         .text("also", |pool| pool.snapshot.diagnosis.others.iter().map(line).collect::<Vec<_>>().join("\n"))
         .done()
 }

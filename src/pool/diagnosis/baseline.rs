@@ -23,7 +23,7 @@ const DISTURBED_PACE: u32 = 6;
 const DOUBT: Duration = MINUTE.saturating_mul(30);
 
 /// A raised time is this many times the usual one, and at least this much more.
-const RAISED_MARGIN: (u32, Duration) = (2, Duration::from_millis(10));
+const RAISED_MARGIN: (u32, Duration) = (2, Duration::from_millis(1));
 /// A slow query takes this many times the usual time, and at least this much more. Less could be scheduling noise.
 const SLOW_MARGIN: (u32, Duration) = (4, Duration::from_millis(50));
 const SLOW_WITHOUT_BASELINE: Duration = Duration::from_secs(2);
@@ -32,6 +32,8 @@ const SLOW_WITHOUT_BASELINE: Duration = Duration::from_secs(2);
 pub struct Baseline {
     usual: Option<Duration>,
     doubt_left: Duration,
+    /// The doubt is only that clients have been queueing ever since the usual time was learned.
+    awaits_calm: bool,
     block: Block,
     /// The blocks since the last one that had the usual time.
     raised: Block,
@@ -65,9 +67,13 @@ impl Baseline {
         self.usual.is_some_and(|usual| time > beyond(usual, RAISED_MARGIN))
     }
 
-    /// Whether the usual time is so new that it may be that of a slow server.
-    pub fn is_in_doubt(&self) -> bool {
-        !self.doubt_left.is_zero()
+    /// Says why the usual time may be that of a slow server, if it may.
+    pub fn doubt(&self) -> Option<&'static str> {
+        match self.awaits_calm {
+            _ if self.doubt_left.is_zero() => None,
+            true => Some("The usual time was learned while clients queued"),
+            false => Some("The usual time was learned only recently"),
+        }
     }
 
     /// `is_disturbed` says that clients have been queueing, or that the server has been down.
@@ -91,13 +97,18 @@ impl Baseline {
         let mean = block.mean();
         match self.usual {
             // No time this short counts as slow, whatever the real usual time is.
-            None if mean <= SLOW_MARGIN.1 => self.accept(mean, Duration::ZERO),
+            None if mean <= SLOW_MARGIN.1 => {
+                self.accept(mean, if block.is_disturbed { DOUBT } else { Duration::ZERO });
+                self.awaits_calm = block.is_disturbed;
+            }
             None if !block.is_disturbed => self.accept(mean, DOUBT),
             Some(usual) if !self.is_raised(mean) => {
                 let pace = if mean < usual { FALL } else { RISE };
                 let weight = if block.is_disturbed && mean > usual { 0.0 } else { block.span.div_duration_f64(pace) };
                 let usual = usual.mul_f64(1.0 - weight) + mean.mul_f64(weight);
-                self.accept(usual, self.doubt_left.saturating_sub(block.span));
+                let (awaited_calm, doubt_left) = (self.awaits_calm, self.doubt_left.saturating_sub(block.span));
+                self.accept(usual, if awaited_calm && !block.is_disturbed { Duration::ZERO } else { doubt_left });
+                self.awaits_calm = awaited_calm && block.is_disturbed;
             }
             _ => {
                 let raised = &mut self.raised;

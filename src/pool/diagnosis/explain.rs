@@ -12,9 +12,11 @@ pub const RAISE_BUDGET: &str =
     "Raise the budget if the server has room, or run fewer instances. A larger max_size will not help.";
 pub const RAISE_MAX_SIZE: &str =
     "Raise max_size if the server has room for more connections, or hold connections for less time.";
+const RAISE_SERVER_LIMIT: &str =
+    "Raise the server's limit on connections, or close those of other clients. A larger max_size will not help.";
 const NOTHING: &str = "Nothing to do.";
 const TOO_EARLY: &str = "Look again in a few seconds.";
-const CHECK: &str = "`leasepool check --connect`";
+pub const CHECK: &str = "`leasepool check --connect`";
 
 /// The evidence, the advice, and the command that the advice names.
 type Words = (String, String, Option<Remedy>);
@@ -22,7 +24,7 @@ type Words = (String, String, Option<Remedy>);
 pub fn finding(facts: &Diagnoser, condition: Condition) -> Finding {
     let (evidence, advice, remedy) = match condition {
         _ if condition.is_trouble() && !facts.has_trouble(condition) => {
-            words("This has just ended, but no client has been served since.", TOO_EARLY)
+            words("The cause has just gone, but no client has been served since.", TOO_EARLY)
         }
         Condition::Unreachable => unreachable(facts),
         Condition::Paused => paused(facts),
@@ -64,6 +66,14 @@ fn healthy(facts: &Diagnoser) -> Words {
             format!("A client has just failed, and it is too early to call that lasting: {}.", failures.last_error),
             TOO_EARLY,
         )
+    } else if now.holders.warned > 0 {
+        let warned = clients_have(now.holders.warned);
+        words(
+            format!(
+                "No client is queueing. {warned} work or state on a lease that is ending, and will be ended with it."
+            ),
+            "Search the log for \"a client cannot leave a lease that is draining\", and let that work finish first.",
+        )
     } else if now.holders.longest_wait >= LONG_WAIT {
         let longest = display(now.holders.longest_wait);
         words(format!("No client is queueing. The longest query has been running for {longest}."), NOTHING)
@@ -97,7 +107,7 @@ fn unreachable(facts: &Diagnoser) -> Words {
         false => " The backends that are open still serve.",
     };
     words(
-        format!("No backend can be opened, and the cause is {cause}: {}.{rest}", outage.error),
+        format!("No backend can be opened, and the cause is {cause}. The error is: {}.{rest}", outage.error),
         format!("{advice} {CHECK}."),
     )
 }
@@ -108,20 +118,22 @@ fn paused(facts: &Diagnoser) -> Words {
         longest => format!(" The first in the queue has waited for {}.", display(longest)),
     };
     let command = format!("RESUME {}", text::quote_if_needed(&facts.pool, '"'));
-    let signal = format!("`kill -USR2 {}` resumes every pool.", std::process::id());
+    let signal = format!("resume every pool with `kill -USR2 {}` on leasepool's host", std::process::id());
+    let remedy = Remedy { command, without_console: Some(signal) };
     (
         format!("The pool was paused by PAUSE, KILL or SIGUSR1. Requests wait, and fail after pause_timeout.{waiting}"),
-        format!("When the work that it was paused for is done, run `{command}` on leasepool's console."),
-        Some(Remedy { command, without_console: Some(signal) }),
+        format!("When the work that it was paused for is done, {}.", remedy.phrase()),
+        Some(remedy),
     )
 }
 
 fn disabled(facts: &Diagnoser) -> Words {
     let command = format!("ENABLE {}", text::quote_if_needed(&facts.pool, '"'));
+    let remedy = Remedy { command, without_console: None };
     (
         "The pool was disabled by DISABLE. It refuses new clients, and serves only those that it had.".to_owned(),
-        format!("To take clients again, run `{command}` on leasepool's console."),
-        Some(Remedy { command, without_console: None }),
+        format!("To take clients again, {}.", remedy.phrase()),
+        Some(remedy),
     )
 }
 
@@ -178,8 +190,9 @@ fn slow_backend(facts: &Diagnoser) -> Words {
         Some(usual) => (format!("a query usually takes {}", display(usual)), "A bigger pool will not help. "),
         None => ("no usual time is known yet".to_owned(), ""),
     };
+    let held = if in_use > 0 { format!(" Clients hold {in_use} of {size} connections.") } else { String::new() };
     words(
-        format!("{seen}, and {usual}. Clients hold {in_use} of {size} connections."),
+        format!("{seen}, and {usual}.{held}"),
         format!("{verdict}Look in {view} for lock waits, slow plans or an overloaded server."),
     )
 }
@@ -190,8 +203,7 @@ fn lock_wait(facts: &Diagnoser, wait: &LockWait) -> Words {
     match (&wait.blocker, wait.blocker_pid) {
         (Some(client), _) => {
             let (remedy, name) = (kill_client(facts, client), &client.description);
-            let advice =
-                format!("{useless} If that client may be ended, run `{}` on leasepool's console.", remedy.command);
+            let advice = format!("{useless} If that client may be ended, {}.", remedy.phrase());
             (format!("{waiting}, behind {name}."), advice, Some(remedy))
         }
         (None, Some(pid)) => {
@@ -230,20 +242,14 @@ fn leak(facts: &Diagnoser) -> Words {
     let (size, remedy) = (facts.latest.max_size, kill_client(facts, first));
     (
         format!("Clients that do nothing in a transaction hold {count} of {size} connections {how}: {names}{more}."),
-        format!(
-            "{cure} To end client {} now and roll it back, run `{}` on leasepool's console.",
-            first.id, remedy.command
-        ),
+        format!("{cure} To end client {} now and roll it back, {}.", first.id, remedy.phrase()),
         Some(remedy),
     )
 }
 
 fn kill_client(facts: &Diagnoser, client: &NamedClient) -> Remedy {
     let (end, server) = ((facts.product.end_session)(client.backend_pid), facts.product.name);
-    Remedy {
-        command: format!("KILL_CLIENT {}", client.id),
-        without_console: Some(format!("`{end}` on {server} does the same.")),
-    }
+    Remedy { command: format!("KILL_CLIENT {}", client.id), without_console: Some(format!("run `{end}` on {server}")) }
 }
 
 fn undersized(facts: &Diagnoser) -> Words {
@@ -258,11 +264,21 @@ fn undersized(facts: &Diagnoser) -> Words {
         0 => String::new(),
         count => format!("; {count} are held between transactions, by sessions or pins"),
     };
-    let (size, longest, refused) = (now.max_size, load.longest_queue().max(1), load.refused());
-    let queue = format!("the queue for {size} connections reached {longest} and refused {refused}");
-    let evidence =
-        format!("In the last {} s {queue}{}{sessions}.{budget}", WINDOW / SECOND, recent.unwrap_or_default());
-    let (limit, raise) = if now.budget.is_some() { ("the budget", RAISE_BUDGET) } else { ("max_size", RAISE_MAX_SIZE) };
+    let refused = match load.refused() {
+        0 => String::new(),
+        count => format!(" Requests refused: {count}."),
+    };
+    let queue = format!("the queue for {} connections grew to {}", now.max_size, load.longest_queue().max(1));
+    let mut evidence =
+        format!("In the last {} s {queue}{}{sessions}.{refused}{budget}", WINDOW / SECOND, recent.unwrap_or_default());
+    let (limit, raise) = match (&now.server_limit, &now.budget) {
+        (Some(error), _) => {
+            evidence += &format!(" The server takes no more connections: {error}.");
+            ("the server's limit", RAISE_SERVER_LIMIT)
+        }
+        (None, Some(_)) => ("the budget", RAISE_BUDGET),
+        (None, None) => ("max_size", RAISE_MAX_SIZE),
+    };
     let Some(doubt) = doubt_about_growing(facts) else { return words(evidence, raise) };
     let view = facts.product.activity_view;
     let advice = format!(
@@ -281,7 +297,7 @@ fn doubt_about_growing(facts: &Diagnoser) -> Option<&'static str> {
     } else if recent.is_none() && (holders.running > 0 || facts.latest.needs_connection) {
         Some("No query has just finished")
     } else {
-        baseline.is_in_doubt().then_some("The usual time was learned only recently")
+        baseline.doubt()
     }
 }
 

@@ -7,11 +7,15 @@ const ENOUGH: u32 = 3;
 const WINDOW: u32 = 12 * SECOND;
 const SPREAD: u32 = 4 * SECOND;
 const FRESH: u32 = 6 * SECOND;
+/// Logins are far rarer than requests, so two refusals are enough. They are looked for, and stay fresh, for longer.
+const LOGIN_WINDOW: u32 = 63;
+const LOGIN_FRESH: u32 = 8 * SECOND;
 
 #[derive(Debug, Default)]
 pub struct FailureWatch {
     failed: Recent,
     denied: Recent,
+    refused_logins: Recent,
     /// The failures since the window was last empty.
     run: ClientFailures,
 }
@@ -20,6 +24,7 @@ impl FailureWatch {
     /// `explains_denials` says that another finding accounts for the requests that get no connection.
     pub fn handle_sample(&mut self, sample: &Sample, explains_denials: bool) {
         self.failed.push(sample.failures.is_some());
+        self.refused_logins.push(sample.failures.as_ref().is_some_and(|failures| failures.has_refused_login));
         self.denied.push(sample.denied > 0);
         if explains_denials {
             self.denied = Recent::default();
@@ -37,13 +42,16 @@ impl FailureWatch {
     }
 
     pub fn is_lasting(&self) -> bool {
-        let is_spread = |(newest, oldest): (u32, u32)| newest < FRESH && oldest - newest >= SPREAD;
-        self.either().count() >= ENOUGH && self.either().ages().is_some_and(is_spread)
+        let is_spread = |failures: Recent, fresh| {
+            failures.ages().is_some_and(|(newest, oldest)| newest < fresh && oldest - newest >= SPREAD)
+        };
+        self.either().count() >= ENOUGH && is_spread(self.either(), FRESH)
+            || is_spread(self.refused_logins.within(LOGIN_WINDOW), LOGIN_FRESH)
     }
 
     /// Returns the failures so far, if there has been one lately.
     pub fn fresh(&self) -> Option<&ClientFailures> {
-        self.either().within(FRESH).any().then_some(&self.run)
+        (self.either().within(FRESH).any() || self.refused_logins.within(LOGIN_FRESH).any()).then_some(&self.run)
     }
 
     fn either(&self) -> Recent {

@@ -28,6 +28,7 @@ use std::{sync::Arc, time::Duration};
 
 use aftermath::Aftermath;
 use baseline::Baseline;
+pub use explain::CHECK;
 use failures::FailureWatch;
 use load::LoadWatch;
 pub use sample::{ClientFailures, FailingCredentials, Holders, LockWait, NamedClient, Outage, OutageCause, Sample};
@@ -103,8 +104,15 @@ pub struct Finding {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Remedy {
     pub command: String,
-    /// A sentence that says how to do the same if nobody may give the console commands.
+    /// What stands for [`phrase`](Self::phrase) if nobody may give the console commands.
     pub without_console: Option<String>,
+}
+
+impl Remedy {
+    /// Returns the words in which the advice names the command.
+    pub fn phrase(&self) -> String {
+        format!("run `{}` on leasepool's console", self.command)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -11,11 +11,13 @@ use crate::{
 /// The pool at one moment, and what has happened since the sample before.
 #[derive(Debug, Clone, Default)]
 pub struct Sample {
-    /// The size of the pool. If a budget lowers it, `budget` describes that budget.
+    /// The size of the pool, or what the server allows of it. If a budget lowers it, `budget` describes that budget.
     pub max_size: usize,
     pub budget: Option<String>,
     /// The budget has no room for the pool at all.
     pub has_no_share: bool,
+    /// The server's refusal, while it has no room for more connections than the pool has.
+    pub server_limit: Option<String>,
     pub is_paused: bool,
     pub is_disabled: bool,
     /// The pool has no connection, and opens none until a client comes.
@@ -78,6 +80,8 @@ pub struct Holders {
     pub suspects: Vec<NamedClient>,
     /// The clients that keep a connection between transactions, in session mode or through a pin.
     pub sessions: usize,
+    /// The clients that have been warned that their lease will end them.
+    pub warned: usize,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -103,6 +107,7 @@ pub struct LockWait {
 pub struct ClientFailures {
     pub count: u64,
     pub last_error: String,
+    pub has_refused_login: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -274,7 +274,11 @@ impl Simulation {
             }
             Doing::Holding { slot, .. } if self.outage().is_some() => {
                 self.ledger.handle_discard(slot, CloseReason::Broken, now);
-                self.sample.failures = Some(ClientFailures { count: 1, last_error: "the backend was lost".into() });
+                self.sample.failures = Some(ClientFailures {
+                    count: 1,
+                    last_error: "the backend was lost".into(),
+                    has_refused_login: false,
+                });
                 self.retry_later(id);
             }
             Doing::Holding { slot, since } => {
@@ -372,9 +376,11 @@ impl Simulation {
             wait_time: events.wait_time,
             refused: events.refused,
             denied: events.denied,
-            failures: events
-                .failures
-                .or(is_refused.then(|| ClientFailures { count: 1, last_error: "max_clients".into() })),
+            failures: events.failures.or(is_refused.then(|| ClientFailures {
+                count: 1,
+                last_error: "max_clients".into(),
+                has_refused_login: true,
+            })),
             queries: events.queries,
             transactions: events.transactions,
             query_time: events.query_time,

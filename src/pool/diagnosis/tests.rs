@@ -162,7 +162,38 @@ fn a_pool_that_starts_amid_an_incident_says_that_it_has_no_usual_time() {
     assert!(worst_finding(&sim).evidence.contains("No usual query time is known yet"));
     sim.end(SLOW);
     assert_eq!(sim.run(10.0), []);
-    assert_eq!(worst_finding(&sim).advice, RAISE_MAX_SIZE);
+    assert!(worst_finding(&sim).evidence.contains("learned while clients queued"));
+}
+
+/// Has a pool of four answer queries that take `millis` each for a minute, and returns its last advice.
+fn advice_after(diagnoser: &mut Diagnoser, millis: u32, queued: usize) -> String {
+    let (queries, transactions, query_time) = (20, 20, MILLISECOND * millis * 20);
+    let sample = Sample { queries, transactions, query_time, queued, max_size: 4, ..Sample::default() };
+    (0..60 * SECOND).for_each(|_| diagnoser.handle_sample(sample.clone()));
+    diagnoser.diagnose().worst.advice
+}
+
+#[test]
+fn a_larger_pool_is_advised_only_at_a_pace_that_was_seen_with_no_queue() {
+    let mut diagnoser = Simulation::new(0, 4, 0).diagnoser;
+    assert_ne!(advice_after(&mut diagnoser, 2, 10), RAISE_MAX_SIZE);
+    advice_after(&mut diagnoser, 2, 0);
+    assert_eq!(advice_after(&mut diagnoser, 2, 10), RAISE_MAX_SIZE);
+    assert_ne!(advice_after(&mut diagnoser, 9, 10), RAISE_MAX_SIZE);
+}
+
+#[test]
+fn logins_that_are_seldom_and_all_refused_are_reported_from_the_second() {
+    let mut diagnoser = Simulation::new(0, 4, 0).diagnoser;
+    let refusal = ClientFailures { count: 1, last_error: "max_clients".into(), has_refused_login: true };
+    let gap = 7 * SECOND;
+    for number in 0..5 * gap {
+        let failures = (number % gap == 0).then(|| refusal.clone());
+        diagnoser.handle_sample(Sample { failures, max_size: 4, ..Sample::default() });
+        let found = diagnoser.diagnose().worst;
+        assert_eq!(found.condition, if number < gap { Healthy } else { ClientsFailing });
+        assert!(found.evidence.contains("max_clients"), "{found:?}");
+    }
 }
 
 #[test]

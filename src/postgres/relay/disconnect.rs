@@ -73,7 +73,7 @@ impl Relay<'_> {
         self.give_back();
         if let Disconnect::Fatal(ending, error) = end {
             let ending = lease_end.map_or(*ending, Ending::of_eviction);
-            self.borrower.set_application_name(self.session.application_name());
+            self.session.update_application_name(&mut self.borrower.application_name.lock());
             self.pool.backends.note_ended(self.borrower, ending, &error.text);
             if may_interrupt {
                 error.write_fatal(&mut self.client.link.outbox);

@@ -44,6 +44,7 @@ impl Relay<'_> {
             (Event::SetUp, _) => self.set_up_backend().await?,
             (Event::Cancel, BackendState::Held(loan)) => {
                 self.signals -= Signal::CANCEL;
+                loan.server.handle_cancel();
                 // The relay sends and releases nothing until the cancel ends, so it cannot hit a later query.
                 loan.server.is_broken |= !loan.cancel().await;
             }
@@ -68,7 +69,7 @@ impl Relay<'_> {
         for (overdue, _) in timeouts.countdowns(&activity).filter(|(_, left)| left.is_zero()) {
             match (overdue, &mut self.backend) {
                 (Overdue::Leak, BackendState::Held(loan)) => {
-                    self.borrower.set_application_name(self.session.application_name());
+                    self.session.update_application_name(&mut self.borrower.application_name.lock());
                     let statement = loan.server.last_statement.without_literals();
                     self.leak.suspect(pool.name(), self.borrower, &activity, loan.server.pid, &statement);
                 }
@@ -186,7 +187,7 @@ impl Relay<'_> {
             self.pin()?;
         }
         self.client.link.outbox.append(&mut ready);
-        self.borrower.set_application_name(self.session.application_name());
+        self.session.update_application_name(&mut self.borrower.application_name.lock());
         Ok(())
     }
 

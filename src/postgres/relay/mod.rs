@@ -241,7 +241,12 @@ impl<'r> Relay<'r> {
         };
         let backend = &mut **loan;
         let mut tracker = Tracker { client: &mut self.session, server: &mut backend.server, rules: &self.rules };
-        match pump::replies(&mut backend.link, &mut self.client, cx, scratch, |pipe| tracker.handle_server(pipe)) {
+        let pumped =
+            pump::replies(&mut backend.link, &mut self.client, cx, scratch, |pipe| tracker.handle_server(pipe));
+        if let Some(error) = backend.server.take_failure() {
+            self.pool.backends.note_failed_request(error);
+        }
+        match pumped {
             Ok(outcome) => outcome.inspect_err(|_| backend.server.is_broken = true).map_err(Event::from),
             Err(error) => self.lose_backend(&error).map(|()| true),
         }

@@ -159,7 +159,7 @@ impl<'r> Relay<'r> {
         if retirement.is_warned {
             return;
         }
-        self.borrower.set_application_name(self.session.application_name());
+        self.session.update_application_name(&mut self.borrower.application_name.lock());
         let Some(left) = loan.warn_of_lease_end(holding) else { return };
         retirement.is_warned = true;
         let text = format!(

@@ -68,8 +68,21 @@ impl ClientSession {
         Self { id, user, settings: startup.clone(), startup, parameters, store, ..Self::default() }
     }
 
-    pub fn application_name(&self) -> std::borrow::Cow<'_, str> {
-        String::from_utf8_lossy(self.parameters.get(b"application_name").unwrap_or_default())
+    /// Replaces `shown` with the name that the server reports, unless that is only its spelling of the same name.
+    pub fn update_application_name(&self, shown: &mut Box<str>) {
+        let reported = String::from_utf8_lossy(self.parameters.get(b"application_name").unwrap_or_default());
+        // PostgreSQL 16 writes a byte that is not ASCII in hex, and older versions write a question mark.
+        let is_spelling = |in_hex| {
+            let spell = |byte: u8| match byte {
+                b' '..=b'~' => char::from(byte).to_string(),
+                _ if in_hex => format!("\\x{byte:02x}"),
+                _ => "?".to_owned(),
+            };
+            shown.bytes().map(spell).collect::<String>() == reported
+        };
+        if shown.is_ascii() || !(is_spelling(true) || is_spelling(false)) {
+            *shown = reported.into();
+        }
     }
 
     pub(super) fn statement(&self, name: &[u8]) -> Option<&Statement> {

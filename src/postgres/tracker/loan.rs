@@ -41,6 +41,10 @@ pub struct LoanState {
     pub is_recalled: bool,
     /// The relay has cancelled the request under way, for taking too long.
     pub is_timed_out: bool,
+    /// The relay has sent a cancel for the request under way, for that reason or for the client.
+    pub is_cancelled: bool,
+    /// An error that the diagnosis counts, until the relay has taken it.
+    pub failure: Option<&'static str>,
     pub has_forwarded_fatal: bool,
     /// A message of leasepool's own, which waits for the end of the reply that is passing.
     pub notice: Vec<u8>,

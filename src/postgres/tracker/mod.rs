@@ -33,6 +33,7 @@ mod client;
 mod context;
 mod errors;
 mod expected;
+mod failures;
 mod framing;
 mod last_statement;
 mod loan;

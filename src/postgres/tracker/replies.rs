@@ -6,6 +6,7 @@ use super::{
     context::Context,
     errors,
     expected::{Expected, ScriptKind},
+    failures,
     loan::LoanPhase,
     outcome::Fault,
     sequences::SequenceCheck,
@@ -61,7 +62,9 @@ fn error(cx: &mut Context, message: &Message) -> Result<bool, Fault> {
         let text = format!("cannot restore this session's settings on another backend: {}", cause.text);
         return Err(Fault::Client(Ending::RestoreFailed, PgError::new(&cause.code, text)));
     }
-    cx.server.loan.suspicions.has_seen_error = true;
+    let loan = &mut cx.server.loan;
+    loan.suspicions.has_seen_error = true;
+    loan.failure = failures::describe(message.body, loan.is_cancelled).or(loan.failure);
     let is_rewritten = message.uninspected == 0 && errors::rewrite(cx, message.body);
     if cx.server.replies.end_copy() {
         if let Some(Expected::Query) = cx.server.replies.pop() {
@@ -261,7 +264,7 @@ fn command_complete(cx: &mut Context, tag: &[u8]) {
 fn ready(cx: &mut Context, status: u8) -> bool {
     let (client, server) = (&mut *cx.client, &mut *cx.server);
     server.is_broken |= server.loan.transaction.handle_ready(status);
-    (server.status, server.loan.is_timed_out) = (status, false);
+    (server.status, server.loan.is_timed_out, server.loan.is_cancelled) = (status, false, false);
     client.queries += 1;
     client.transactions += u64::from(status == IDLE);
     if server.is_quiet(client) {

@@ -134,7 +134,17 @@ impl ServerSession {
 
     /// Records that the request has timed out. Returns false if it had timed out before.
     pub fn handle_query_timeout(&mut self) -> bool {
+        self.handle_cancel();
         !std::mem::replace(&mut self.loan.is_timed_out, true)
+    }
+
+    pub fn handle_cancel(&mut self) {
+        self.loan.is_cancelled = true;
+    }
+
+    /// Returns why a request has just failed, if that was due to the server's state.
+    pub fn take_failure(&mut self) -> Option<&'static str> {
+        self.loan.failure.take()
     }
 
     pub fn handle_recall(&mut self) {

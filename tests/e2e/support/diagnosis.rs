@@ -1,6 +1,7 @@
 //! Keeps a pool busy, and reads its diagnosis from everywhere that it is shown. These use a pooler's first pool.
 
 use std::{
+    path::{Path, PathBuf},
     process::Command,
     sync::atomic::{AtomicBool, Ordering},
     thread,
@@ -29,9 +30,13 @@ impl Finding {
 
     /// Gives that command to a shell, as an operator would.
     pub fn run_command(&self) {
-        let psql = std::path::PathBuf::from(tool("psql").get_program());
+        let psql = PathBuf::from(tool("psql").get_program());
+        let programs = [&psql, Path::new(env!("CARGO_BIN_EXE_leasepool"))].map(|program| program.parent().unwrap());
         let mut shell = Command::new("/bin/sh");
-        run(shell.env("PATH", psql.parent().unwrap()).env("PGPASSWORD", PASSWORD).args(["-c", self.command()]));
+        run(shell
+            .env("PATH", std::env::join_paths(programs).unwrap())
+            .env("PGPASSWORD", PASSWORD)
+            .args(["-c", self.command()]));
     }
 }
 

@@ -53,7 +53,7 @@ fn a_sealed_or_dead_vault_is_reported_while_clients_are_still_served() {
     let postgres = Postgres::start();
     let vault = Vault::start(&postgres, 40, 600);
     let pooler =
-        Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "check_interval = '1s'", "max_size = 4")));
+        Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "check_interval = '1s'", "max_size = 12")));
     let load = Load::light(&postgres, &pooler);
 
     vault.seal();
@@ -67,7 +67,7 @@ fn a_sealed_or_dead_vault_is_reported_while_clients_are_still_served() {
     vault.process.signal(Signal::KILL);
     let [found] = wait_for_findings(&pooler, ["credentials_failing"]);
     assert!(found.evidence.contains("refused") && found.evidence.contains(" s left"), "{found:?}");
-    load.finish().assert_no_errors(4);
+    load.finish().assert_no_errors(12);
 }
 
 #[test]

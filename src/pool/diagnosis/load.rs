@@ -128,7 +128,9 @@ impl LoadWatch {
         let Some(episode) = &mut self.episode else { return };
         let has_no_arrivals = self.figures.iter().take(BURST_OVER).all(|figures| figures.newly_queued == 0);
         let has_shrunk = self.figures.get(BURST_OVER).is_some_and(|earlier| sample.queued < earlier.queued);
-        episode.has_passed |= has_no_arrivals && (sample.queued == 0 || has_shrunk);
+        // Slow answers come in waves, and the queue shrinks at each.
+        let may_be_slow = self.slow_votes.within(SECOND).any();
+        episode.has_passed |= has_no_arrivals && !may_be_slow && (sample.queued == 0 || has_shrunk);
         episode.is_more_than_burst |= has_problem;
         episode.samples_since += u32::from(!is_queueing);
         self.episode.take_if(|episode| episode.samples_since > BURST_SHOWN);

@@ -122,6 +122,16 @@ fn a_brief_queue_that_refuses_someone_is_no_burst() {
 }
 
 #[test]
+fn a_queue_that_shrinks_with_a_wave_of_slow_answers_is_no_burst() {
+    let mut diagnoser = trained(0, 4, 1).diagnoser;
+    let full = Sample { max_size: 4, in_use: 4, ..Sample::default() };
+    diagnoser.handle_sample(Sample { queued: 6, newly_queued: 6, ..full.clone() });
+    diagnoser.handle_sample(Sample { queued: 6, ..full.clone() });
+    diagnoser.handle_sample(Sample { queued: 2, queries: 4, query_time: 2000 * MILLISECOND, ..full });
+    assert!(!diagnoser.diagnose().has(Burst));
+}
+
+#[test]
 fn an_incident_is_not_learned_and_a_lasting_change_is() {
     let mut sim = trained(0, 6, 5);
     sim.begin(SLOW);

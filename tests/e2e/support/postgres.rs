@@ -3,8 +3,9 @@
 use std::{
     fs::{self, File},
     os::unix::{fs::PermissionsExt, process::CommandExt},
-    path::Path,
+    path::{Path, PathBuf},
     process::Command,
+    sync::LazyLock,
 };
 
 use rustix::process::{Pid, Signal, geteuid, kill_process};
@@ -37,6 +38,23 @@ fn unprivileged(name: &str) -> Command {
     }
     command.current_dir("/tmp");
     command
+}
+
+/// Returns a folder named `data` that initdb has filled. A copy of it costs a tenth of another initdb.
+fn empty_cluster() -> PathBuf {
+    let version = run(server_tool("initdb").arg("--version"));
+    let name =
+        format!("cluster-{}-{}", version.trim().replace(|next: char| !next.is_alphanumeric(), "_"), geteuid().as_raw());
+    let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    if !kept.exists() {
+        let (scratch, draft) = (folder(), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        let data = scratch.path().join("data");
+        run(unprivileged("initdb").args(["--no-sync", "--no-locale", "-E", "UTF8", "-U", "postgres"]).arg(&data));
+        run(Command::new("cp").arg("-a").arg(data).arg(draft.path()));
+        // Another run of the tests may have been quicker.
+        fs::rename(draft.path(), &kept).ok();
+    }
+    kept.join("data")
 }
 
 impl Postgres {
@@ -84,9 +102,8 @@ impl Postgres {
 
     fn create() -> Self {
         let folder = folder();
-        run(unprivileged("initdb")
-            .args(["--no-sync", "--no-locale", "-E", "UTF8", "-U", "postgres"])
-            .arg(folder.path().join("data")));
+        static EMPTY_CLUSTER: LazyLock<PathBuf> = LazyLock::new(empty_cluster);
+        run(Command::new("cp").arg("-a").arg(&*EMPTY_CLUSTER).arg(folder.path()));
         let server = Self { process: None, port: free_port(), folder };
         server.write_hba(DEFAULT_HBA);
         server

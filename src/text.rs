@@ -51,7 +51,7 @@ pub fn quote_for_shell(word: &str) -> String {
 }
 
 /// Escapes the double quotes and the unprintable characters in a client's text. Backslashes stay as they are, since the
-/// server has already written each byte that is not ASCII as `\xNN`.
+/// server may already have written each byte that is not ASCII as `\xNN`.
 pub fn escape_for_reading(text: &str) -> String {
     text.split('\\').map(|part| part.escape_debug().to_string().replace("\\'", "'")).collect::<Vec<_>>().join("\\")
 }

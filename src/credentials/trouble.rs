@@ -11,15 +11,15 @@ const FETCH_MEMORY: Duration = Duration::from_secs(5);
 /// A replica may take this long to learn of a new user.
 const REFUSAL_GRACE: Duration = Duration::from_secs(5);
 
-/// Why the credentials cannot be kept up, and until when those in use will work.
+/// Why the credentials cannot be kept up, and how long those in use will still work.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CredentialTrouble {
     pub step: FailingStep,
     pub error: String,
     /// This is `None` if no lease is in use.
-    pub ends_at: Option<Instant>,
-    /// The hard end, if it is later and renewals have not been failing.
-    pub renewable_until: Option<Instant>,
+    pub left: Option<Duration>,
+    /// The time until the hard end, if that is later and renewals have not been failing.
+    pub left_if_renewed: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -100,6 +100,7 @@ impl BrokerFailures {
         let is_renewing = self.renewals.error().is_none() && !generations.is_running_out(now);
         let hard_end = generations.schedule(now).and_then(|schedule| schedule.hard_end_at);
         let renewable_until = hard_end.filter(|end| is_renewing && ends_at.is_some_and(|at| at + MAX_ROUNDING < *end));
-        Some(CredentialTrouble { step, error, ends_at, renewable_until })
+        let [left, left_if_renewed] = [ends_at, renewable_until].map(|end| Some(end?.saturating_duration_since(now)));
+        Some(CredentialTrouble { step, error, left, left_if_renewed })
     }
 }

@@ -72,7 +72,7 @@ impl Snapshot {
             is_paused: ledger.is_paused(),
             is_disabled: state.is_disabled,
             waiting: ledger.waiting(),
-            longest_wait: ledger.waiting_since().map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
+            longest_wait: ledger.longest_wait(now),
             connections: connections.collect(),
             totals,
             period: [start, if start.0 == end.0 { (now, totals) } else { end }],

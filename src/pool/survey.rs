@@ -8,7 +8,7 @@ use std::{
 use super::{
     Borrower, Phase, PoolState, PooledConnection,
     backends::Entry,
-    diagnosis::{FailingCredentials, Holders, LockWait, NamedClient, Outage, OutageCause, Sample},
+    diagnosis::{Holders, LockWait, NamedClient, Outage, OutageCause, Sample},
 };
 
 pub const CLIENTS_NAMED: usize = 3;
@@ -26,20 +26,13 @@ pub fn survey<K: PooledConnection>(state: &PoolState<K>, slow: Duration, now: In
         (sample.max_size, sample.queued) = (state.ledger.open_count(), state.ledger.waiting());
         sample.server_limit = state.connects.failure.as_ref().map(|refusal| refusal.error.clone());
     }
-    let trouble = state.credentials.broker.trouble(now);
-    let left = |end: Instant| end.saturating_duration_since(now);
     Sample {
         budget: state.limiting_budget().map(ToString::to_string),
         has_no_share: state.limiting_budget().is_some_and(|budget| budget.view.is_standing_back),
         is_disabled: state.is_disabled,
         holders: holders(state, slow, now),
         outage: outage(state, &sample, now),
-        credentials: trouble.map(|trouble| FailingCredentials {
-            step: trouble.step,
-            error: trouble.error,
-            left: trouble.ends_at.map(left),
-            left_if_renewed: trouble.renewable_until.map(left),
-        }),
+        credentials: state.credentials.broker.trouble(now),
         ..sample
     }
 }

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use super::{
-    Condition, Diagnoser, FailingCredentials, Finding, Holders, LONG_WAIT, LockWait, NamedClient, OutageCause, Remedy,
-    SECOND, load::WINDOW,
+    Condition, Diagnoser, Finding, Holders, LONG_WAIT, LockWait, NamedClient, OutageCause, Remedy, SECOND, load::WINDOW,
 };
-use crate::{credentials::FailingStep, text};
+use crate::{
+    credentials::{CredentialTrouble, FailingStep},
+    text,
+};
 
 pub const RAISE_BUDGET: &str =
     "Raise the budget if the server has room, or run fewer instances. A larger max_size will not help.";
@@ -138,7 +140,7 @@ fn disabled(facts: &Diagnoser) -> Words {
 }
 
 fn credentials_failing(facts: &Diagnoser) -> Words {
-    let Some(FailingCredentials { step, error, left, left_if_renewed }) = &facts.latest.credentials else {
+    let Some(CredentialTrouble { step, error, left, left_if_renewed }) = &facts.latest.credentials else {
         return Words::default();
     };
     let server = facts.product.name;

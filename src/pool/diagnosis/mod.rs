@@ -31,7 +31,7 @@ use baseline::Baseline;
 pub use explain::CHECK;
 use failures::FailureWatch;
 use load::LoadWatch;
-pub use sample::{ClientFailures, FailingCredentials, Holders, LockWait, NamedClient, Outage, OutageCause, Sample};
+pub use sample::{ClientFailures, Holders, LockWait, NamedClient, Outage, OutageCause, Sample};
 use server::ServerWatch;
 
 pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::IDLE_HOLD;
 use crate::{
-    credentials::FailingStep,
+    credentials::CredentialTrouble,
     pool::{Activity, ClientState, Phase, ledger::Ledger},
 };
 
@@ -50,16 +50,7 @@ pub struct Sample {
     pub needs_connection: bool,
     /// Why connections cannot be opened, if attempts are failing.
     pub outage: Option<Outage>,
-    pub credentials: Option<FailingCredentials>,
-}
-
-#[derive(Debug, Clone)]
-pub struct FailingCredentials {
-    pub step: FailingStep,
-    pub error: String,
-    /// How long the lease in use will still work, and how long if renewals can still extend it.
-    pub left: Option<Duration>,
-    pub left_if_renewed: Option<Duration>,
+    pub credentials: Option<CredentialTrouble>,
 }
 
 /// What the clients that hold a connection are doing.
@@ -133,7 +124,7 @@ impl Sample {
             is_unused: ledger.is_dormant(now),
             in_use: ledger.count(Phase::Lent),
             queued: ledger.queued(),
-            longest_wait: ledger.waiting_since().map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
+            longest_wait: ledger.longest_wait(now),
             is_checking: ledger.count(Phase::Maintenance) > 0,
             needs_connection: open == 0 || ledger.waiting() > 0 && open < ledger.size(),
             ..Self::default()

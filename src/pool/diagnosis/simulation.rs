@@ -10,7 +10,7 @@ use slotmap::SlotMap;
 
 use super::{explain::RAISE_MAX_SIZE, *};
 use crate::{
-    credentials::{FailingStep, Validity},
+    credentials::{CredentialTrouble, FailingStep, Validity},
     pool::{
         Activity, BorrowErrorKind, ClientState, CloseReason, Limits, Maintenance, Phase,
         ledger::{Action, Ledger, SlotId, WaiterId},
@@ -361,7 +361,7 @@ impl Simulation {
             |(action, began): &(Action, Instant)| matches!(action, Action::Connect(_)) && *began + LONG_WAIT <= now;
         let silence =
             self.tasks.values().any(is_silent).then(|| Outage { cause: OutageCause::Server, error: "silent".into() });
-        let trouble = |at: &Instant| FailingCredentials {
+        let trouble = |at: &Instant| CredentialTrouble {
             step: FailingStep::Renewal,
             error: "sealed".into(),
             left: Some(LEASE_LEFT.saturating_sub(now - *at)),

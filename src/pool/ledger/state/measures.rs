@@ -1,6 +1,6 @@
 //! What can be read from the [`Ledger`] without changing it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{DORMANT_AFTER, Ledger};
 use crate::pool::ledger::{Allowance, Limits, Phase, Slot, SlotId, pause::Pause};
@@ -95,6 +95,10 @@ impl Ledger {
 
     pub fn waiting_since(&self) -> Option<Instant> {
         self.queue.start_times().min()
+    }
+
+    pub fn longest_wait(&self, now: Instant) -> Duration {
+        self.waiting_since().map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
 
     pub fn paused_at(&self) -> Option<Instant> {

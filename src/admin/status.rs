@@ -165,6 +165,7 @@ fn generation(view: &View, record: &GenerationRecord) -> Value {
         "fetched_at": time(record.fetched_at),
         "current_at": record.current_at.map(time),
         "draining_at": record.draining_at.map(time),
+        "ended_at": record.ended_at.map(time),
         "gone_at": record.gone_at.map(time),
         "expires_at": record.expires_at.map(time),
         "next_rotation_at": record.rotates_at.map(time),

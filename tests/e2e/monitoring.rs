@@ -79,6 +79,22 @@ fn with_many_pools_the_page_leads_with_trouble_and_opens_only_the_linked_pool() 
 }
 
 #[test]
+#[ignore = "needs Chromium"]
+fn the_page_does_not_draw_an_expired_lease_as_draining() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 8, 600);
+    let pooler = Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "", "")));
+    let first_state = || pooler.status()["pools"][0]["credentials"][0]["state"].take();
+    vault.seal();
+    wait_for("the lease to expire", || first_state() != "current");
+    vault.unseal();
+    wait_for("the lease to be forgotten", || first_state() == "gone");
+    let document = in_browser(&pooler, "");
+    let first_row = document.split("data-key=\"1\"").nth(1).unwrap().split("</div>").next().unwrap();
+    assert!(first_row.contains("segment current") && !first_row.contains("segment draining"), "{first_row}");
+}
+
+#[test]
 #[ignore = "needs promtool"]
 fn the_alert_rules_pass_their_tests() {
     let output =

@@ -60,9 +60,9 @@ const isLive = credential => credential.state !== "ended" && credential.state !=
 
 // The phases as [name, from, to]. One that was skipped has no start, and the one before it runs on.
 function phases(credential, now) {
-  const { fetched_at, current_at, draining_at, gone_at, expires_at, next_rotation_at, hard_end_at } = credential;
+  const { fetched_at, current_at, draining_at, ended_at, gone_at, next_rotation_at, hard_end_at } = credential;
   const planned = isLive(credential) ? next_rotation_at ?? hard_end_at : null;
-  const end = gone_at ?? (isLive(credential) ? now : Math.min(now, expires_at ?? now));
+  const end = ended_at ?? gone_at ?? now;
   return [["candidate", fetched_at, current_at ?? draining_at ?? end], ["current", current_at, draining_at ?? end],
     ["draining", draining_at, end], ["planned", now, planned]]
     .filter(([, from, to]) => from != null && to != null && to > from);

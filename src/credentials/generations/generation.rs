@@ -310,6 +310,10 @@ impl Generation {
             fetched_at: self.fetched_at,
             current_at: self.current_at,
             draining_at: self.left_service_at,
+            ended_at: match self.phase {
+                GenerationPhase::Ended { since, .. } => Some(since),
+                _ => None,
+            },
             gone_at: None,
             expires_at: self.lease.as_ref().map(Lease::ends_at),
             rotates_at: self.rotates_at(now),

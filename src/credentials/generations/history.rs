@@ -13,6 +13,8 @@ pub struct GenerationRecord {
     pub fetched_at: Instant,
     pub current_at: Option<Instant>,
     pub draining_at: Option<Instant>,
+    /// When it expired, or was found to be revoked or withdrawn. It may be gone only much later, if Vault is down.
+    pub ended_at: Option<Instant>,
     pub gone_at: Option<Instant>,
     /// When its lease or token ends, unless that is renewed.
     pub expires_at: Option<Instant>,

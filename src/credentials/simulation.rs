@@ -213,7 +213,7 @@ impl CredentialSimulation {
     /// Whether the lease's token has expired as far as `Tokens` knows, so that nothing is left to revoke the lease
     /// with.
     fn token_seems_expired(&self, id: GenerationId) -> bool {
-        let status = self.tokens.status(self.vault_leases[&id].0).unwrap();
+        let status = self.tokens.status(self.vault_leases[&id].0, self.now).unwrap();
         status.lifetime.unwrap().ends_at <= self.now
     }
 
@@ -243,7 +243,10 @@ impl CredentialSimulation {
                 self.generations.handle_fetch_failed(CredentialError::Unavailable(String::new()), began, self.now)
             }
             PendingReply::Fetch(_, Some((token, lease))) => {
-                let terms = (Lifetime::new(self.lease_ttls.0, lease.ends_at, true), self.tokens.status(token).unwrap());
+                let terms = (
+                    Lifetime::new(self.lease_ttls.0, lease.ends_at, true),
+                    self.tokens.status(token, self.now).unwrap(),
+                );
                 let id = self.generations.handle_fetched(Conninfo::empty(Syntax::PLAIN), Some(terms), self.now);
                 self.vault_leases.insert(id.unwrap(), (token, lease));
             }
@@ -316,7 +319,7 @@ impl CredentialSimulation {
                 self.deliver(reply);
             }
             loop {
-                self.generations.handle_tokens(&self.tokens.statuses(), self.now);
+                self.generations.handle_tokens(&self.tokens.statuses(self.now), self.now);
                 if let Some(action) = self.tokens.poll_action(self.now) {
                     self.act_for_tokens(action);
                 } else if let Some(action) = self.generations.poll_action(self.now) {

@@ -278,18 +278,20 @@ impl Tokens {
         self.is_stopping && self.tokens.is_empty() && self.login_began.is_none()
     }
 
-    pub fn status(&self, id: TokenId) -> Option<TokenStatus> {
+    pub fn status(&self, id: TokenId, now: Instant) -> Option<TokenStatus> {
         let token = self.tokens.get(id)?;
         let is_newest = self.newest == Some(id);
         let is_final = token.lifetime.as_ref().is_some_and(|lifetime| lifetime.is_final);
-        let is_outgoing = !is_newest && (self.is_supplied || is_final);
+        // A login after a 403 can come long before the old token's time is up. Its leases have no need to move yet.
+        let is_due = token.replace_at().is_some_and(|at| at <= now);
+        let is_outgoing = !is_newest && (self.is_supplied || is_final && is_due);
         let (lifetime, replaced_at) =
             (token.lifetime.clone(), token.planned_replacement().filter(|_| !self.is_supplied));
         Some(TokenStatus { id, lifetime, is_revoked: token.is_revoked, is_newest, is_outgoing, replaced_at })
     }
 
-    pub fn statuses(&self) -> Vec<TokenStatus> {
-        self.tokens.keys().filter_map(|id| self.status(id)).collect()
+    pub fn statuses(&self, now: Instant) -> Vec<TokenStatus> {
+        self.tokens.keys().filter_map(|id| self.status(id, now)).collect()
     }
 }
 
@@ -316,9 +318,27 @@ mod tests {
                 }
                 assert!(tokens.tokens[id].is_alive(now), "seed {seed}");
             }
-            let lifetime = tokens.status(id).unwrap().lifetime.unwrap();
+            let lifetime = tokens.status(id, now).unwrap().lifetime.unwrap();
             assert_eq!((lifetime.ttl, lifetime.is_final), (period, false), "seed {seed}");
         }
+    }
+
+    #[test]
+    fn a_final_token_that_a_denial_replaced_keeps_its_leases_until_its_own_time() {
+        let (mut tokens, start) = (Tokens::new(false, fastrand::Rng::with_seed(0)), Instant::now());
+        let ttl = 1000 * SECOND;
+        let old = tokens.handle_login(Some(Lifetime::new(ttl, start + ttl, true)), start);
+        tokens.hold_newest(start);
+        // Vault's default TTL is also its maximum, so the first renewal may be cut short by a second.
+        let renewal = tokens.poll_action(start).unwrap();
+        tokens.handle_status(renewal, TtlStatus::Remaining(ttl - SECOND));
+        let planned = tokens.status(old, start).unwrap().replaced_at.unwrap();
+
+        tokens.handle_denied(old, start);
+        tokens.handle_login(None, start);
+        assert_eq!(tokens.next_wake(start + 10 * SECOND), Some(planned));
+        let is_outgoing = |at| tokens.status(old, at).unwrap().is_outgoing;
+        assert_eq!([start, planned - SECOND, planned].map(is_outgoing), [false, false, true]);
     }
 
     #[test]

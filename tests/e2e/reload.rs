@@ -179,6 +179,20 @@ fn a_login_that_does_not_work_is_reported_and_the_old_one_keeps_serving() {
 }
 
 #[test]
+fn a_denied_path_does_not_rotate_the_leases_of_a_token_that_cannot_be_renewed() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 600, 600);
+    let table = vault.table(json!({ "token_type": "batch", "token_ttl": "1h" }));
+    let good = table + &users(&["orders"]) + &dynamic_pool(&postgres, "", "");
+    let pooler = Pooler::start(&good);
+    pooler.reload(&good.replace("creds/orders", "creds/odrers"));
+    assert_eq!(pooler.logged("logged in to Vault").len(), 2);
+    let pool = pooler.status()["pools"][0].take();
+    assert_eq!(pool["credentials"].as_array().unwrap().len(), 1, "{pool}");
+    assert!(pooler.metric("credential_next_rotation_seconds", &[]) > 200.0);
+}
+
+#[test]
 fn a_reload_while_vault_is_sealed_keeps_the_lease_and_is_finished_afterwards() {
     let postgres = Postgres::start();
     let vault = Vault::start(&postgres, 600, 600);

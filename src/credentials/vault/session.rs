@@ -119,7 +119,7 @@ impl VaultSession {
                 TokenAction::Retire(id) | TokenAction::Forget(id) => drop(state.secrets.remove(id)),
             }
         }
-        let statuses = state.tokens.statuses();
+        let statuses = state.tokens.statuses(now);
         if *self.statuses.borrow() != statuses {
             self.statuses.send_replace(statuses);
         }
@@ -216,7 +216,7 @@ impl VaultSession {
     fn hold_newest(self: &Arc<Self>) -> Option<HeldToken> {
         let mut state = self.state.lock();
         let id = state.tokens.hold_newest(Instant::now())?;
-        let status = state.tokens.status(id)?;
+        let status = state.tokens.status(id, Instant::now())?;
         Some(HeldToken { session: self.clone(), token: state.secrets.get(id)?.clone(), status })
     }
 
@@ -281,7 +281,7 @@ impl HeldToken {
     }
 
     pub fn current_status(&self) -> TokenStatus {
-        self.session.state.lock().tokens.status(self.status.id).unwrap_or_else(|| self.status.clone())
+        self.session.state.lock().tokens.status(self.status.id, Instant::now()).unwrap_or_else(|| self.status.clone())
     }
 }
 

@@ -44,6 +44,7 @@ struct ControlConnection<C: Connector> {
     has_worked: bool,
     /// Cancelled when this connection must be opened anew.
     outdated: CancellationToken,
+    _guard: Arc<()>,
 }
 
 enum ControlEnd {
@@ -131,12 +132,12 @@ impl<C: Connector> Keeper<C> {
 
     async fn connect(&self, prefetched: Option<Credential>) -> Option<ControlConnection<C>> {
         let (pool, began) = (&self.pool, Instant::now());
-        let outdated = self.with_pool(|state| {
+        let (outdated, guard) = self.with_pool(|state| {
             let is_needed = takes_part(&state.ledger) || !state.ledger.slots().is_empty();
             if !is_needed {
                 state.budget.status = state.budget.config.as_ref().map(BudgetStatus::new);
             }
-            is_needed.then(|| state.budget.control_outdated.clone())
+            is_needed.then(|| (state.budget.control_outdated.clone(), state.budget.control_guard.clone()))
         })?;
         let credentials = pool.credentials();
         let opening = async {
@@ -156,6 +157,7 @@ impl<C: Connector> Keeper<C> {
                 published: None,
                 has_worked: false,
                 outdated,
+                _guard: guard,
             }),
             Err(error) => {
                 self.fail(error.into_outage::<C>(&credentials).await, began);

@@ -84,7 +84,7 @@ impl<C: Connector> PoolHandle for Pool<C> {
     fn has_connections_to_close(&self) -> bool {
         let state = self.state.lock();
         state.ledger.slots().values().any(|slot| slot.close_reason.is_some() || slot.phase == Phase::Closing)
-            || state.ledger.is_paused() && state.budget.status.as_ref().is_some_and(|own| own.has_control)
+            || state.ledger.is_paused() && state.budget.has_control_connection()
     }
 
     fn holders(&self) -> Vec<Arc<Borrower>> {

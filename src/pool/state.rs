@@ -69,6 +69,8 @@ pub struct BudgetLink {
     pub changed: CancellationToken,
     /// Cancelled, and replaced, when the control connection must be opened anew.
     pub control_outdated: CancellationToken,
+    /// A control connection holds a clone of this from before it is opened until it has been closed.
+    pub control_guard: Arc<()>,
 }
 
 /// Lets a secret's `pool_size` decide the size, if the config sets none.
@@ -94,6 +96,11 @@ impl SecretSize {
 }
 
 impl BudgetLink {
+    /// Whether a control connection is opening, open or closing.
+    pub fn has_control_connection(&self) -> bool {
+        Arc::strong_count(&self.control_guard) > 1
+    }
+
     pub fn reconnect_control(&mut self) {
         std::mem::take(&mut self.control_outdated).cancel();
     }

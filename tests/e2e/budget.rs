@@ -13,6 +13,7 @@ use crate::support::{
     load::Load,
     pooler::{Pooler, check, users},
     postgres::{Postgres, backend_count, shop_url},
+    tcp_proxy::TcpProxy,
     vault::{Vault, dynamic_pool},
     wait_for,
     wire::query,
@@ -238,6 +239,28 @@ fn pause_leaves_the_budget_and_resume_joins_it() {
     assert_eq!(postgres.backends("shop"), 0);
     pooler.console().value("RESUME");
     assert_eq!(pooler.connect("shop").value("SELECT 1"), "1");
+}
+
+#[test]
+fn pause_waits_for_a_control_connection_that_is_still_opening() {
+    let postgres = Postgres::start();
+    let proxy = TcpProxy::to(postgres.port);
+    proxy.set_stalled(true);
+    let url = shop_url(&[proxy.port], "connect_timeout=60");
+    let pooler = Pooler::launch(&format!("{}[pools.shop]\n{url}\n{}", users(&["shop"]), keys(5, 10)), |_| {});
+    wait_for("the control connection", || proxy.accepted() > 0);
+    let mut console = pooler.console();
+    console.send(&[&query("PAUSE")]);
+    pooler.wait_for_metric("pool_paused", &[], 1);
+    pooler.console().value("RESUME");
+    console.receive().assert_error("ERROR", "55000", "before the pause was complete");
+    console.until(b'Z');
+
+    console.send(&[&query("PAUSE")]);
+    pooler.wait_for_metric("pool_paused", &[], 1);
+    proxy.set_stalled(false);
+    assert_eq!(console.until(b'Z')[0].tag, b'C');
+    wait_for("the server to have no connection", || postgres.backends("shop") == 0);
 }
 
 #[test]

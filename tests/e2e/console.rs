@@ -75,7 +75,7 @@ fn a_backends_pid_leads_to_its_client_and_the_counts_are_true() {
     let (mut holder, mut waiter, mut console) = (pooler.connect("shop"), pooler.connect("shop"), pooler.console());
     holder.value("SET application_name = 'renamed'");
     holder.value("BEGIN");
-    let pid = holder.value("SELECT pg_backend_pid(), pg_sleep(0.2)");
+    let pid = holder.value("SELECT pg_backend_pid(), pg_sleep(1)");
     waiter.send(&[&query("SELECT 1")]);
     wait_for("the waiter", || console.rows("SHOW CLIENTS")[1]["state"] == "waiting");
     let (server, client) = (console.rows("SHOW SERVERS").remove(0), console.rows("SHOW CLIENTS").remove(0));
@@ -96,7 +96,8 @@ fn a_backends_pid_leads_to_its_client_and_the_counts_are_true() {
     pooler.wait_for_metric("queries_total", &[], 4);
     let stats = console.rows("SHOW STATS").remove(0);
     assert_eq!([&stats["total_xact_count"], &stats["total_query_count"]], ["2", "4"]);
-    assert!(stats["total_query_time"].parse::<u64>().unwrap() >= 200_000);
+    // A query is timed from just after it is sent, so on a busy machine it can seem shorter than it was.
+    assert!(stats["total_query_time"].parse::<u64>().unwrap() >= 200_000, "{stats:?}");
     assert_eq!(stats["total_sent"], pooler.metric("sent_bytes_total", &[]).to_string());
     assert_eq!(pooler.metric("logins_total", &[]), 3.0);
 }

@@ -84,6 +84,10 @@ impl TrackedToken {
         let by_age = lifetime.rotation(None).map(|rotation| rotation.begins_at);
         earlier(Some(before(lifetime.ends_at, lifetime.ttl * 3 / 5)), by_age)
     }
+
+    fn is_due_for_replacement(&self, now: Instant) -> bool {
+        self.replace_at().is_some_and(|at| at <= now)
+    }
 }
 
 /// The process's Vault tokens: the newest, and older ones that leases still depend on.
@@ -147,7 +151,7 @@ impl Tokens {
             retry_final_at: None,
             retry: VAULT_RETRY,
         };
-        let is_already_due = token.replace_at().is_some_and(|at| at <= now);
+        let is_already_due = token.is_due_for_replacement(now);
         let id = self.tokens.insert(token);
         self.newest = Some(id);
         self.handle_login_failed(now);
@@ -254,7 +258,7 @@ impl Tokens {
 
     fn wants_login(&self, now: Instant) -> bool {
         let Some(token) = self.newest.and_then(|id| self.tokens.get(id)) else { return true };
-        let is_due = token.sent_at.is_none() && token.replace_at().is_some_and(|at| at <= now);
+        let is_due = token.sent_at.is_none() && token.is_due_for_replacement(now);
         self.is_denied || is_due || !token.is_alive(now) || self.reread_at.is_some_and(|at| at <= now)
     }
 
@@ -283,8 +287,7 @@ impl Tokens {
         let is_newest = self.newest == Some(id);
         let is_final = token.lifetime.as_ref().is_some_and(|lifetime| lifetime.is_final);
         // A login after a 403 can come long before the old token's time is up. Its leases have no need to move yet.
-        let is_due = token.replace_at().is_some_and(|at| at <= now);
-        let is_outgoing = !is_newest && (self.is_supplied || is_final && is_due);
+        let is_outgoing = !is_newest && (self.is_supplied || is_final && token.is_due_for_replacement(now));
         let (lifetime, replaced_at) =
             (token.lifetime.clone(), token.planned_replacement().filter(|_| !self.is_supplied));
         Some(TokenStatus { id, lifetime, is_revoked: token.is_revoked, is_newest, is_outgoing, replaced_at })

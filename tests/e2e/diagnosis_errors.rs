@@ -5,8 +5,16 @@ use crate::support::{
     pooler::Pooler,
     postgres::Postgres,
     wait_for,
-    wire::query,
+    wire::{Client, query},
 };
+
+/// Creates the table `locked`, and returns the session that holds its lock.
+fn lock_a_table(postgres: &Postgres) -> Client {
+    let mut locker = postgres.superuser("shop");
+    locker.value("CREATE TABLE locked (); GRANT ALL ON locked TO app");
+    locker.value("BEGIN; LOCK locked");
+    locker
+}
 
 #[track_caller]
 fn wait_for_failure(pooler: &Pooler, words: &str) {
@@ -19,9 +27,7 @@ fn wait_for_failure(pooler: &Pooler, words: &str) {
 fn timeouts_on_the_server_and_refused_writes_are_failures_while_other_clients_are_served() {
     let postgres = Postgres::start();
     let pooler = Pooler::for_shop(&postgres, "");
-    let mut locker = postgres.superuser("shop");
-    locker.value("CREATE TABLE locked (); GRANT ALL ON locked TO app");
-    locker.value("BEGIN; LOCK locked");
+    let _locker = lock_a_table(&postgres);
     under_load(&pooler, 1, "SELECT pg_sleep(0.01)", || {
         for (sql, words) in [
             ("SET lock_timeout = 100; TABLE locked", "until lock_timeout"),
@@ -38,9 +44,7 @@ fn timeouts_on_the_server_and_refused_writes_are_failures_while_other_clients_ar
 fn errors_that_a_client_has_caused_or_asked_for_are_no_failures() {
     let postgres = Postgres::start();
     let pooler = Pooler::for_shop(&postgres, "");
-    let (mut locker, mut client) = (postgres.superuser("shop"), pooler.connect("shop"));
-    locker.value("CREATE TABLE locked (); GRANT ALL ON locked TO app");
-    locker.value("BEGIN; LOCK locked");
+    let (mut client, _locker) = (pooler.connect("shop"), lock_a_table(&postgres));
     for _ in 0..6 {
         client.error("SELECT 1 / 0").assert_error("ERROR", "22012", "");
         client.error("DO $$ BEGIN LOCK locked NOWAIT; END $$").assert_error("ERROR", "55P03", "");

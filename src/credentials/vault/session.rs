@@ -215,8 +215,9 @@ impl VaultSession {
 
     fn hold_newest(self: &Arc<Self>) -> Option<HeldToken> {
         let mut state = self.state.lock();
-        let id = state.tokens.hold_newest(Instant::now())?;
-        let status = state.tokens.status(id, Instant::now())?;
+        let now = Instant::now();
+        let id = state.tokens.hold_newest(now)?;
+        let status = state.tokens.status(id, now)?;
         Some(HeldToken { session: self.clone(), token: state.secrets.get(id)?.clone(), status })
     }
 

@@ -97,7 +97,7 @@ fn a_backends_pid_leads_to_its_client_and_the_counts_are_true() {
     let stats = console.rows("SHOW STATS").remove(0);
     assert_eq!([&stats["total_xact_count"], &stats["total_query_count"]], ["2", "4"]);
     // A query is timed from just after it is sent, so on a busy machine it can seem shorter than it was.
-    assert!(stats["total_query_time"].parse::<u64>().unwrap() >= 200_000, "{stats:?}");
+    assert!(stats["total_query_time"].parse::<u64>().unwrap() >= 500_000, "{stats:?}");
     assert_eq!(stats["total_sent"], pooler.metric("sent_bytes_total", &[]).to_string());
     assert_eq!(pooler.metric("logins_total", &[]), 3.0);
 }

@@ -76,6 +76,8 @@ fn what_cannot_move_is_warned_and_keeps_its_lease_to_the_real_end() {
     wait_for("the warnings", || pooler.logged(WARNING).len() >= 2);
     let warning = pooler.logged(WARNING).into_iter().find(|line| line["client"].to_string().contains("temp")).unwrap();
     assert!((8..=17).contains(&warning["seconds_left"].as_u64().unwrap()), "{warning}");
+    let evidence = || pooler.status()["pools"][0]["diagnosis"]["evidence"].to_string();
+    wait_for("the diagnosis to name them", || evidence().contains("work or state on a lease that is ending"));
 
     assert_eq!(pooler.logged("long work has less time than rotate_before asks for").len(), 1);
 

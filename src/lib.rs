@@ -1,4 +1,4 @@
-//! A PostgreSQL connection pooler whose backend credentials come from Vault.
+//! A connection pooler for PostgreSQL, MariaDB and MySQL whose backend credentials come from Vault.
 //!
 //! To run one inside another program, load a [`Config`] and hand it to [`Pooler::bind`].
 #![warn(missing_docs, clippy::unwrap_used, clippy::expect_used, clippy::panic)]
@@ -13,6 +13,7 @@ mod config;
 mod credentials;
 mod frontend;
 mod hosts;
+mod mysql;
 mod net;
 mod pool;
 mod postgres;
@@ -25,4 +26,4 @@ pub use config::{Config, ConfigError, Overrides};
 pub use net::Endpoint;
 #[cfg(fuzzing)]
 #[doc(hidden)]
-pub use postgres::fuzzing;
+pub use {mysql::fuzzing as mysql_fuzzing, postgres::fuzzing};

@@ -8,7 +8,7 @@ const LAYERS: &[&[&str]] = &[
     &["cli"],
     &["app"],
     &["config"],
-    &["postgres", "admin"],
+    &["postgres", "mysql", "admin"],
     &["frontend"],
     &["pool"],
     &["budget", "hosts"],

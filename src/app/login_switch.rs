@@ -10,12 +10,12 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::info;
 
+use super::protocols::AnyPool;
 use crate::{
     clock::{self, Backoff},
     config::{CredentialsConfig, PoolConfig},
     credentials::{Conninfo, Subscription},
-    pool::{self, PoolHandle},
-    postgres::{BackendProfile, PgConnector, PgPool},
+    frontend::BackendProfile,
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
@@ -45,7 +45,7 @@ impl BackendLogin {
 }
 
 pub struct LoginSwitch {
-    pub pool: Arc<PgPool>,
+    pub pool: AnyPool,
     pub in_force: Arc<Mutex<BackendLogin>>,
     pub wanted: BackendLogin,
     /// The new broker, or `None` if the pool keeps its own.
@@ -80,7 +80,7 @@ impl LoginSwitch {
         let task = async move {
             let (mut retry, mut rng, mut reserves_slot) = (RETRY, fastrand::Rng::new(), true);
             while let Err(cause) = self.try_login(&trials, &mut reserves_slot).await {
-                let pool = self.pool.name();
+                let pool = self.pool.get().handle().name().to_owned();
                 let error = format!("pool \"{pool}\" keeps its old login, and keeps trying the new one: {cause}");
                 sender.send_replace(Some(Err(error)));
                 retry.fail(Instant::now(), &mut rng);
@@ -96,20 +96,21 @@ impl LoginSwitch {
     }
 
     async fn try_login(&self, trials: &Semaphore, reserves_slot: &mut bool) -> Result<(), String> {
-        let (_turn, pool) = (trials.acquire().await, &self.pool.backends);
+        let (_turn, pool) = (trials.acquire().await, self.pool.get().handle());
         let broker = self.successor.clone().unwrap_or_else(|| pool.credentials());
-        pool::try_login(pool, &PgConnector::new(self.wanted.profile.clone()), &broker, reserves_slot).await
+        self.pool.try_login(self.wanted.profile.clone(), &broker, reserves_slot).await
     }
 
     pub fn switch(mut self) {
         let old = std::mem::replace(&mut *self.in_force.lock(), self.wanted.clone());
+        let pool = self.pool.get().handle();
         if old.profile != self.wanted.profile {
-            self.pool.set_profile(self.wanted.profile.clone());
+            self.pool.get().set_profile(self.wanted.profile.clone());
         }
         match self.successor.take() {
-            Some(broker) => self.pool.backends.switch_credentials(broker).close(),
-            None => self.pool.backends.reconnect(),
+            Some(broker) => pool.switch_credentials(broker).close(),
+            None => pool.reconnect(),
         }
-        info!(pool = self.pool.name(), "moving to the new login");
+        info!(pool = pool.name(), "moving to the new login");
     }
 }

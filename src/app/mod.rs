@@ -8,8 +8,10 @@
 mod check;
 mod descriptors;
 mod login_switch;
+mod mysql_listeners;
 mod passwords;
 mod pools;
+mod protocols;
 mod read_limiter;
 mod reload;
 mod sampler;
@@ -35,7 +37,6 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot},
 };
-use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use crate::{
@@ -91,9 +92,14 @@ impl Pooler {
         self
     }
 
-    /// Where clients connect.
+    /// Where PostgreSQL's clients connect.
     pub fn endpoints(&self) -> io::Result<Vec<Endpoint>> {
         self.listeners.iter().map(Listener::endpoint).collect()
+    }
+
+    /// Where MariaDB's and MySQL's clients connect. It is empty if there is no pool for them.
+    pub fn mysql_endpoints(&self) -> Vec<Endpoint> {
+        self.app.mysql_listeners.endpoints.get().cloned().unwrap_or_default()
     }
 
     /// Where metrics, health and the page are served.
@@ -152,11 +158,12 @@ impl Pooler {
         info!(address = %self.http_address()?, "serving metrics");
         let Self { app, listeners, http, relay, control, timers: _timers, handshakes: _handshakes } = self;
 
-        let (listening, supervisor) = (CancellationToken::new(), &app.supervisor);
+        let supervisor = &app.supervisor;
+        app.serve_mysql();
         for listener in listeners {
             let server = app.postgres.clone();
             let spawn_client = move |stream, peer| server.spawn_client(stream, peer);
-            relay.spawn(supervisor.watch(frontend::accept(listener, listening.clone(), spawn_client)));
+            relay.spawn(supervisor.watch(frontend::accept(listener, app.listening.clone(), spawn_client)));
         }
         control.spawn(supervisor.watch(passwords::watch_certificates(app.frontend.clone())));
         control.spawn(supervisor.watch(sampler::sample_pools(app.clone())));
@@ -177,7 +184,7 @@ impl Pooler {
             let orderly = async {
                 app.stopping.run_until_cancelled(supervisor.failure()).await;
                 app.stopping.cancel();
-                app.stop(listening).await;
+                app.stop().await;
             };
             tokio::select! {
                 () = orderly => match supervisor.has_failed() {

@@ -6,14 +6,16 @@ use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::login_switch::{BackendLogin, LoginSwitch, PendingSwitch};
+use super::{
+    login_switch::{BackendLogin, LoginSwitch, PendingSwitch},
+    protocols::AnyPool,
+};
 use crate::{
     clock::Timers,
-    config::{CredentialsConfig, PoolConfig},
+    config::{CredentialsConfig, PoolConfig, Protocol},
     credentials::{Broker, CredentialSource, Subscription, vault::Vault},
     frontend::Route,
-    pool::{Pool, PoolHandle, budget_keeper, housekeeper},
-    postgres::{PgConnector, PgPool},
+    pool::{Connector, Pool, PoolHandle, budget_keeper, housekeeper},
     supervisor::Supervisor,
 };
 
@@ -38,9 +40,8 @@ pub struct Pools {
     trials: Arc<Semaphore>,
 }
 
-/// The part of a running pool that depends on its protocol.
 struct RunningPool {
-    pool: Arc<PgPool>,
+    pool: AnyPool,
     in_force: Arc<Mutex<BackendLogin>>,
     pending: Option<PendingSwitch>,
 }
@@ -53,22 +54,30 @@ impl Pools {
 
     /// Starts a pool and its broker. Stopping the pool later stops the broker too.
     pub fn start(&self, config: &PoolConfig, vault: Option<&Arc<Vault>>) -> Arc<Route> {
-        let (supervisor, credentials) = (&self.supervisor, self.start_broker(config, vault));
-        let connector = PgConnector::new(config.profile.clone());
+        let pool = AnyPool::start(self, config, self.start_broker(config, vault));
+        pool.get().set_rules(config.rules, &config.harmless_routines);
+        let route = Route::new(&config.profile.database, pool.get());
+        let in_force = Arc::new(Mutex::new(BackendLogin::of(config)));
+        self.by_name.lock().insert(config.name.clone(), RunningPool { pool, in_force, pending: None });
+        route
+    }
+
+    /// Makes a pool, and starts the tasks that keep it.
+    pub fn run<C: Connector>(&self, config: &PoolConfig, connector: C, credentials: Arc<Subscription>) -> Arc<Pool<C>> {
+        let supervisor = &self.supervisor;
         let pool = Pool::new(&config.name, connector, credentials, config.settings.clone(), supervisor.clone());
-        let pg_pool = PgPool::new(pool.clone(), config.rules);
-        pg_pool.set_harmless_routines(&config.harmless_routines);
-        let route = Route::new(&config.profile.database, pg_pool.clone());
         self.running.spawn_on(supervisor.watch(budget_keeper::run(pool.clone())), &self.runtimes.control);
-        let timers = self.runtimes.timers.clone();
+        let (kept, timers) = (pool.clone(), self.runtimes.timers.clone());
         let life = async move {
-            housekeeper::run(pool.clone(), timers).await;
-            pool.credentials().close();
+            housekeeper::run(kept.clone(), timers).await;
+            kept.credentials().close();
         };
         self.running.spawn_on(supervisor.watch(life), &self.runtimes.relay);
-        let in_force = Arc::new(Mutex::new(BackendLogin::of(config)));
-        self.by_name.lock().insert(config.name.clone(), RunningPool { pool: pg_pool, in_force, pending: None });
-        route
+        pool
+    }
+
+    pub fn protocol_of(&self, pool: &str) -> Option<Protocol> {
+        self.by_name.lock().get(pool).map(|running| running.pool.protocol())
     }
 
     fn start_broker(&self, config: &PoolConfig, vault: Option<&Arc<Vault>>) -> Arc<Subscription> {
@@ -84,8 +93,7 @@ impl Pools {
         route.pool.reconfigure(new.settings.clone());
         let mut by_name = self.by_name.lock();
         let Some(RunningPool { pool, in_force, pending }) = by_name.get_mut(&new.name) else { return };
-        pool.set_rules(new.rules);
-        pool.set_harmless_routines(&new.harmless_routines);
+        route.protocol.set_rules(new.rules, &new.harmless_routines);
         let (old, wanted, mut rules) = (in_force.lock().clone(), BackendLogin::of(new), new.credential_rules.clone());
         (rules.per_connection, rules.is_from_vault) = (old.per_connection, route.pool.credentials().broker.is_vault());
         route.pool.credentials().broker.set_rules(rules);

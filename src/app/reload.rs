@@ -7,7 +7,7 @@ use tracing::{error, info, warn};
 
 use super::{descriptors, passwords::PasswordWatcher, state::App, systemd};
 use crate::{
-    config::Config,
+    config::{Config, PoolConfig},
     credentials::vault::Vault,
     frontend::{Route, Users},
     pool::{Borrower, Signal},
@@ -40,9 +40,11 @@ impl App {
             return Err("leasepool is stopping".to_owned());
         }
         self.for_process(systemd::tell_reloading);
-        let reread = self.config().reread().map_err(|error| error.to_string());
+        let reread =
+            self.config().reread(self.mysql_listeners.endpoints.get().is_some()).map_err(|error| error.to_string());
         let outcome = reread
             .and_then(|(config, keys)| self.apply(Arc::new(config)).map(|()| keys).map_err(|error| error.to_string()));
+        self.serve_mysql();
         *self.file_error.lock() = outcome.as_ref().err().cloned();
         outcome.iter().flatten().for_each(|key| warn!(key, "a changed key needs a restart"));
         self.for_process(systemd::tell_ready);
@@ -51,20 +53,24 @@ impl App {
 
     /// Changes nothing if it fails.
     pub fn apply(&self, config: Arc<Config>) -> io::Result<()> {
+        let mysql_listeners = self.bind_mysql(&config)?;
         let new_vault = config.vault.clone().filter(|_| self.vault.get().is_none()).map(Vault::new).transpose()?;
         if let Some((acceptor, files)) = self.frontend.tls.as_ref().zip(config.listen.tls.as_ref()) {
             acceptor.switch_to(files)?;
         }
+        self.keep_mysql(mysql_listeners);
         if let Some(vault) = new_vault {
             let session = self.vault.get_or_init(|| vault).clone().run();
             self.vault_session.spawn_on(self.supervisor.watch(session), &self.runtimes.control);
         }
         self.for_process(|| descriptors::raise_limit(&config));
         *self.config.lock() = config.clone();
-        self.postgres.set_max_statement_bytes(config.listen.rules.max_statement_bytes);
+        self.frontend.statement_texts.set_limit(config.listen.rules.max_statement_bytes);
         let directory = self.frontend.directory();
-        // A pool whose database has changed is replaced, since its clients asked for the old name.
-        let databases: HashMap<_, _> = config.pools.iter().map(|pool| (&*pool.name, &pool.profile.database)).collect();
+        // A pool whose database or protocol has changed is replaced, since its clients asked for the old one.
+        let has_protocol = |pool: &&PoolConfig| self.pools.protocol_of(&pool.name) == Some(pool.protocol);
+        let databases: HashMap<_, _> =
+            config.pools.iter().filter(has_protocol).map(|pool| (&*pool.name, &pool.profile.database)).collect();
         let is_kept = |route: &Route| databases.get(route.pool.name()) == Some(&&route.database);
         let removed: Vec<_> = directory.routes().filter(|route| !is_kept(route)).cloned().collect();
         removed.iter().for_each(|route| self.pools.forget(route.pool.name()));

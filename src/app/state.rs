@@ -17,6 +17,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     descriptors,
+    mysql_listeners::MysqlListeners,
     passwords::PasswordWatcher,
     pools::{Pools, Runtimes},
     read_limiter::ReadLimiter,
@@ -26,6 +27,7 @@ use crate::{
     config::Config,
     credentials::vault::Vault,
     frontend::{Directory, Frontend, Users},
+    mysql::MyServer,
     net::{Endpoint, Peer, tls::Acceptor},
     postgres::{self, PgServer},
     supervisor::Supervisor,
@@ -38,6 +40,8 @@ const LIVENESS_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct App {
     pub frontend: Arc<Frontend>,
     pub postgres: Arc<PgServer>,
+    pub mysql: Arc<MyServer>,
+    pub mysql_listeners: MysqlListeners,
     pub pools: Pools,
     pub vault: OnceLock<Arc<Vault>>,
     pub runtimes: Runtimes,
@@ -51,6 +55,8 @@ pub struct App {
     pub console_sessions: TaskTracker,
     /// Cancelled when a stop begins.
     pub stopping: CancellationToken,
+    /// Cancelled when the listeners must close.
+    pub listening: CancellationToken,
     /// Cancelled when the clients have gone during a stop.
     pub drained: CancellationToken,
     pub owns_process: AtomicBool,
@@ -70,10 +76,14 @@ impl App {
         let empty = Directory::new(Users::none()?, config.listen.rules.clone());
         let frontend = Frontend::new(empty, tls.transpose()?, runtimes.timers.clone());
         let (postgres, mut at_console) = PgServer::new(frontend.clone());
+        let (mysql, mut at_mysql_console) = MyServer::new(frontend.clone());
         let (config, supervisor, stopping) = (Arc::new(config), Supervisor::default(), CancellationToken::new());
         let app = Arc::new(Self {
             frontend,
             postgres,
+            mysql,
+            mysql_listeners: MysqlListeners::default(),
+            listening: CancellationToken::new(),
             pools: Pools::new(runtimes.clone(), supervisor.clone(), stopping.clone()),
             vault: OnceLock::new(),
             runtimes,
@@ -95,9 +105,13 @@ impl App {
         app.apply(config)?;
         let for_console = app.clone();
         app.runtimes.control.spawn(async move {
-            while let Some(session) = at_console.recv().await {
-                let console = Console(for_console.clone());
-                for_console.console_sessions.spawn(async move { session.serve(&console).await });
+            loop {
+                let (console, sessions) = (Console(for_console.clone()), &for_console.console_sessions);
+                tokio::select! {
+                    Some(session) = at_console.recv() => sessions.spawn(async move { session.serve(&console).await }),
+                    Some(session) = at_mysql_console.recv() => sessions.spawn(async move { session.serve(&console).await }),
+                    else => break,
+                };
             }
         });
         Ok(app)
@@ -133,7 +147,6 @@ impl PoolerHandle for App {
         let help = "Log lines that came too fast, or found the queue full.";
         scrape.counter("log_lines_dropped_total", help, &[], dropped);
         self.frontend.report(scrape);
-        self.postgres.report(scrape);
         self.vault.get().iter().for_each(|vault| vault.report(scrape));
     }
 

@@ -3,33 +3,32 @@
 use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
 use super::{state::App, systemd};
 use crate::pool::Signal;
 
-/// How long each step waits for PostgreSQL or Vault while nothing gets done.
+/// How long each step waits for a database or Vault while nothing gets done.
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// This is enough for a client that has just been accepted to log in, or for the console to send its last error.
 const SHORT_WAIT: Duration = Duration::from_millis(500);
 
 impl App {
-    /// Cancelling `listening` closes the listeners.
-    pub async fn stop(&self, listening: CancellationToken) {
+    pub async fn stop(&self) {
         info!("stopping");
         self.for_process(systemd::tell_stopping);
         let (config, directory) = (self.config(), self.frontend.directory());
         sleep(config.listen.drain_delay).await;
         // Unless a successor may be taking the port, the listeners stay, so that what is draining can be cancelled.
         if config.listen.reuse_port {
-            listening.cancel();
+            self.listening.cancel();
             sleep(SHORT_WAIT).await;
         }
         if timeout(config.listen.drain_timeout, self.frontend.clients.drain()).await.is_err() {
             warn!("ending the transactions that are still open at drain_timeout");
         }
-        listening.cancel();
+        self.listening.cancel();
         self.drained.cancel();
         directory.routes().for_each(|route| route.pool.stop());
         self.password_watchers.lock().clear();
@@ -37,7 +36,7 @@ impl App {
         for client in self.frontend.clients.all() {
             client.borrower.signals.send(Signal::DRAIN | Signal::KILL);
         }
-        self.wait_for(&self.pools.running, "PostgreSQL did not close every backend").await;
+        self.wait_for(&self.pools.running, "the database did not close every backend").await;
         directory.routes().for_each(|route| route.pool.credentials().close());
         self.wait_for(&self.pools.brokers, "Vault did not revoke every lease; the rest will run out by themselves")
             .await;

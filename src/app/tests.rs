@@ -10,7 +10,8 @@ use super::*;
 use crate::Overrides;
 
 fn pooler() -> Pooler {
-    let overrides = Overrides { listen: vec!["127.0.0.1:0".into()], http: Some("127.0.0.1:0".into()) };
+    let overrides =
+        Overrides { mysql_listen: Vec::new(), listen: vec!["127.0.0.1:0".into()], http: Some("127.0.0.1:0".into()) };
     let config = Config::for_url("postgres://app@%2Fnowhere/shop", &overrides).unwrap();
     Pooler::bind(config, NonZeroUsize::MIN).unwrap()
 }

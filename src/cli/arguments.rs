@@ -29,7 +29,7 @@ Examples:
   leasepool run --config leasepool.toml --log-format json
   LEASEPOOL__POOLS__ORDERS__URL=postgres://app:secret@db.example LEASEPOOL__POOLS__ORDERS__MAX_SIZE=5 leasepool run";
 
-/// A PostgreSQL connection pooler whose backend credentials come from Vault.
+/// A connection pooler for PostgreSQL, MariaDB and MySQL whose backend credentials come from Vault.
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES)]
 pub struct Cli {
@@ -75,15 +75,18 @@ pub enum Command {
 /// One of these, or else `LEASEPOOL__*` variables.
 #[derive(Args)]
 pub struct ConfigSource {
-    /// One pool with no config file: postgres://USER:PASSWORD@HOST/DATABASE
+    /// One pool with no config file: postgres://USER:PASSWORD@HOST/DATABASE, or the same with mysql://
     #[arg(env = "LEASEPOOL_URL", hide_env_values = true)]
     pub url: Option<String>,
     /// The config file.
     #[arg(long, short, env = "LEASEPOOL_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Where clients connect: HOST:PORT, or a socket directory. Several may be given.
+    /// Where PostgreSQL clients connect: HOST:PORT, or a socket directory. Several may be given.
     #[arg(long, env = "LEASEPOOL_LISTEN", value_name = "ADDRESS", value_delimiter = ',')]
     pub listen: Vec<String>,
+    /// Where MariaDB and MySQL clients connect: HOST:PORT, or a socket's path. Several may be given.
+    #[arg(long, env = "LEASEPOOL_MYSQL_LISTEN", value_name = "ADDRESS", value_delimiter = ',')]
+    pub mysql_listen: Vec<String>,
     /// Where metrics and health are served: HOST:PORT.
     #[arg(long, env = "LEASEPOOL_HTTP", value_name = "ADDRESS")]
     pub http: Option<String>,

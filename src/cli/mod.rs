@@ -54,8 +54,10 @@ fn status_of(outcome: Result<(), impl std::fmt::Display>) -> ExitCode {
 }
 
 /// Also returns where the config came from, for messages.
-fn load(ConfigSource { url, config, listen, http }: ConfigSource) -> Result<(Config, String), ConfigError> {
-    let (overrides, variables) = (Overrides { listen, http }, Variable::all()?);
+fn load(
+    ConfigSource { url, config, listen, mysql_listen, http }: ConfigSource,
+) -> Result<(Config, String), ConfigError> {
+    let (overrides, variables) = (Overrides { listen, mysql_listen, http }, Variable::all()?);
     match (url, config, variables.first()) {
         (Some(url), None, None) => Ok((Config::for_url(&url, &overrides)?, "the URL".into())),
         (None, Some(path), None) => Ok((Config::load(&path, &overrides)?, path.display().to_string())),

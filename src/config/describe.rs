@@ -42,10 +42,11 @@ impl Config {
         let (listen, rules) = (&self.listen, &self.listen.rules);
         let address = |address: &ListenAddress| match address {
             ListenAddress::Tcp(address) => address.to_string(),
-            ListenAddress::SocketDirectory(directory) => directory.display().to_string(),
+            ListenAddress::Socket(directory) => directory.display().to_string(),
         };
         vec![
             ("listen.address", list(listen.addresses.iter().map(address))),
+            ("listen.mysql_address", list(listen.mysql_addresses.iter().map(address))),
             ("listen.reuse_port", listen.reuse_port.to_string()),
             ("listen.peers", list(rules.peers.iter().cloned())),
             ("listen.tls", listen.tls.is_some().to_string()),

@@ -10,13 +10,14 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::{
-    Environment, KeyError,
+    Environment, KeyError, Overrides,
     values::{Strings, TimeSpan, in_range},
 };
 use crate::{
-    frontend::{ListenRules, TlsRequired},
+    frontend::{DEFAULT_STATEMENT_BYTES, ListenRules, TlsRequired},
+    mysql,
     net::{ListenAddress, tls::ServerFiles},
-    postgres::{ALPN, DEFAULT_LISTEN_PORT, DEFAULT_STATEMENT_BYTES},
+    postgres::{ALPN, DEFAULT_LISTEN_PORT},
 };
 
 pub const DEFAULT_HTTP: &str = "127.0.0.1:9432";
@@ -25,6 +26,8 @@ const STATEMENT_BYTES: std::ops::RangeInclusive<usize> = 1 << 20..=usize::MAX / 
 #[derive(Debug)]
 pub struct ListenConfig {
     pub addresses: Vec<ListenAddress>,
+    /// These are bound only while there is a pool for them.
+    pub mysql_addresses: Vec<ListenAddress>,
     pub rules: ListenRules,
     pub tls: Option<ServerFiles>,
     pub drain_delay: Duration,
@@ -44,6 +47,7 @@ pub struct HttpConfig {
 #[serde(deny_unknown_fields, default, expecting = "a table")]
 pub struct ListenTable {
     address: Strings,
+    mysql_address: Strings,
     max_clients: usize,
     login_timeout: TimeSpan,
     drain_delay: TimeSpan,
@@ -70,6 +74,7 @@ impl Default for ListenTable {
     fn default() -> Self {
         Self {
             address: Strings(vec![format!("127.0.0.1:{DEFAULT_LISTEN_PORT}")]),
+            mysql_address: Strings(vec![format!("127.0.0.1:{}", mysql::DEFAULT_LISTEN_PORT)]),
             max_clients: 10_000,
             login_timeout: TimeSpan::seconds(10),
             drain_delay: TimeSpan::seconds(0),
@@ -99,9 +104,9 @@ impl Default for HttpTable {
 }
 
 /// If a name has both IPv4 and IPv6 addresses, IPv4 is used, since that always works.
-fn socket_address(text: &str) -> Result<SocketAddr, KeyError> {
+fn socket_address(key: &str, text: &str) -> Result<SocketAddr, KeyError> {
     let found = text.trim().to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
-    found.ok_or_else(|| KeyError::at("address", "expected an address with a port, such as \"127.0.0.1:6432\""))
+    found.ok_or_else(|| KeyError::at(key, "expected an address with a port, such as \"127.0.0.1:6432\""))
 }
 
 /// Checks only the form `host:port`. The name is resolved later, because a service may have no addresses yet.
@@ -114,27 +119,42 @@ fn name_with_port(text: &str) -> Result<String, KeyError> {
 }
 
 impl ListenTable {
-    pub(super) fn resolve(
-        self,
-        overrides: &[String],
-        has_users: bool,
+    /// `is_open` says that a client needs no password there.
+    fn addresses(
+        &self,
+        key: &str,
+        given: &[String],
+        is_open: bool,
         environment: &Environment,
-    ) -> Result<ListenConfig, KeyError> {
-        let given = if overrides.is_empty() { &self.address.0 } else { overrides };
+    ) -> Result<Vec<ListenAddress>, KeyError> {
         let (directories, hosts): (Vec<_>, Vec<_>) = given.iter().partition(|address| address.starts_with(['/', '.']));
-        let sockets = hosts.into_iter().map(|host| socket_address(host)).collect::<Result<Vec<_>, _>>()?;
+        let sockets = hosts.into_iter().map(|host| socket_address(key, host)).collect::<Result<Vec<_>, _>>()?;
 
-        let directories =
-            directories.into_iter().map(|path| ListenAddress::SocketDirectory(environment.folder.join(path)));
+        let directories = directories.into_iter().map(|path| ListenAddress::Socket(environment.folder.join(path)));
         let addresses: Vec<_> = sockets.into_iter().map(ListenAddress::Tcp).chain(directories).collect();
         if addresses.is_empty() {
-            return Err(KeyError::at("address", "the list is empty; give an address or a socket directory"));
+            return Err(KeyError::at(key, "the list is empty; give an address or a socket directory"));
         }
-        if !(has_users || self.insecure_allow_anyone || addresses.iter().all(ListenAddress::is_local)) {
+        if is_open && !(self.insecure_allow_anyone || addresses.iter().all(ListenAddress::is_local)) {
             let problem = "anyone who can reach this address would get in without a password; add [users.NAME], \
                 listen on loopback or a Unix socket, or set insecure_allow_anyone = true";
-            return Err(KeyError::at("address", problem));
+            return Err(KeyError::at(key, problem));
         }
+        Ok(addresses)
+    }
+
+    pub(super) fn resolve(
+        self,
+        overrides: &Overrides,
+        has_users: bool,
+        has_mysql: bool,
+        environment: &Environment,
+    ) -> Result<ListenConfig, KeyError> {
+        let [postgres, mysql] =
+            [(&overrides.listen, &self.address.0), (&overrides.mysql_listen, &self.mysql_address.0)]
+                .map(|(overridden, given)| if overridden.is_empty() { given } else { overridden });
+        let addresses = self.addresses("address", postgres, !has_users, environment)?;
+        let mysql_addresses = self.addresses("mysql_address", mysql, has_mysql && !has_users, environment)?;
         let tls_required = match self.tls.as_ref().map(|tls| tls.require) {
             None | Some(Some(false)) => TlsRequired::Never,
             Some(None) => TlsRequired::UnlessLocal,
@@ -150,6 +170,7 @@ impl ListenTable {
         tls.as_ref().map(ServerFiles::load).transpose().map_err(|error| KeyError::at("tls", error))?;
         Ok(ListenConfig {
             addresses,
+            mysql_addresses,
             tls,
             rules: ListenRules {
                 max_clients: in_range("max_clients", self.max_clients, 1..=1_000_000)?,
@@ -171,7 +192,7 @@ impl ListenTable {
 impl HttpTable {
     pub(super) fn resolve(self, overridden: Option<&str>) -> Result<HttpConfig, KeyError> {
         Ok(HttpConfig {
-            address: socket_address(overridden.unwrap_or(&self.address))?,
+            address: socket_address("address", overridden.unwrap_or(&self.address))?,
             networks: self.networks.as_networks()?,
         })
     }

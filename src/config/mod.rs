@@ -15,6 +15,7 @@ mod error;
 pub mod import;
 mod listen;
 mod pools;
+mod protocol;
 mod reload;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,7 @@ pub use error::ConfigError;
 use error::KeyError;
 pub use listen::{DEFAULT_HTTP, HttpConfig, ListenConfig};
 pub use pools::{CredentialsConfig, PoolConfig};
+pub use protocol::Protocol;
 use serde::Deserialize;
 pub use users::{PasswordSource, UserConfig};
 
@@ -59,6 +61,8 @@ pub struct Config {
 pub struct Overrides {
     /// Replaces `listen.address`, unless it is empty.
     pub listen: Vec<String>,
+    /// Replaces `listen.mysql_address`, unless it is empty.
+    pub mysql_listen: Vec<String>,
     /// Replaces `http.address`.
     pub http: Option<String>,
 }
@@ -102,12 +106,21 @@ impl Config {
         self.origin.as_ref().map(|(path, _)| path.as_path())
     }
 
+    pub(crate) fn has_mysql_pool(&self) -> bool {
+        self.pools.iter().any(|pool| pool.protocol == Protocol::Mysql)
+    }
+
     /// Makes a config of one pool with every default, named after the URL's database.
     pub fn for_url(url: &str, overrides: &Overrides) -> Result<Self, ConfigError> {
-        let conninfo = Conninfo::parse(crate::postgres::LIBPQ, url)
+        let conninfo = Conninfo::parse(Protocol::of_url(url).syntax(), url)
             .map_err(|error| ConfigError::new(format!("the URL is invalid: {error}")))?;
-        let Some(name) = conninfo.database().or(conninfo.user()) else {
-            return Err(ConfigError::new("the URL names no database; write postgres://USER:PASSWORD@HOST/DATABASE"));
+        let Some(name) =
+            conninfo.database().or(conninfo.user().filter(|_| Protocol::of_url(url) == Protocol::Postgres))
+        else {
+            let scheme = conninfo.syntax().schemes[0];
+            return Err(ConfigError::new(format!(
+                "the URL names no database; write {scheme}USER:PASSWORD@HOST/DATABASE"
+            )));
         };
         let file = File { pools: [(name.to_owned(), pools::PoolTable::for_url(url))].into(), ..File::default() };
         file.resolve(overrides, &Environment::of_process(Path::new("")))
@@ -128,8 +141,9 @@ impl File {
         }
         let has_users = !self.users.is_empty();
         let pools = pools::resolve_all(self.pools, has_users, environment).map_err(KeyError::within("pools"))?;
+        let has_mysql = pools.iter().any(|pool| pool.protocol == Protocol::Mysql);
         let listen =
-            self.listen.resolve(&overrides.listen, has_users, environment).map_err(KeyError::within("listen"))?;
+            self.listen.resolve(overrides, has_users, has_mysql, environment).map_err(KeyError::within("listen"))?;
         let has_client_ca = listen.tls.as_ref().is_some_and(|files| files.client_ca.is_some());
         let users = self.users.into_iter().map(|(name, table)| {
             table.resolve(&name, &pools, has_client_ca, environment).map_err(KeyError::within(&name))

@@ -7,16 +7,16 @@ use serde::Deserialize;
 use toml::Value;
 
 use super::{
-    Environment, KeyError,
+    Environment, KeyError, Protocol,
     budget::BudgetTable,
     values::{Keyword, TimeSpan, identifier, in_range, vault_path},
 };
 use crate::{
     credentials::{self, Conninfo, MAX_POOL_SIZE},
-    frontend::{Isolation, Mode},
+    frontend::{BackendProfile, Isolation, Mode, SessionRules},
+    mysql,
     pool::{ClientTimeouts, Limits, PoolSettings},
-    postgres::{self, BackendProfile},
-    text,
+    postgres, text,
 };
 
 const DEFAULT_SIZE: usize = 20;
@@ -28,12 +28,13 @@ const REVOCATION_GRACE: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub struct PoolConfig {
     pub name: String,
+    pub protocol: Protocol,
     pub url: Conninfo,
     pub credentials: CredentialsConfig,
     pub credential_rules: credentials::LeaseRules,
     pub profile: BackendProfile,
     pub settings: PoolSettings,
-    pub rules: postgres::SessionRules,
+    pub rules: SessionRules,
     pub harmless_routines: Vec<String>,
 }
 
@@ -110,7 +111,7 @@ pub(super) fn resolve_all(
     let mut pools: Vec<PoolConfig> = Vec::new();
     for (name, table) in tables {
         let pool = table.resolve(&name, environment).map_err(KeyError::within(&name))?;
-        if !has_users && let Some(other) = pools.iter().find(|other| other.profile.database == pool.profile.database) {
+        if !has_users && let Some(other) = pools.iter().find(|other| other.has_database_of(&pool)) {
             let fix = "give each its own, or add [users.NAME] whose `pools` choose";
             let problem = format!("pool `{}` has the same database; {fix}", other.name);
             return Err(KeyError::within(&name)(KeyError::at("database", problem)));
@@ -120,21 +121,41 @@ pub(super) fn resolve_all(
     Ok(pools)
 }
 
+impl PoolConfig {
+    /// Whether a client could not tell the two apart. Each protocol has an address of its own.
+    pub(super) fn has_database_of(&self, other: &Self) -> bool {
+        (self.protocol, &self.profile.database) == (other.protocol, &other.profile.database)
+    }
+}
+
 impl PoolTable {
     pub fn for_url(url: &str) -> Self {
         Self { url: Some(url.into()), ..Self::default() }
     }
 
-    fn resolve(self, name: &str, environment: &Environment) -> Result<PoolConfig, KeyError> {
+    fn url(&self, environment: &Environment) -> Result<(Protocol, Conninfo), KeyError> {
         let url =
             self.url.as_ref().ok_or_else(|| KeyError::at("url", "is required: url = \"postgres://HOST/DATABASE\""))?;
+        let protocol = Protocol::of_url(url.expose_secret());
         let mut url =
-            Conninfo::parse(crate::postgres::LIBPQ, url.expose_secret()).map_err(|error| KeyError::at("url", error))?;
+            Conninfo::parse(protocol.syntax(), url.expose_secret()).map_err(|error| KeyError::at("url", error))?;
         url.anchor_paths(environment.folder);
         // A secret may add TLS options that the URL lacks, but cannot fix a bad file that the URL
         // names, so that is checked now.
-        if self.credentials.is_none() || url.get("sslrootcert").is_some() {
-            postgres::tls_config(&url).map_err(|error| KeyError::at("url", error))?;
+        if self.credentials.is_none() || url.get("sslrootcert").or(url.get("ssl-ca")).is_some() {
+            let loaded = match protocol {
+                Protocol::Postgres => postgres::tls_config(&url).map(drop),
+                Protocol::Mysql => mysql::TlsSettings::load(&url).map(drop),
+            };
+            loaded.map_err(|error| KeyError::at("url", error))?;
+        }
+        Ok((protocol, url))
+    }
+
+    fn resolve(self, name: &str, environment: &Environment) -> Result<PoolConfig, KeyError> {
+        let (protocol, mut url) = self.url(environment)?;
+        if protocol == Protocol::Mysql && self.budget.is_some() {
+            return Err(KeyError::at("budget", mysql::NO_BUDGETS));
         }
         let (credentials, mut credential_rules) = match &self.credentials {
             Some(table) => table.resolve(environment).map_err(KeyError::within("credentials"))?,
@@ -148,9 +169,12 @@ impl PoolTable {
             url.take_only_login();
         }
         credential_rules.on_demand = self.min_size == Some(0);
-        if self.role.is_some() {
-            credential_rules.revocation_grace = REVOCATION_GRACE;
-        }
+        credential_rules.revocation_grace = match protocol {
+            Protocol::Postgres if self.role.is_none() => Duration::ZERO,
+            Protocol::Postgres => REVOCATION_GRACE,
+            // Every backend keeps working there, and the revocation may take longer to be found.
+            Protocol::Mysql => REVOCATION_GRACE / 2,
+        };
         let budget = self.budget.as_ref().map(|table| table.resolve(&url));
         let budget = budget.transpose().map_err(KeyError::within("budget"))?;
         let of_members = budget.iter().flat_map(|_| postgres::MEMBER_SETTINGS);
@@ -158,6 +182,7 @@ impl PoolTable {
         flatten("", &self.settings, &mut settings).map_err(KeyError::within("settings"))?;
         Ok(PoolConfig {
             name: name.to_owned(),
+            protocol,
             profile: BackendProfile {
                 database: identifier("database", self.database.as_deref().unwrap_or(name))?,
                 role: self.role.as_deref().map(|role| identifier("role", role)).transpose()?,
@@ -177,10 +202,10 @@ impl PoolTable {
         })
     }
 
-    fn session_rules(&self) -> Result<postgres::SessionRules, KeyError> {
+    fn session_rules(&self) -> Result<SessionRules, KeyError> {
         let (count, bytes) =
             (self.statements_per_backend.unwrap_or(512), self.statement_bytes_per_client.unwrap_or(4 << 20));
-        Ok(postgres::SessionRules {
+        Ok(SessionRules {
             mode: self.mode.map_or(Mode::Transaction, |word| word.0),
             isolation: self.isolation.map_or(Isolation::User, |word| word.0),
             move_sessions: self.move_sessions.unwrap_or(true),

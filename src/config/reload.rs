@@ -4,8 +4,15 @@ use super::{Config, ConfigError};
 use crate::net::ListenAddress;
 
 /// A change to these keys needs a restart, because they are used to bind the sockets and to log in to Vault.
-pub(super) const RESTART_KEYS: [&str; 6] =
-    ["listen.address", "listen.reuse_port", "listen.max_pending_logins", "listen.tls", "http.address", "vault"];
+pub(super) const RESTART_KEYS: [&str; 7] = [
+    "listen.address",
+    "listen.mysql_address",
+    "listen.reuse_port",
+    "listen.max_pending_logins",
+    "listen.tls",
+    "http.address",
+    "vault",
+];
 
 /// Overwrites `fresh` with the running value, and returns whether the two differed.
 fn restore<T: PartialEq + Clone>(fresh: &mut T, running: &T) -> bool {
@@ -15,7 +22,7 @@ fn restore<T: PartialEq + Clone>(fresh: &mut T, running: &T) -> bool {
 impl Config {
     /// Loads the file again. Keys that need a restart keep their running values, and those that the file has changed
     /// are returned with the new config.
-    pub(crate) fn reread(&self) -> Result<(Self, Vec<&'static str>), ConfigError> {
+    pub(crate) fn reread(&self, is_mysql_bound: bool) -> Result<(Self, Vec<&'static str>), ConfigError> {
         let Some((path, overrides)) = &self.origin else {
             return Err(ConfigError::new("leasepool was started with a URL or variables, so there is no file to read"));
         };
@@ -29,16 +36,20 @@ impl Config {
         fresh.vault = self.vault.clone().or(fresh.vault);
         let differs: [bool; RESTART_KEYS.len()] = [
             restore(&mut listen.addresses, &running.addresses),
+            is_mysql_bound && restore(&mut listen.mysql_addresses, &running.mysql_addresses),
             restore(&mut listen.reuse_port, &running.reuse_port),
             restore(&mut listen.rules.max_pending_logins, &running.rules.max_pending_logins),
             switches_tls,
             restore(&mut fresh.http.address, &self.http.address),
             has_other_vault,
         ];
-        if fresh.users.is_empty() && !listen.allows_anyone && !listen.addresses.iter().all(ListenAddress::is_local) {
-            return Err(ConfigError::new(
-                "the file has no users, and listen.address stays as it is until a restart, so anyone would get in",
-            ));
+        let is_remote = |addresses: &[ListenAddress]| !addresses.iter().all(ListenAddress::is_local);
+        let remote = [is_remote(&listen.addresses), is_mysql_bound && is_remote(&listen.mysql_addresses)];
+        let exposed = RESTART_KEYS.into_iter().zip(remote).find(|(_, is_remote)| *is_remote);
+        if let Some((key, _)) = exposed.filter(|_| fresh.users.is_empty() && !listen.allows_anyone) {
+            let problem =
+                format!("the file has no users, and {key} stays as it is until a restart, so anyone would get in");
+            return Err(ConfigError::new(problem));
         }
         Ok((fresh, RESTART_KEYS.into_iter().zip(differs).filter_map(|(key, differs)| differs.then_some(key)).collect()))
     }

@@ -148,9 +148,7 @@ fn granted(names: Vec<String>, pools: &[PoolConfig]) -> Result<Vec<String>, KeyE
                 .map_or("list the names of [pools.NAME] tables".to_owned(), |meant| format!("did you mean `{meant}`?"));
             return Err(KeyError::at("pools", format!("one of these is not a pool; {fix}")));
         };
-        if let Some(other) =
-            found.iter().find(|other| other.profile.database == pool.profile.database && other.name != pool.name)
-        {
+        if let Some(other) = found.iter().find(|other| other.has_database_of(pool) && other.name != pool.name) {
             let problem = format!("`{}` and `{name}` have the same database; list only one", other.name);
             return Err(KeyError::at("pools", problem));
         }

@@ -46,6 +46,8 @@ pub enum OptionKind {
     /// A path, or else one of these words.
     Path(&'static [&'static str]),
     Choice(&'static [&'static str]),
+    /// One of these upper-case words, in either case.
+    Keyword(&'static [&'static str]),
     /// A whole number up to this maximum, in this unit.
     Number(u32, &'static str),
 }
@@ -54,6 +56,10 @@ impl Syntax {
     /// The common keys alone, for tests that need no protocol.
     #[cfg(test)]
     pub const PLAIN: &Self = &Self { schemes: &["db://"], default_port: 1, options: &[], unsupported: |_, _| None };
+
+    pub fn has_scheme_of(&self, url: &str) -> bool {
+        self.schemes.iter().any(|scheme| url.trim_start().starts_with(scheme))
+    }
 
     /// Whether a secret's field of this name is read.
     pub fn has_field(&self, name: &str) -> bool {
@@ -66,7 +72,7 @@ impl Syntax {
 
     fn canonical(&self, name: &str) -> Option<&'static str> {
         let alias = ALIASES.iter().find(|(alias, _)| *alias == name).map(|(_, key)| *key);
-        alias.or_else(|| self.keys().find(|key| *key == name))
+        alias.or_else(|| self.keys().find(|key| *key == name || key.replace('-', "_") == name))
     }
 
     fn kind_of(&self, key: &str) -> OptionKind {
@@ -262,8 +268,10 @@ impl Conninfo {
         if value.is_empty() {
             return Ok(());
         }
-        match self.syntax.kind_of(key) {
-            OptionKind::Choice(choices) if !choices.contains(&value.as_str()) => {
+        let kind = self.syntax.kind_of(key);
+        let value = if matches!(kind, OptionKind::Keyword(_)) { value.to_ascii_uppercase() } else { value };
+        match kind {
+            OptionKind::Choice(choices) | OptionKind::Keyword(choices) if !choices.contains(&value.as_str()) => {
                 return invalid(format!("`{key}` must be one of {}", choices.join(", ")));
             }
             OptionKind::Number(max, unit) if !value.parse::<u32>().is_ok_and(|number| number <= max) => {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tracing::info;
 
-use super::{ClientError, ClientErrorKind, RegisteredClient, Rejection, Route, User, Users};
+use super::{ClientError, ClientErrorKind, ProtocolPool, RegisteredClient, Rejection, Route, User, Users};
 use crate::net::Peer;
 
 const CONSOLE_NAMES: [&str; 2] = ["leasepool", "pgbouncer"];
@@ -80,23 +80,28 @@ impl Directory {
         self.routes.values()
     }
 
-    /// `user` is `None` for a client that did not have to authenticate.
-    pub(super) fn route_for(&self, database: &[u8], user: Option<&User>) -> Option<&Arc<Route>> {
-        let is_granted = |route: &Route| user.is_none_or(|user| user.may_use(route.pool.name()));
+    /// Lists the pools of one protocol that `user` may use. That is `None` for a client that did not authenticate.
+    pub fn pools_of<P: ProtocolPool>(&self, user: Option<&User>) -> impl Iterator<Item = (&Arc<Route>, Arc<P>)> {
+        let granted = self.routes().filter(move |route| is_granted(route, user));
+        granted.filter_map(|route| Some((route, route.protocol_pool()?)))
+    }
+
+    /// Pools of different protocols may have the same database.
+    pub(super) fn routes_for(&self, database: &[u8], user: Option<&User>) -> impl Iterator<Item = &Arc<Route>> {
         // Most pools are named after their database, so that one is tried first.
         let namesake = str::from_utf8(database).ok().and_then(|name| self.get(name));
-        let mut candidates = namesake.into_iter().chain(self.routes());
-        candidates.find(|route| route.database.as_bytes() == database && is_granted(route))
+        let candidates = namesake.into_iter().chain(self.routes());
+        candidates.filter(move |route| route.database.as_bytes() == database && is_granted(route, user))
     }
 
     /// Tells the diagnosis of a login that leasepool could not take up, before it knew which user was asking.
     pub fn note_refused_login(&self, database: &[u8], rejection: &Rejection) {
-        self.route_for(database, None).inspect(|route| route.pool.note_refused_login(&rejection.error.text));
+        self.routes_for(database, None).next().inspect(|route| route.pool.note_refused_login(&rejection.error.text));
     }
 
     /// A pool whose database has one of the console's names takes that name over.
     pub fn is_console(&self, database: &[u8]) -> bool {
-        CONSOLE_NAMES.map(str::as_bytes).contains(&database) && self.route_for(database, None).is_none()
+        CONSOLE_NAMES.map(str::as_bytes).contains(&database) && self.routes_for(database, None).next().is_none()
     }
 
     /// Returns a database name that leads to the console.
@@ -138,6 +143,10 @@ impl Directory {
         self.get(pool).is_some_and(|listed| Arc::ptr_eq(listed, route))
             && user.map_or(self.users.is_empty(), is_granted)
     }
+}
+
+fn is_granted(route: &Route, user: Option<&User>) -> bool {
+    user.is_none_or(|user| user.may_use(route.pool.name()))
 }
 
 #[cfg(test)]

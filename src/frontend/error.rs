@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::pool::{Ending, Signal};
+use crate::pool::{CloseReason, Ending, Signal};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ClientError {
@@ -46,6 +46,16 @@ impl ClientError {
             _ => "due to administrator command",
         };
         ClientErrorKind::Terminated.with(format!("terminating connection {why}"))
+    }
+
+    /// Returns the error for a client whose backend must close at once.
+    pub fn evicted(reason: CloseReason) -> Self {
+        let why = match reason {
+            CloseReason::Credentials(ending) => ending.explanation(),
+            CloseReason::WrongServer => "its server no longer fits target_session_attrs",
+            _ => "leasepool is shutting down",
+        };
+        ClientErrorKind::Terminated.with(format!("terminating connection because {why}"))
     }
 }
 

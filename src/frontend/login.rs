@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use super::{ClientErrorKind, ConsoleAccess, Directory, Frontend, ProtocolPool, Registration, Rejection, User};
+use super::{ClientErrorKind, ConsoleAccess, Directory, Frontend, ProtocolPool, Registration, Rejection, Route, User};
 use crate::{net::Peer, pool::ClientIdentity};
 
 /// One client's login. It keeps the directory that was in force when it started.
@@ -25,8 +25,10 @@ pub struct NewClient<'a> {
     /// A cancel request must show this secret.
     pub cancel_secret: &'a [u8],
     /// Proposes the number by which the client will know its connection, given the address that it reached.
-    pub draw_pid: fn(Option<SocketAddr>) -> i32,
+    pub draw_pid: &'a dyn Fn(Option<SocketAddr>) -> i32,
 }
+
+type FoundPool<'d, P> = (&'d Arc<Route>, Arc<P>);
 
 impl<'a> Login<'a> {
     pub fn start(frontend: &'a Frontend, peer: Peer, database: &'a [u8], has_tls: bool) -> Result<Self, Rejection> {
@@ -54,6 +56,22 @@ impl<'a> Login<'a> {
         rejection
     }
 
+    /// A login that names no database gets the only pool of its protocol that the user may use.
+    fn find_pool<P: ProtocolPool>(&self, user: Option<&User>) -> Result<Option<FoundPool<'_, P>>, Rejection> {
+        if !self.database.is_empty() {
+            let mut routes = self.directory.routes_for(self.database, user);
+            return Ok(routes.find_map(|route| Some((route, route.protocol_pool()?))));
+        }
+        let mut pools = self.directory.pools_of(user);
+        let problem = match (pools.next(), pools.next()) {
+            (Some(only), None) => return Ok(Some(only)),
+            (None, _) => "this user may use no pool on this address",
+            _ => "this user may use several pools; name one of them as the database",
+        };
+        let text = format!("the login names no database, and {problem}");
+        Err(Rejection::new("database", ClientErrorKind::UnknownDatabase, text))
+    }
+
     /// Registers the client, and returns its pool, or `None` for the console.
     ///
     /// A pool that the user may not use, or that speaks another protocol, looks like one that does not exist.
@@ -67,8 +85,7 @@ impl<'a> Login<'a> {
             Rejection::new("database", ClientErrorKind::UnknownDatabase, text)
         };
         let (directory, access) = (&self.directory, self.directory.access_of(self.peer, user));
-        let route = directory.route_for(self.database, user);
-        let pool = route.map(|route| route.protocol_pool().ok_or_else(unknown)).transpose()?;
+        let (route, pool) = self.find_pool(user)?.unzip();
         if let Some(route) = route.filter(|route| route.pool.is_disabled()) {
             let text = format!("database \"{}\" is disabled, and takes no new clients", route.database);
             return Err(Rejection::unavailable(text));

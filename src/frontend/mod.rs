@@ -19,13 +19,18 @@ mod leak;
 mod limits;
 mod login;
 mod mode;
+mod moves;
+mod profile;
 pub mod pump;
 mod registry;
 mod route;
+mod rules;
 pub mod scram;
+mod scramble;
 mod stall;
 #[cfg(test)]
 mod tests;
+mod text_store;
 mod users;
 
 use std::{
@@ -42,12 +47,16 @@ use limits::LoginLimits;
 pub use limits::{LoginPermit, SPARE_CONNECTIONS};
 pub use login::{Login, NewClient};
 pub use mode::{Isolation, Mode};
+pub use moves::SessionMoves;
 use parking_lot::Mutex;
+pub use profile::BackendProfile;
 pub use registry::{RegisteredClient, Registration, Registry};
 pub use route::{ProtocolPool, Route, SuspectRoutine};
+pub use rules::SessionRules;
 pub use stall::StallTimer;
+pub use text_store::{DEFAULT_STATEMENT_BYTES, EvictableText, SharedText, StatementTextStore, TextId, fingerprint};
 use tracing::{debug, warn};
-pub use users::{Password, User, UserRules, Users};
+pub use users::{Password, PasswordHashes, User, UserRules, Users};
 
 use crate::{
     clock::Timers,
@@ -61,6 +70,7 @@ pub struct Frontend {
     pub logins: LoginLimits,
     pub tls: Option<Acceptor>,
     pub timers: Timers,
+    pub statement_texts: Arc<StatementTextStore>,
     directory: Mutex<Arc<Directory>>,
     rejections: Mutex<LabeledCounter>,
 }
@@ -72,6 +82,7 @@ impl Frontend {
             logins: LoginLimits::new(directory.rules.max_pending_logins),
             tls,
             timers,
+            statement_texts: Arc::default(),
             directory: Mutex::new(Arc::new(directory)),
             rejections: Mutex::new(LabeledCounter::of(Rejection::REASONS)),
         })
@@ -127,6 +138,8 @@ impl Frontend {
         scrape.gauge("pending_logins", "Connections that have not logged in yet.", &[], self.logins.pending() as f64);
         scrape.counter("logins_total", "Clients let in.", &[], self.clients.admitted());
         scrape.counters("login_failures_total", "Logins refused.", &[], "reason", &rejections);
+        let remembered = self.statement_texts.bytes() as f64;
+        scrape.gauge("statement_bytes", "Statement text remembered for clients.", &[], remembered);
         for route in self.directory().routes() {
             route.protocol.report(scrape, &self.clients.of_route(route));
             route.pool.credentials().broker.report(scrape, route.pool.name());

@@ -114,6 +114,10 @@ impl Registry {
         found.inspect(|(client, _)| client.borrower.signals.send(Signal::CANCEL)).is_some()
     }
 
+    pub fn get(&self, pid: i32) -> Option<RegisteredClient> {
+        self.state.lock().clients.get(&pid).map(|(client, _)| client.clone())
+    }
+
     pub fn is_draining(&self) -> bool {
         self.state.lock().is_draining
     }

@@ -2,7 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
-use super::Mode;
+use super::{BackendProfile, Mode, SessionRules};
 use crate::{
     pool::{Borrower, PoolHandle},
     telemetry::Scrape,
@@ -21,6 +21,10 @@ pub trait ProtocolPool: Any + Send + Sync {
     fn mode(&self) -> Mode;
     /// The role that the pool's backends act as.
     fn role(&self) -> Option<String>;
+    /// The new rules apply to clients that log in from now on.
+    fn set_rules(&self, rules: SessionRules, harmless_routines: &[String]);
+    /// The new profile applies to backends that are opened from now on.
+    fn set_profile(&self, profile: BackendProfile);
     fn listening_clients(&self) -> usize;
     fn suspect_routines(&self) -> Vec<SuspectRoutine>;
     fn report(&self, scrape: &mut Scrape, clients: &[Arc<Borrower>]);
@@ -40,7 +44,7 @@ impl Route {
     }
 
     /// Returns `None` if the pool speaks another protocol.
-    pub(super) fn protocol_pool<P: ProtocolPool>(&self) -> Option<Arc<P>> {
+    pub fn protocol_pool<P: ProtocolPool>(&self) -> Option<Arc<P>> {
         (self.protocol.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 use aws_lc_rs::{digest, hmac};
 use base64::{Engine, prelude::BASE64_STANDARD as BASE64};
 use pgwire::api::auth::sasl::scram::gen_salted_password;
+use subtle::ConstantTimeEq;
 
 const ITERATIONS: u32 = 4096;
 const PREFIX: &str = "SCRAM-SHA-256$";
@@ -35,6 +36,12 @@ impl Verifier {
         let salted = gen_salted_password(password, &salt, ITERATIONS as usize);
         let (stored_key, server_key) = (hash(&sign(&salted, b"Client Key")), sign(&salted, b"Server Key"));
         Self { salt, iterations: ITERATIONS, stored_key, server_key }
+    }
+
+    /// Checks a password that a client has sent in clear text. This is as slow as [`of_password`](Self::of_password).
+    pub fn accepts(&self, password: &str) -> bool {
+        let salted = gen_salted_password(password, &self.salt, self.iterations as usize);
+        hash(&sign(&salted, b"Client Key")).ct_eq(&self.stored_key).into()
     }
 
     /// Returns a verifier that no proof passes, since none hashes to zeros.

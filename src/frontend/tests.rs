@@ -19,6 +19,10 @@ impl<const N: u8> ProtocolPool for Protocol<N> {
         None
     }
 
+    fn set_rules(&self, _: SessionRules, _: &[String]) {}
+
+    fn set_profile(&self, _: BackendProfile) {}
+
     fn listening_clients(&self) -> usize {
         0
     }
@@ -44,7 +48,7 @@ fn route(pool: &str, database: &str) -> Arc<Route> {
 fn log_in<const N: u8>(frontend: &Frontend, database: &str) -> Result<Registration, ClientErrorKind> {
     let identity = fake::identity();
     let login = Login::start(frontend, identity.peer, database.as_bytes(), false).unwrap();
-    let client = NewClient { identity, application_name: "", cancel_secret: b"key", draw_pid: |_| fastrand::i32(..) };
+    let client = NewClient { identity, application_name: "", cancel_secret: b"key", draw_pid: &|_| fastrand::i32(..) };
     login.admit::<Protocol<N>>(None, client).map(|(registration, _)| registration).map_err(|refused| refused.error.kind)
 }
 

@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 use super::{
     ClientErrorKind, ConsoleAccess, Rejection,
     scram::{self, Verifier},
+    scramble::ScrambleHashes,
 };
 use crate::net::Peer;
 
@@ -79,10 +80,18 @@ pub struct User {
     wrong_passwords: Arc<Notify>,
 }
 
+/// One password, in each form that a protocol checks.
+#[derive(Clone, PartialEq, Eq)]
+pub struct PasswordHashes {
+    pub scram: Verifier,
+    /// These match nothing if the operator gave only a verifier.
+    pub scramble: ScrambleHashes,
+}
+
 #[derive(Default)]
 struct Passwords {
-    current: Option<Verifier>,
-    previous: Option<(Verifier, Instant)>,
+    current: Option<PasswordHashes>,
+    previous: Option<(PasswordHashes, Instant)>,
 }
 
 /// The configured users. If there are none, every client is let in.
@@ -173,30 +182,33 @@ impl Users {
     }
 
     /// Returns the current and the previous password. A missing one is faked, so that a client cannot tell.
-    pub async fn verifiers_for(&self, name: &[u8]) -> [Verifier; 2] {
+    pub async fn hashes_for(&self, name: &[u8]) -> [PasswordHashes; 2] {
         // Unknown names wait too, so that the delay does not reveal which users exist.
         while Instant::now() < self.wait_until && !self.are_all_read() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let fake = Verifier::unmatchable(self.salt_for(name));
+        let fake = PasswordHashes { scram: Verifier::unmatchable(self.salt_for(name)), scramble: Default::default() };
         let passwords = self.get(name).map(|user| user.passwords.lock());
         let passwords = passwords.as_deref().and_then(Option::as_ref);
         let current = passwords.and_then(|known| known.current.as_ref());
         let previous = passwords.and_then(|known| known.previous.as_ref()).filter(|(_, until)| Instant::now() < *until);
-        [current, previous.map(|(verifier, _)| verifier)].map(|verifier| verifier.unwrap_or(&fake).clone())
+        [current, previous.map(|(hashes, _)| hashes)].map(|hashes| hashes.unwrap_or(&fake).clone())
     }
 }
 
 impl User {
     /// The old password stays good for `overlap`. This hashes, so never call it on a relay thread.
     pub fn set_password(&self, password: &Password, overlap: Duration) {
-        let verifier = match password {
-            Password::Plain(text) => Verifier::of_password(text.expose_secret(), self.salt.clone()),
-            Password::Stored(verifier) => verifier.clone(),
+        let hashes = match password {
+            Password::Plain(text) => PasswordHashes {
+                scram: Verifier::of_password(text.expose_secret(), self.salt.clone()),
+                scramble: ScrambleHashes::of_password(text.expose_secret()),
+            },
+            Password::Stored(verifier) => PasswordHashes { scram: verifier.clone(), scramble: Default::default() },
         };
         let mut passwords = self.passwords.lock();
         let passwords = passwords.get_or_insert_default();
-        if let Some(old) = passwords.current.replace(verifier.clone()).filter(|old| *old != verifier) {
+        if let Some(old) = passwords.current.replace(hashes.clone()).filter(|old| *old != hashes) {
             passwords.previous = Some((old, Instant::now() + overlap));
         }
     }

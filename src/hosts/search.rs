@@ -102,6 +102,12 @@ impl<D: Dialer> Search<'_, D> {
         self.look_up(PROBE_TIMEOUT).join_all().await.into_iter().flatten().flatten().collect()
     }
 
+    /// Returns the name that leads to `endpoint`, or else the first, since a name may resolve to another address by now.
+    pub async fn host_of(&self, endpoint: &Endpoint) -> Option<String> {
+        let named = self.addresses().await.into_iter().find(|at| at.endpoint == *endpoint);
+        named.map(|at| at.host).or_else(|| Some(self.rules.servers.first()?.0.clone()))
+    }
+
     /// Also returns whether the address was dead when it was last tried.
     fn take_best(
         &self,

@@ -18,7 +18,8 @@ const BACKLOG: u32 = 4096;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ListenAddress {
     Tcp(SocketAddr),
-    SocketDirectory(PathBuf),
+    /// A protocol's [`SocketPath`] makes the path of the socket from this.
+    Socket(PathBuf),
 }
 
 pub enum Listener {
@@ -38,7 +39,7 @@ impl ListenAddress {
     pub fn is_local(&self) -> bool {
         match self {
             Self::Tcp(address) => Peer::Tcp(*address).is_local(),
-            Self::SocketDirectory(..) => true,
+            Self::Socket(..) => true,
         }
     }
 }
@@ -86,7 +87,7 @@ impl Listener {
         for address in addresses {
             let (bound, place) = match address {
                 ListenAddress::Tcp(at) => (listen_tcp(*at, is_shared).map(Self::Tcp), Endpoint::Tcp(*at)),
-                ListenAddress::SocketDirectory(directory) => {
+                ListenAddress::Socket(directory) => {
                     let port = match listeners.first() {
                         Some(Self::Tcp(first)) => first.local_addr()?.port(),
                         _ => default_port,

@@ -5,7 +5,7 @@ use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
@@ -34,6 +34,15 @@ impl TcpOptions {
         interval: Duration::from_secs(10),
         count: 3,
         user_timeout: Duration::ZERO,
+    };
+
+    /// These give up on a silent server after 30 s.
+    pub(crate) const OF_BACKENDS: Self = Self {
+        keepalives: true,
+        idle: Duration::from_secs(10),
+        interval: Duration::from_secs(5),
+        count: 4,
+        user_timeout: Duration::from_secs(30),
     };
 
     /// Sets these options on `socket`, and turns off Nagle's algorithm.
@@ -124,6 +133,18 @@ impl Stream {
         let session = tls.get_ref().1;
         let version = session.protocol_version()?.as_str()?.replace('_', ".");
         Some(format!("{version}/{}", session.negotiated_cipher_suite()?.suite().as_str()?).into())
+    }
+
+    /// Whether an idle socket has data, an error or an EOF to read. This makes no system call unless it is ready.
+    pub fn has_input(&self) -> bool {
+        !self.try_read_raw(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    }
+
+    /// Has `waker` woken once the socket may have data or an EOF to read.
+    pub fn wake_on_input(&self, waker: &Waker) {
+        if self.poll_read_ready(&mut Context::from_waker(waker)).is_ready() {
+            waker.wake_by_ref();
+        }
     }
 
     /// Returns `Ready` once the socket may have data or an EOF to read. It makes no system call.

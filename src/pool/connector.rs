@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr, task::Waker, time::Duration};
 
-use super::{Maintenance, Product};
+use super::{Maintenance, Product, Variant};
 use crate::{
     budget::{Budget, ClaimLocks},
     credentials::Conninfo,
@@ -15,6 +15,8 @@ pub trait Connector: Send + Sync + 'static {
     type Connection: PooledConnection;
     type Dialer: Dialer;
     const PRODUCT: Product;
+    /// Whether a check can ask about other users than its connection's own. If not, the pool tries a login as each.
+    const SEES_OTHER_LOGINS: bool = true;
 
     fn connect(&self, conninfo: &Conninfo) -> impl Future<Output = Result<Self::Connection, ConnectError>> + Send;
 
@@ -32,6 +34,11 @@ pub trait Connector: Send + Sync + 'static {
         task: Maintenance,
         logins: &[String],
     ) -> impl Future<Output = Result<Vec<String>, String>> + Send;
+
+    /// Whether `server` now refuses credentials that it once accepted.
+    fn is_login_gone(&self, _conninfo: &Conninfo, _server: &Endpoint) -> impl Future<Output = bool> + Send {
+        async { false }
+    }
 
     /// Asks which of the server's sessions in `pids` wait for a lock. The first has waited longest. With no `pids` it
     /// only makes a round trip.
@@ -83,6 +90,7 @@ pub struct ConnectionInfo {
     /// The name by which the server knows the connection's user.
     pub login: String,
     pub pid: i32,
+    pub variant: Variant,
     pub server: Endpoint,
     pub local: Option<SocketAddr>,
     pub tls: Option<Box<str>>,

@@ -219,6 +219,7 @@ impl<'p, C: Connector> Loan<'p, C> {
         credential.report_accepted();
         let info = Arc::new(self.info());
         pool.update(|state, _| {
+            state.ledger.handle_variant(self.slot, info.variant);
             state.backends.get_mut(self.slot).map(|entry| (entry.credential, entry.info) = (credential, info))
         });
         Ok(())

@@ -51,7 +51,7 @@ pub use error::BorrowError;
 pub use handle::PoolHandle;
 pub use history::{HistoryPoint, Totals};
 use ledger::{Action, WaiterId};
-pub use ledger::{BorrowErrorKind, CloseReason, Limits, Maintenance, Phase};
+pub use ledger::{BorrowErrorKind, CloseReason, Limits, Maintenance, Phase, Variant};
 pub use loan::{Borrow, BorrowResult, Loan, LoanStatus, QueueTicket};
 use monitor::Monitor;
 use parking_lot::Mutex;
@@ -110,10 +110,20 @@ impl<C: Connector> Pool<C> {
 
     /// Returns the result at once if there is one, or else a place in the queue. It never waits for the broker.
     pub fn borrow<'p>(self: &'p Arc<Self>, borrower: &Arc<Borrower>) -> Borrow<'p, C> {
+        self.borrow_variant(borrower, None)
+    }
+
+    /// Like [`borrow`](Self::borrow), but prefers one variant. A pool that is full may still lend another.
+    #[inline]
+    pub fn borrow_variant<'p>(
+        self: &'p Arc<Self>,
+        borrower: &Arc<Borrower>,
+        variant: Option<Variant>,
+    ) -> Borrow<'p, C> {
         let now = Instant::now();
         let mut state = self.state.lock();
         let waiter = state.waiters.add(borrower);
-        state.ledger.handle_borrow(waiter, now);
+        state.ledger.handle_borrow(waiter, variant, now);
         self.carry_out(&mut state, Some(waiter), now);
         match state.waiters.take_answer(waiter) {
             Some(answer) => Borrow::Ready(Loan::from_answer(self, answer)),
@@ -169,6 +179,15 @@ impl<C: Connector> Pool<C> {
         } else {
             warn!(pool, %peer, %client, reason, error, "ended a client");
         }
+    }
+
+    /// Returns the error's text for a client that [`Loan::pin`] has refused.
+    pub fn explain_max_pinned(&self, reason: &str, limit: usize) -> String {
+        format!(
+            "too many pinned connections: this session needs a backend of its own ({reason}), and pool \"{}\" already has \
+             max_pinned = {limit}. Its last transaction had ended before this error",
+            self.name
+        )
     }
 
     /// Tells the diagnosis that the server has failed a request through no fault of the client's SQL.

@@ -28,6 +28,7 @@ pub async fn open<C: Connector>(pool: Arc<Pool<C>>, slot: SlotId) {
             state.note_opened(&pool.name);
             let entry = Entry::new(state.connects.opened, connection, credential, now);
             debug!(pool = &*pool.name, user = entry.info.login, server = %entry.info.server, "opened a backend");
+            state.ledger.handle_variant(slot, entry.info.variant);
             state.ledger.handle_opened(slot, entry.validity(), now);
             state.backends.insert(slot, entry);
         }

@@ -78,6 +78,7 @@ impl PooledConnection for FakeConnection {
         ConnectionInfo {
             login: self.0.clone(),
             pid: 1,
+            variant: Default::default(),
             server: Endpoint::Unix("/nowhere".into()),
             local: None,
             tls: None,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    BackendProfile, LIBPQ, SessionRules,
+    LIBPQ,
     backend::{self, BackendKind, Replication},
     login::{
         scram::ServerExchange,
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     credentials::Conninfo,
-    frontend::{Isolation, Mode, scram::Verifier},
+    frontend::{BackendProfile, Isolation, Mode, SessionRules, scram::Verifier},
     net::Pipe,
 };
 

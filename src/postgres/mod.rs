@@ -35,10 +35,8 @@ mod state;
 mod tracker;
 mod wire;
 
-pub use backend::{BackendProfile, MEMBER_SETTINGS, PgConnector, tls_config};
+pub use backend::{MEMBER_SETTINGS, PgConnector, tls_config};
 pub use libpq::{ALPN, DEFAULT_LISTEN_PORT, LIBPQ, SSL_MODES, psql_command, socket_path};
 pub use pool::PgPool;
 pub use server::PgServer;
-pub use state::DEFAULT_STATEMENT_BYTES;
-pub use tracker::SessionRules;
 pub use wire::MAX_NAME_BYTES;

@@ -1,17 +1,9 @@
 //! One pool as PostgreSQL's clients see it: its session rules, and the greetings that it has learned from backends.
 
-use std::{
-    io,
-    num::NonZeroUsize,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::{io, num::NonZeroUsize, sync::Arc};
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use tracing::info;
 
 use super::{
     backend::{BackendProfile, PgConnector, ScriptError},
@@ -23,7 +15,7 @@ use super::{
     wire::{PgError, sqlstate},
 };
 use crate::{
-    frontend::{Mode, ProtocolPool, SuspectRoutine},
+    frontend::{Mode, ProtocolPool, SessionMoves, SuspectRoutine},
     pool::{BorrowError, BorrowErrorKind, Borrower, CloseReason, Connector as _, Loan, Pool, PoolHandle},
     telemetry::Scrape,
 };
@@ -36,7 +28,7 @@ pub struct PgPool {
     pub(super) routines: Arc<Routines>,
     pub(super) listeners: Arc<Listeners>,
     rules: Mutex<SessionRules>,
-    sessions_moved: AtomicU64,
+    pub(super) moves: SessionMoves,
     /// The key is the fingerprint of a login's startup settings.
     greetings: Mutex<LruCache<u128, Greeting>>,
 }
@@ -71,7 +63,7 @@ impl PgPool {
             routines,
             listeners,
             rules: Mutex::new(rules),
-            sessions_moved: AtomicU64::new(0),
+            moves: SessionMoves::default(),
             greetings,
         })
     }
@@ -83,20 +75,6 @@ impl PgPool {
 
     pub fn rules(&self) -> SessionRules {
         *self.rules.lock()
-    }
-
-    /// The new rules apply to clients that log in from now on.
-    pub fn set_rules(&self, rules: SessionRules) {
-        *self.rules.lock() = rules;
-    }
-
-    pub fn set_harmless_routines(&self, names: &[String]) {
-        self.routines.set_harmless(names);
-    }
-
-    pub fn set_profile(&self, profile: BackendProfile) {
-        self.backends.connector.set_profile(profile);
-        self.greetings.lock().clear();
     }
 
     pub(super) async fn borrow(&self, borrower: &Arc<Borrower>) -> Result<Loan<'_, PgConnector>, PgError> {
@@ -195,19 +173,10 @@ impl PgPool {
     }
 
     pub(super) fn too_many_pins(&self, reason: &str, limit: usize) -> PgError {
-        let text = format!(
-            "too many pinned connections: this session needs a backend of its own ({reason}), and pool \"{}\" already has \
-             max_pinned = {limit}. Its last transaction had ended before this error",
-            self.name()
-        );
+        let text = self.backends.explain_max_pinned(reason, limit);
         let limits = "A Parse pins once statement_bytes_per_client or listen.max_statement_bytes is used up";
         let text = if reason == "prepared" { format!("{text}. {limits}") } else { text };
         PgError::new(sqlstate::TOO_MANY_CONNECTIONS, text)
-    }
-
-    pub(super) fn count_session_move(&self, why: &str) {
-        info!(pool = self.name(), why, "moving a session to another backend");
-        self.sessions_moved.fetch_add(1, Ordering::Relaxed);
     }
 }
 
@@ -224,6 +193,16 @@ impl ProtocolPool for PgPool {
         self.backends.connector.profile().role
     }
 
+    fn set_rules(&self, rules: SessionRules, harmless_routines: &[String]) {
+        *self.rules.lock() = rules;
+        self.routines.set_harmless(harmless_routines);
+    }
+
+    fn set_profile(&self, profile: BackendProfile) {
+        self.backends.connector.set_profile(profile);
+        self.greetings.lock().clear();
+    }
+
     fn listening_clients(&self) -> usize {
         self.listeners.count()
     }
@@ -235,8 +214,8 @@ impl ProtocolPool for PgPool {
     fn report(&self, scrape: &mut Scrape, clients: &[Arc<Borrower>]) {
         let pin_reasons: Vec<_> = PIN_REASONS.iter().map(|(_, reason)| *reason).chain([REPLICATION]).collect();
         self.backends.snapshot().report(scrape, self.name(), clients, &pin_reasons);
-        let (pool, moved) = ([("pool", self.name())], self.sessions_moved.load(Ordering::Relaxed));
-        scrape.counter("sessions_moved_total", "Session-mode clients moved to another backend.", &pool, moved);
+        self.moves.report(scrape, self.name());
+        let pool = [("pool", self.name())];
         scrape.gauge("listening_clients", "Clients that listen on a channel.", &pool, self.listeners.count() as f64);
     }
 }

@@ -12,13 +12,11 @@ use super::{
     peers::Peers,
     relay::{Disconnect, Relay, RelayStart},
     replication,
-    state::StatementTextStore,
     wire::sqlstate,
 };
 use crate::{
     frontend::{Frontend, Registration, Rejection},
     net::{Link, Peer, Stream},
-    telemetry::Scrape,
 };
 
 /// How long a connection that is refused at once may take to accept its error.
@@ -29,23 +27,13 @@ pub struct PgServer {
     frontend: Arc<Frontend>,
     consoles: mpsc::UnboundedSender<ConsoleSession>,
     peers: Peers,
-    statement_texts: Arc<StatementTextStore>,
 }
 
 impl PgServer {
     /// Clients of the console come out of the receiver, so that another thread can serve them.
     pub fn new(frontend: Arc<Frontend>) -> (Arc<Self>, mpsc::UnboundedReceiver<ConsoleSession>) {
         let (consoles, at_console) = mpsc::unbounded_channel();
-        (Arc::new(Self { frontend, consoles, peers: Peers::default(), statement_texts: Arc::default() }), at_console)
-    }
-
-    pub fn set_max_statement_bytes(&self, limit: usize) {
-        self.statement_texts.set_limit(limit);
-    }
-
-    pub fn report(&self, scrape: &mut Scrape) {
-        let remembered = self.statement_texts.bytes() as f64;
-        scrape.gauge("statement_bytes", "Statement text remembered for clients.", &[], remembered);
+        (Arc::new(Self { frontend, consoles, peers: Peers::default() }), at_console)
     }
 
     pub fn spawn_client(self: &Arc<Self>, stream: Stream, peer: Peer) {
@@ -62,7 +50,7 @@ impl PgServer {
         };
         let greeted = match admitted.startup.replication {
             Some(kind) => replication::serve(&pool, &admitted, kind, &mut link).await.map(|()| None),
-            None => admitted.greet(&pool, &mut link, &self.statement_texts).await.map(Some),
+            None => admitted.greet(&pool, &mut link, &self.frontend.statement_texts).await.map(Some),
         };
         match greeted {
             Ok(Some(session)) => {

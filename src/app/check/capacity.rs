@@ -24,6 +24,18 @@ struct Server {
 }
 
 impl Capacity {
+    /// `room` is how many connections the server takes from ordinary users, and its `max_connections`.
+    pub fn add(&mut self, pool: &PoolConfig, conninfo: &Conninfo, server: Endpoint, room: (usize, usize)) {
+        let size =
+            conninfo.pool_size().filter(|_| pool.settings.size_from_secret).unwrap_or(pool.settings.limits.max_size);
+        let server = self.0.entry(server).or_default();
+        (server.usable, server.max_connections) = room;
+        server.wanted.extend([pool.settings.budget.as_ref().map_or((format!("pool {}", pool.name), size), |budget| {
+            (format!("budget {}", budget.name), budget.connections)
+        })]);
+    }
+
+    /// Asks a PostgreSQL pool's server for its room, and checks the pool's budget.
     pub async fn measure(&mut self, pool: &PoolConfig, conninfo: &Conninfo, report: &mut Report) {
         let (connector, budget) = (PgConnector::new(pool.profile.clone()), pool.settings.budget.as_ref());
         let step = format!("pool {}: {}", pool.name, if budget.is_some() { "budget" } else { "size" });
@@ -37,16 +49,8 @@ impl Capacity {
                 return report.fail(&step, error, "check `budget.database`, and that the user may connect to it");
             }
         };
-        let size =
-            conninfo.pool_size().filter(|_| pool.settings.size_from_secret).unwrap_or(pool.settings.limits.max_size);
         match backend.server_capacity().await {
-            Ok((usable, max_connections)) => {
-                let server = self.0.entry(backend.info().server).or_default();
-                (server.usable, server.max_connections) = (usable, max_connections);
-                server.wanted.extend([budget.map_or((format!("pool {}", pool.name), size), |budget| {
-                    (format!("budget {}", budget.name), budget.connections)
-                })]);
-            }
+            Ok(room) => self.add(pool, conninfo, backend.info().server, room),
             Err(error) => report.warn(&step, error, "let the user read max_connections"),
         }
         if let Some(budget) = budget {

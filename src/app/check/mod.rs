@@ -1,9 +1,11 @@
 //! `leasepool check --connect`: tries each step that a pool depends on, and says how to mend those that fail.
 //!
-//! [`check_connections`] logs in to Vault, and then checks each pool's policy, credentials, login and role. `capacity`
-//! adds up what the pools ask of each server. Each step adds a line to the [`Report`].
+//! [`check_connections`] logs in to Vault, and then checks each pool's policy, credentials and lease. `postgres`
+//! and `mysql` check its login and role, and `capacity` adds up what the pools ask of each server. Each step adds a line to the [`Report`].
 
 mod capacity;
+mod mysql;
+mod postgres;
 mod report;
 
 use std::{io, sync::Arc, time::Duration};
@@ -15,11 +17,8 @@ use tokio::time::timeout;
 
 use super::{passwords::read_password, pools};
 use crate::{
-    config::{Config, CredentialsConfig, PasswordSource, PoolConfig},
-    credentials::{Conninfo, vault::Vault},
-    hosts::ConnectErrorKind,
-    pool::{Connector, PooledConnection},
-    postgres::{BackendProfile, PgConnector},
+    config::{Config, CredentialsConfig, PasswordSource, PoolConfig, Protocol},
+    credentials::vault::Vault,
 };
 
 const REVOKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -112,13 +111,15 @@ async fn check_pool(
             );
             report.warn(&step("lease"), found, "raise token_ttl and token_max_ttl on the auth role");
         }
-        if pool.profile.role.is_none() {
+        if pool.profile.role.is_none() && pool.protocol == Protocol::Postgres {
             let found =
                 "a dynamic user would own what it creates, which blocks its revocation and locks out its successor";
             report.warn(&step("role"), found, "set `role` to a stable role, and create users IN ROLE that role");
         }
     }
-    if check_backend(pool, &conninfo, &step, report).await {
+    if pool.protocol == Protocol::Mysql {
+        mysql::check_backend(pool, &conninfo, lease.is_some(), capacity, report).await;
+    } else if postgres::check_backend(pool, &conninfo, &step, report).await {
         capacity.measure(pool, &conninfo, report).await;
     }
     let Some(lease) = lease else { return };
@@ -145,57 +146,4 @@ async fn check_capability(vault: &Arc<Vault>, path: &str, needed: &str, step: &s
             "give the token the `default` policy",
         ),
     }
-}
-
-/// Returns whether it could log in.
-async fn check_backend(
-    pool: &PoolConfig,
-    conninfo: &Conninfo,
-    step: &impl Fn(&str) -> String,
-    report: &mut Report,
-) -> bool {
-    let connector = PgConnector::new(BackendProfile { role: None, ..pool.profile.clone() });
-    match connector.connect(conninfo).await {
-        Ok(mut backend) => {
-            let version = String::from_utf8_lossy(backend.defaults.get(b"server_version").unwrap_or_default());
-            report.ok(&step("backend login"), format!("PostgreSQL {version}"));
-            backend.close().await;
-        }
-        Err(error) => {
-            let fix = match error.kind {
-                ConnectErrorKind::Auth => {
-                    "check pg_hba.conf, the password, `settings`, and that the user has LOGIN and CONNECT"
-                }
-                _ => "check the host, port, database and sslmode in `url`, and `settings`",
-            };
-            report.fail(&step("backend login"), error, fix);
-            return false;
-        }
-    }
-    let Some(role) = &pool.profile.role else { return true };
-    let connector = PgConnector::new(pool.profile.clone());
-    let mut backend = match connector.connect(conninfo).await {
-        Ok(backend) => backend,
-        Err(error) => {
-            let fix = format!("create the role, and make the user a member: CREATE ROLE ... IN ROLE \"{role}\"");
-            report.fail(&step("role"), error, fix);
-            return false;
-        }
-    };
-    report.ok(&step("role"), format!("backends act as {role}"));
-    match backend.role_defaults().await {
-        Ok(mut names) => {
-            names.retain(|name| !pool.profile.settings.iter().any(|(given, _)| given.eq_ignore_ascii_case(name)));
-            if !names.is_empty() {
-                let found = format!(
-                    "ALTER ROLE ... SET gives {role} defaults that only its own logins get: {}",
-                    names.join(", ")
-                );
-                report.warn(&step("role"), found, "add them to the pool's `settings`");
-            }
-        }
-        Err(error) => report.warn(&step("role"), error, "let the role read pg_db_role_setting"),
-    }
-    backend.close().await;
-    true
 }

@@ -72,16 +72,30 @@ impl FileVersions {
 /// Builds a TLS config. Each call reads the files again and blocks, so do not call it on a relay thread. The system's
 /// roots are read only once.
 pub fn client_config(verify: &Verify, identity: Option<(&Path, &Path)>) -> io::Result<ClientConfig> {
-    let trusted = verify.roots().map_or_else(|| Ok(Arc::new(Trusted::new(Vec::new()))), Roots::load)?;
-    let provider = provider();
-    let algorithms = provider.signature_verification_algorithms;
-    let builder = ClientConfig::builder_with_provider(provider)
+    let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Verifier { verify: verify.clone(), trusted, algorithms }));
+        .with_custom_certificate_verifier(Arc::new(ServerCheck::new(verify)?.0));
     let Some((certificate, key)) = identity else { return Ok(builder.with_no_client_auth()) };
     Ok(builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(read_identity(certificate, key)?))))
+}
+
+/// Verifies a server's certificate after a handshake that verified nothing, for a protocol that must end its login in
+/// good order even then. Nothing secret may be sent before it has passed.
+pub struct ServerCheck(Verifier);
+
+impl ServerCheck {
+    /// This reads files and blocks, as [`client_config`] does.
+    pub fn new(verify: &Verify) -> io::Result<Self> {
+        let trusted = verify.roots().map_or_else(|| Ok(Arc::new(Trusted::new(Vec::new()))), Roots::load)?;
+        Ok(Self(Verifier { verify: verify.clone(), trusted, algorithms: provider().signature_verification_algorithms }))
+    }
+
+    pub fn verify(&self, chain: &[CertificateDer<'_>], connected_to: &ServerName<'_>) -> Result<(), Error> {
+        let (own, intermediates) = chain.split_first().ok_or(Error::NoCertificatesPresented)?;
+        self.0.verify_server_cert(own, intermediates, connected_to, &[], UnixTime::now()).map(drop)
+    }
 }
 
 impl Verify {

@@ -10,7 +10,7 @@ mod server;
 use std::{io, path::Path, sync::Arc};
 
 pub use certificate::channel_binding;
-pub use client::{FileVersions, Roots, Verify, client_config};
+pub use client::{FileVersions, Roots, ServerCheck, Verify, client_config};
 use rustls::{
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},

@@ -270,7 +270,7 @@ impl Simulation {
             Doing::Nothing { until } if until <= now => {
                 self.clients[id].doing = Doing::Queued;
                 self.clients[id].unserved_since.get_or_insert(now);
-                self.ledger.handle_borrow(id, now);
+                self.ledger.handle_borrow(id, None, now);
             }
             Doing::Holding { slot, .. } if self.outage().is_some() => {
                 self.ledger.handle_discard(slot, CloseReason::Broken, now);

@@ -31,7 +31,7 @@ mod trial_logins;
 
 use std::{collections::VecDeque, time::Duration};
 
-pub use slot::{CloseReason, Phase, Slot};
+pub use slot::{CloseReason, Phase, Slot, Variant};
 pub use state::Ledger;
 
 slotmap::new_key_type! {

@@ -80,9 +80,14 @@ impl Phase {
     }
 }
 
+/// Tells apart connections that differ in a way that only a new login can change. Its meaning is the protocol's.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Variant(pub u32);
+
 #[derive(Debug)]
 pub struct Slot {
     pub phase: Phase,
+    pub variant: Variant,
     pub opened_at: Instant,
     /// When the connection was last lent or given back.
     pub used_at: Instant,
@@ -111,6 +116,7 @@ impl Slot {
     pub fn new(now: Instant) -> Self {
         Self {
             phase: Phase::Connecting,
+            variant: Variant::default(),
             opened_at: now,
             used_at: now,
             verified_at: now,

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, time::Instant};
 
 use slotmap::SlotMap;
 
-use super::{Action, CloseReason, Limits, Maintenance, Phase, Slot, SlotId};
+use super::{Action, CloseReason, Limits, Maintenance, Phase, Slot, SlotId, Variant};
 use crate::{clock, credentials::Validity};
 
 /// The slots, with counts that spare a borrow from scanning them.
@@ -45,8 +45,8 @@ impl Slots {
 
     /// Starts the slot's clocks again, now that its connection is open.
     pub fn set_opened(&mut self, id: SlotId, lifetime_ends_at: Option<Instant>, used_at: Instant, now: Instant) {
-        let Slot { close_reason, refreshed_at, .. } = self.all[id];
-        self.all[id] = Slot { lifetime_ends_at, close_reason, refreshed_at, used_at, ..Slot::new(now) };
+        let Slot { close_reason, refreshed_at, variant, .. } = self.all[id];
+        self.all[id] = Slot { lifetime_ends_at, close_reason, refreshed_at, used_at, variant, ..Slot::new(now) };
     }
 
     pub fn set_validity(&mut self, id: SlotId, validity: Validity, now: Instant, rng: &mut fastrand::Rng) {
@@ -56,6 +56,10 @@ impl Slots {
             slot.retires_at = clock::earlier(slot.retires_at, drawn);
         }
         slot.validity = validity;
+    }
+
+    pub fn set_variant(&mut self, id: SlotId, variant: Variant) {
+        self.all[id].variant = variant;
     }
 
     pub fn set_verified(&mut self, id: SlotId, now: Instant) -> &Slot {

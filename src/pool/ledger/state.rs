@@ -7,7 +7,7 @@ mod tests;
 use std::time::{Duration, Instant};
 
 use super::{
-    Action, Actions, Allowance, BorrowErrorKind, CloseReason, Limits, Maintenance, Phase, SlotId, WaiterId,
+    Action, Actions, Allowance, BorrowErrorKind, CloseReason, Limits, Maintenance, Phase, SlotId, Variant, WaiterId,
     breaker::Breaker, pause::Pause, queue::WaitQueue, refresh::Refresh, role_check::RoleCheck, slots::Slots,
     trial_logins::TrialLogins,
 };
@@ -76,7 +76,7 @@ impl Ledger {
     }
 
     /// Asks for a connection. Exactly one `Lend` or `Deny` answers, at once if a recently verified one is idle.
-    pub fn handle_borrow(&mut self, waiter: WaiterId, now: Instant) {
+    pub fn handle_borrow(&mut self, waiter: WaiterId, variant: Option<Variant>, now: Instant) {
         self.used_at = Some(now);
         let unlent = self.max_size().saturating_sub(self.count(Phase::Lent));
         let kind = if self.is_stopping {
@@ -86,7 +86,7 @@ impl Ledger {
         } else if self.waiting() >= self.limits.max_waiters + unlent {
             BorrowErrorKind::QueueFull
         } else {
-            self.queue.push_back(waiter, now);
+            self.queue.push_back(waiter, variant, now);
             self.peak_demand = self.peak_demand.max(self.count(Phase::Lent) + self.waiting());
             self.serve(now);
             return self.times_queued += u64::from(self.queued() > 0);
@@ -207,6 +207,10 @@ impl Ledger {
 
     pub fn handle_validity(&mut self, id: SlotId, validity: Validity, now: Instant) {
         self.slots.set_validity(id, validity, now, &mut self.rng);
+    }
+
+    pub fn handle_variant(&mut self, id: SlotId, variant: Variant) {
+        self.slots.set_variant(id, variant);
     }
 
     pub fn handle_resize(&mut self, max_size: usize) {
@@ -344,7 +348,7 @@ impl Ledger {
     /// Lends idle connections to waiters, most recently used first, and opens more if that is not enough.
     fn serve_with_trials(&mut self, trial_logins: usize, now: Instant) {
         while self.waiting() > 0
-            && let Some(&id) = self.idle().last()
+            && let Some(id) = self.idle_for_first_waiter(now)
         {
             let slot = &self.slots()[id];
             let check = (slot.verified_at + self.limits.check_after < now).then_some(Maintenance::Check);
@@ -367,6 +371,15 @@ impl Ledger {
         if let Some(since) = self.queue.start_times().next() {
             self.wants_tick |= self.planned_tick.is_none_or(|at| self.deadline_of(since) < at);
         }
+    }
+
+    /// A waiter gets another variant than it prefers only if the pool cannot grow, since it must then log in again.
+    #[inline]
+    fn idle_for_first_waiter(&self, now: Instant) -> Option<SlotId> {
+        let Some(wanted) = self.queue.first_variant() else { return self.idle().last().copied() };
+        let can_grow = || !self.breaker.is_failing() && (self.count(Phase::Connecting) > 0 || self.may_connect(now));
+        let fitting = self.idle().iter().rfind(|id| self.slots()[**id].variant == wanted);
+        fitting.or_else(|| self.idle().first().filter(|_| !can_grow())).copied()
     }
 
     fn wants_connection(&self, trial_logins: usize, now: Instant) -> bool {

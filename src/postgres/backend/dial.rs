@@ -175,13 +175,13 @@ pub fn search_rules(conninfo: &Conninfo) -> SearchRules {
 
 /// The keys are libpq's, but the defaults give up on a silent server after 30 s instead of two hours.
 fn tcp_options(conninfo: &Conninfo) -> TcpOptions {
-    let number = |key, default| conninfo.number(key).unwrap_or(default);
+    let (number, defaults) = (|key| conninfo.number(key).map(u64::from), TcpOptions::OF_BACKENDS);
     TcpOptions {
-        keepalives: number("keepalives", 1) == 1,
-        idle: Duration::from_secs(number("keepalives_idle", 10).into()),
-        interval: Duration::from_secs(number("keepalives_interval", 5).into()),
-        count: number("keepalives_count", 4),
-        user_timeout: Duration::from_millis(number("tcp_user_timeout", 30_000).into()),
+        keepalives: number("keepalives") != Some(0),
+        idle: number("keepalives_idle").map_or(defaults.idle, Duration::from_secs),
+        interval: number("keepalives_interval").map_or(defaults.interval, Duration::from_secs),
+        count: conninfo.number("keepalives_count").unwrap_or(defaults.count),
+        user_timeout: number("tcp_user_timeout").map_or(defaults.user_timeout, Duration::from_millis),
     }
 }
 

@@ -20,13 +20,9 @@ mod probe;
 mod scram;
 pub(super) mod startup;
 
-use std::{
-    io::ErrorKind,
-    sync::Arc,
-    task::{Context, Waker},
-    time::Duration,
-};
+use std::{sync::Arc, task::Waker, time::Duration};
 
+pub use crate::frontend::BackendProfile;
 pub use claims::MEMBER_SETTINGS;
 pub use connector::PgConnector;
 pub use dial::tls_config;
@@ -35,7 +31,7 @@ pub use listen::{Marker, Notification};
 pub use locks::{AdvisoryLock, LockMoveError};
 pub use maintenance::ScriptError;
 pub use probe::ProbeRequest;
-pub use startup::{BackendKind, BackendProfile, Replication};
+pub use startup::{BackendKind, Replication};
 use tokio::{io::AsyncWriteExt, time::timeout};
 
 use super::{
@@ -46,7 +42,7 @@ use super::{
 use crate::{
     hosts::{Found, LoadToken, ServerRole, Target},
     net::Link,
-    pool::{ConnectionInfo, PooledConnection},
+    pool::{ConnectionInfo, PooledConnection, Variant},
 };
 
 /// How long a server may take to close its end, with nothing running and with a query to stop.
@@ -110,6 +106,7 @@ impl PooledConnection for Backend {
         ConnectionInfo {
             login: String::from_utf8_lossy(self.defaults.get(b"session_authorization").unwrap_or_default()).into(),
             pid: self.server.pid,
+            variant: Variant::default(),
             server: self.transport.endpoint.clone(),
             local: self.link.stream.local_address(),
             tls: self.link.stream.describe_tls(),
@@ -136,13 +133,11 @@ impl PooledConnection for Backend {
 
     /// A server sends an idle connection nothing but the error with which it ends it.
     fn is_broken(&self) -> bool {
-        !self.link.stream.try_read_raw(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        self.link.stream.has_input()
     }
 
     fn watch(&self, waker: &Waker) {
-        if self.link.stream.poll_read_ready(&mut Context::from_waker(waker)).is_ready() {
-            waker.wake_by_ref();
-        }
+        self.link.stream.wake_on_input(waker);
     }
 
     /// This never sends a Sync, which would commit a half-sent batch.

@@ -4,7 +4,7 @@
 //! one of our constants, and a client supplies only the values of [`CLIENT_SETTINGS`].
 
 use super::claims::CONTROL_SETTINGS;
-use crate::{budget::Budget, credentials::Conninfo, postgres::state::Settings};
+use crate::{budget::Budget, credentials::Conninfo, frontend::BackendProfile, postgres::state::Settings};
 
 const PROTOCOL_3_0: u32 = 3 << 16;
 /// A physical walsender runs no SQL, so these can reach it in no other way.
@@ -25,24 +25,7 @@ pub enum BackendKind<'a> {
     Replication(Replication, &'a Settings),
 }
 
-/// What a pool adds to each login.
-#[derive(Clone, PartialEq, Eq)]
-pub struct BackendProfile {
-    /// The database to use if neither the URL nor the secret names one.
-    pub database: String,
-    /// These two go in the startup packet, so that RESET and DISCARD ALL return to them.
-    pub role: Option<String>,
-    pub settings: Vec<(String, String)>,
-}
-
-/// A custom setting may well hold a key, so only the names are shown.
-impl std::fmt::Debug for BackendProfile {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let names: Vec<_> = self.settings.iter().map(|(name, _)| name).collect();
-        f.debug_tuple("BackendProfile").field(&self.database).field(&self.role).field(&names).finish()
-    }
-}
-
+/// The role and the settings go in the packet, so that RESET and DISCARD ALL return to them.
 pub fn packet(conninfo: &Conninfo, profile: &BackendProfile, kind: BackendKind) -> Vec<u8> {
     let mut pairs = Vec::new();
     let mut add = |name: &str, value: &[u8]| pairs.extend([name.as_bytes(), b"\0", value, b"\0"].concat());

@@ -87,8 +87,12 @@ pub async fn admit(
         is_replication: startup.replication.is_some(),
     };
     let cancel_secret = random::<32>()?[..startup.cancel_secret_length()].to_vec();
-    let client =
-        NewClient { identity, application_name: &startup.application_name(), cancel_secret: &cancel_secret, draw_pid };
+    let client = NewClient {
+        identity,
+        application_name: &startup.application_name(),
+        cancel_secret: &cancel_secret,
+        draw_pid: &draw_pid,
+    };
     let (registration, pool) = login.admit(user, client).map_err(|mut rejection| {
         if rejection.reason == "database" && startup.replication == Some(Replication::Physical) {
             rejection.error.text += "; physical replication too must name a pool, with dbname";
@@ -111,7 +115,8 @@ async fn authenticate<'u>(
     if let Some(user) = identified.ok().filter(|user| !user.rules.has_password) {
         return Ok(user);
     }
-    let ([current, previous], binding) = (users.verifiers_for(name).await, tls.binding.as_deref());
+    let ([current, previous], binding) =
+        (users.hashes_for(name).await.map(|hashes| hashes.scram), tls.binding.as_deref());
     write::encode(&mut link.outbox, Authentication::SASL(scram::mechanisms(binding.is_some())));
     let exchange = scram::ServerExchange::begin(&sasl_message(link).await?, binding, &current, &random::<18>()?)?;
     write::encode(&mut link.outbox, Authentication::SASLContinue(exchange.server_first.clone().into()));

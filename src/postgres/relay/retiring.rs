@@ -12,7 +12,7 @@ use tracing::debug;
 use super::{BackendState, Disconnect, Relay};
 use crate::{
     credentials::EndReason,
-    frontend::{Mode, pump::Stop},
+    frontend::{ClientError, Mode, pump::Stop},
     pool::{CloseReason, Ending, Loan, LoanStatus, PoolHandle, PooledConnection, Signal},
     postgres::{
         PgConnector,
@@ -70,12 +70,8 @@ impl Retirement {
 
 /// Returns how a client is ended whose backend must close at once.
 pub fn eviction(reason: CloseReason) -> (Ending, PgError) {
-    let (code, why) = match reason {
-        CloseReason::Credentials(ending) => (sqlstate::ADMIN_SHUTDOWN, ending.explanation()),
-        CloseReason::WrongServer => (sqlstate::CONNECTION_FAILURE, "its server no longer fits target_session_attrs"),
-        _ => (sqlstate::ADMIN_SHUTDOWN, "leasepool is shutting down"),
-    };
-    (Ending::of_eviction(reason), PgError::new(code, format!("terminating connection because {why}")))
+    let code = if reason == CloseReason::WrongServer { sqlstate::CONNECTION_FAILURE } else { sqlstate::ADMIN_SHUTDOWN };
+    (Ending::of_eviction(reason), PgError::new(code, ClientError::evicted(reason).text))
 }
 
 /// Names the first kind of state among `pins` that cannot move.
@@ -133,7 +129,7 @@ impl<'r> Relay<'r> {
 
     pub(super) fn note_move(&self, why: &str) {
         if self.rules.mode == Mode::Session {
-            self.pool.count_session_move(why);
+            self.pool.moves.count(self.pool.name(), why);
         }
     }
 

@@ -7,10 +7,8 @@ use std::{
     sync::Arc,
 };
 
-use super::{
-    Parameters, StatementTextStore, fingerprint,
-    text_store::{EvictableText, SharedText},
-};
+use super::{Parameters, StatementTextStore, fingerprint};
+use crate::frontend::{EvictableText, SharedText};
 use crate::postgres::{
     sql::{self, Effects, Name, NameUse, Suspects},
     wire::{Fields, Violation},

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::{
+    SessionRules,
     framing::{RequestFramer, peek_request},
     outcome::{Fault, Stop},
     refusal::RefusedRequest,
-    rules::SessionRules,
     sequences::SequenceUse,
     transaction::{FAILED, IDLE},
     unnamed::UnnamedStatement,

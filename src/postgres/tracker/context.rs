@@ -1,6 +1,6 @@
 //! The argument that all the message handlers share.
 
-use super::{client::ClientSession, rules::SessionRules, server::ServerSession};
+use super::{SessionRules, client::ClientSession, server::ServerSession};
 use crate::net::Pipe;
 
 /// Borrows both sessions, the pool's rules and the bytes in transit. It has no state of its own.

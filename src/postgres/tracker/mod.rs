@@ -43,7 +43,6 @@ mod refusal;
 mod replies;
 mod reply_queue;
 mod requests;
-mod rules;
 mod sequences;
 mod server;
 mod staging;
@@ -55,9 +54,9 @@ mod unnamed;
 
 use std::sync::Arc;
 
+pub use crate::frontend::SessionRules;
 pub use client::ClientSession;
 pub use outcome::{Fault, Stop};
-pub use rules::SessionRules;
 pub use server::ServerSession;
 pub use suspicions::PIN_REASONS;
 

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::{
+    SessionRules,
     client::ClientSession,
     expected::Expected,
     last_statement::LastStatement,
     loan::{LoanPhase, LoanState},
     reply_queue::ReplyQueue,
-    rules::SessionRules,
     transaction::IDLE,
     unnamed::UnnamedStatement,
 };

@@ -214,7 +214,7 @@ impl Simulation {
     fn borrow(&mut self) {
         let waiter = self.waiter_ids.insert(());
         self.waiting.push((waiter, self.now));
-        self.ledger.handle_borrow(waiter, self.now);
+        self.ledger.handle_borrow(waiter, None, self.now);
         self.run_actions();
     }
 }
@@ -255,7 +255,7 @@ fn steady_traffic_needs_no_tick() {
     assert_eq!(sim.ledger.count(Phase::Idle), 1);
     sim.ledger.limits.check_after = Duration::MAX / (1 << 31);
     for _ in 0..100 {
-        sim.ledger.handle_borrow(sim.waiter_ids.insert(()), sim.now);
+        sim.ledger.handle_borrow(sim.waiter_ids.insert(()), None, sim.now);
         let Some(Action::Lend { slot, .. }) = sim.ledger.poll_action() else { panic!("not lent at once") };
         sim.ledger.handle_release(slot, false, sim.now);
         assert!(sim.ledger.poll_action().is_none() && !sim.ledger.wants_tick());
@@ -304,7 +304,7 @@ fn a_long_transaction_does_not_make_the_pool_open_and_close_without_end() {
     let validity = Validity { role_check_interval: Some(MILLISECOND * 2000), ..Validity::OPEN_ENDED };
     let (ledger, mut opened) = (&mut sim.ledger, 0);
     ledger.limits.max_lifetime = None;
-    ledger.handle_borrow(sim.waiter_ids.insert(()), sim.now);
+    ledger.handle_borrow(sim.waiter_ids.insert(()), None, sim.now);
     for step in 0..600 {
         let now = sim.now + MILLISECOND * 100 * step;
         ledger.handle_tick(0, now);

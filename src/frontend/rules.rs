@@ -1,8 +1,8 @@
-//! The pool's settings that the tracker obeys.
+//! The pool's settings that a protocol's tracker obeys.
 
-use crate::frontend::{Isolation, Mode};
+use super::{Isolation, Mode};
 
-/// The pool's settings that the tracker obeys.
+/// A client keeps the rules that were in force when it logged in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct SessionRules {
     pub mode: Mode,

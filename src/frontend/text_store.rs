@@ -12,9 +12,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::fingerprint;
-
-pub const DEFAULT_LIMIT: usize = 64 << 20;
+pub const DEFAULT_STATEMENT_BYTES: usize = 64 << 20;
 /// A client with at most this many bytes of statements may use a reserve that clients with more cannot fill.
 const SMALL_CLIENT_BYTES: usize = 128 * 1024;
 
@@ -71,7 +69,7 @@ impl TextId {
 
 impl Default for StatementTextStore {
     fn default() -> Self {
-        Self(Mutex::new(Texts { limit: DEFAULT_LIMIT, ..Texts::default() }))
+        Self(Mutex::new(Texts { limit: DEFAULT_STATEMENT_BYTES, ..Texts::default() }))
     }
 }
 
@@ -181,6 +179,21 @@ impl Drop for EvictableText {
         let text = [false, true].iter().find_map(|is_unused| state.unnamed.remove(&self.id.order(*is_unused)));
         state.unnamed_bytes -= text.map_or(0, |text| text.len());
     }
+}
+
+/// Hashes the parts, or returns zero if there are none. Clients with equal hashes share statements and settings, so the
+/// hash is cryptographic: no client must be able to craft a collision.
+pub fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u128 {
+    let mut parts = parts.into_iter().peekable();
+    if parts.peek().is_none() {
+        return 0;
+    }
+    let mut digest = aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256);
+    for part in parts {
+        digest.update(&part.len().to_le_bytes());
+        digest.update(part);
+    }
+    digest.finish().as_ref().first_chunk().map_or(0, |half| u128::from_le_bytes(*half))
 }
 
 #[cfg(test)]

@@ -1,0 +1,62 @@
+//! Makes a pool of either protocol, and tries logins for it.
+
+use std::sync::Arc;
+
+use super::pools::Pools;
+use crate::{
+    config::{PoolConfig, Protocol},
+    credentials::Subscription,
+    frontend::{BackendProfile, ProtocolPool},
+    mysql::{MyConnector, MyPool},
+    pool,
+    postgres::{PgConnector, PgPool},
+};
+
+#[derive(Clone)]
+pub enum AnyPool {
+    Postgres(Arc<PgPool>),
+    Mysql(Arc<MyPool>),
+}
+
+impl AnyPool {
+    pub fn start(pools: &Pools, config: &PoolConfig, credentials: Arc<Subscription>) -> Self {
+        let (profile, rules) = (config.profile.clone(), config.rules);
+        match config.protocol {
+            Protocol::Postgres => {
+                Self::Postgres(PgPool::new(pools.run(config, PgConnector::new(profile), credentials), rules))
+            }
+            Protocol::Mysql => {
+                Self::Mysql(MyPool::new(pools.run(config, MyConnector::new(profile), credentials), rules))
+            }
+        }
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        match self {
+            Self::Postgres(_) => Protocol::Postgres,
+            Self::Mysql(_) => Protocol::Mysql,
+        }
+    }
+
+    pub fn get(&self) -> Arc<dyn ProtocolPool> {
+        match self {
+            Self::Postgres(pool) => pool.clone(),
+            Self::Mysql(pool) => pool.clone(),
+        }
+    }
+
+    /// See [`pool::try_login`].
+    pub async fn try_login(
+        &self,
+        profile: BackendProfile,
+        credentials: &Subscription,
+        reserves: &mut bool,
+    ) -> Result<(), String> {
+        match self {
+            Self::Postgres(own) => {
+                pool::try_login(&own.backends, &PgConnector::new(profile), credentials, reserves).await
+            }
+            Self::Mysql(own) => pool::try_login(&own.backends, &MyConnector::new(profile), credentials, reserves).await,
+        }
+    }
+}

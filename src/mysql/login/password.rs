@@ -1,0 +1,99 @@
+//! Checks a client's password, by `caching_sha2_password` or `mysql_native_password`.
+//!
+//! Whatever is wrong, the client goes through the same exchange and gets the same error.
+
+use tokio::sync::Semaphore;
+
+use super::{Handshake, LoginError, MAX_PACKET_BYTES};
+use crate::{
+    frontend::{Login, PasswordHashes, User},
+    mysql::wire::{
+        self, Capabilities,
+        handshake::{CACHING_SHA2, FAST_AUTH_SUCCESS, NATIVE_PASSWORD, PERFORM_FULL_AUTH, Response},
+        marker, write_packet,
+    },
+    net::{Link, Stream},
+};
+
+pub struct Exchange<'e> {
+    pub link: &'e mut Link,
+    pub handshake: &'e mut Handshake,
+    pub hashing: &'e Semaphore,
+}
+
+impl Exchange<'_> {
+    /// Returns `None` if the client need not authenticate. It must then still get the replies that its plugin expects.
+    pub async fn run<'l>(mut self, login: &'l Login<'_>, response: &Response) -> Result<Option<&'l User>, LoginError> {
+        let (users, names) = (&login.directory.users, self.handshake.certificate_names.as_deref().unwrap_or_default());
+        let identified = users.identify(&response.user, self.handshake.peer, names);
+        let (plugin, proof) = self.first_proof(response).await?;
+        if !login.needs_authentication() || identified.is_ok_and(|user| !user.rules.has_password) {
+            self.accept(plugin, &proof);
+            return Ok(identified.ok().filter(|_| login.needs_authentication()));
+        }
+        let (hashes, nonce) = (users.hashes_for(&response.user).await, self.handshake.nonce);
+        let is_proved = hashes.iter().any(|PasswordHashes { scramble, .. }| match plugin {
+            CACHING_SHA2 => scramble.accepts_sha2(&nonce, &proof),
+            _ => scramble.accepts_native(&nonce, &proof),
+        });
+        let may_ask_for_text = !matches!(self.link.stream, Stream::Tcp(_))
+            && response.capabilities.contains(Capabilities::CLIENT_PLUGIN_AUTH)
+            && proof.len() > 1;
+        if let Some(user) = identified.ok().filter(|_| is_proved) {
+            self.accept(plugin, &proof);
+            return Ok(Some(user));
+        }
+        let is_right = may_ask_for_text && self.check_text(plugin, hashes).await?;
+        identified.ok().filter(|_| is_right).map(Some).ok_or_else(|| login.reject(&response.user, identified).into())
+    }
+
+    /// A client whose plugin is not the greeting's may hold its proof back until it is asked.
+    async fn first_proof(&mut self, response: &Response) -> Result<(&'static [u8], Vec<u8>), LoginError> {
+        let known = [CACHING_SHA2, NATIVE_PASSWORD].into_iter().find(|plugin| *plugin == response.plugin);
+        let can_switch = response.capabilities.contains(Capabilities::CLIENT_PLUGIN_AUTH);
+        match known {
+            Some(plugin) if !response.proof.is_empty() || plugin == self.handshake.plugin || !can_switch => {
+                Ok((plugin, response.proof.clone()))
+            }
+            _ => {
+                let plugin = known.unwrap_or(self.handshake.plugin);
+                Ok((plugin, self.switch_to(plugin).await?))
+            }
+        }
+    }
+
+    async fn switch_to(&mut self, plugin: &[u8]) -> Result<Vec<u8>, LoginError> {
+        self.ask(&[&[marker::EOF], plugin, &[0], &self.handshake.nonce, &[0]].concat()).await
+    }
+
+    async fn ask(&mut self, payload: &[u8]) -> Result<Vec<u8>, LoginError> {
+        self.send(payload);
+        Ok(wire::receive(self.link, &mut self.handshake.sequence, MAX_PACKET_BYTES).await?)
+    }
+
+    fn send(&mut self, payload: &[u8]) {
+        write_packet(&mut self.link.outbox, &mut self.handshake.sequence, |out| out.extend_from_slice(payload));
+    }
+
+    /// A client with no password sends nothing or one NUL, and expects the OK at once.
+    fn accept(&mut self, plugin: &[u8], proof: &[u8]) {
+        if plugin == CACHING_SHA2 && proof.len() > 1 {
+            self.send(&[marker::AUTH_MORE_DATA, FAST_AUTH_SUCCESS]);
+        }
+    }
+
+    /// Asks for the password itself, which is the only way to check it against a SCRAM verifier. Clients send it
+    /// over TLS or a Unix socket without any option.
+    async fn check_text(&mut self, plugin: &[u8], hashes: [PasswordHashes; 2]) -> Result<bool, LoginError> {
+        if plugin != CACHING_SHA2 {
+            self.switch_to(CACHING_SHA2).await?;
+        }
+        let text = self.ask(&[marker::AUTH_MORE_DATA, PERFORM_FULL_AUTH]).await?;
+        let Ok(password) = String::from_utf8(text.strip_suffix(&[0]).unwrap_or(&text).to_vec()) else {
+            return Ok(false);
+        };
+        let _turn = self.hashing.acquire().await;
+        let check = move || hashes.map(|hashes| hashes.scram.accepts(&password)).contains(&true);
+        Ok(tokio::task::spawn_blocking(check).await.unwrap_or(false))
+    }
+}

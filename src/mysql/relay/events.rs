@@ -1,0 +1,232 @@
+//! What a client's task does off the path of its queries: set-up, probes, resets, kills and timeouts.
+
+use std::time::{Duration, Instant};
+
+use tracing::warn;
+
+use super::{Disconnect, Event, Relay};
+use crate::{
+    credentials::EndReason,
+    frontend::{ClientError, RegisteredClient},
+    mysql::{
+        MyPool,
+        backend::{QueryError, variant_of},
+        sql::Kill,
+        tracker::SetUp,
+        wire::{MyError, code},
+    },
+    pool::{CloseReason, Ending, Overdue, PoolHandle, PooledConnection, Signal},
+};
+
+/// How long a query may outlive the KILL QUERY that `query_timeout` sent it.
+const CANCEL_GRACE: Duration = Duration::from_secs(2);
+
+impl Relay<'_> {
+    pub(super) async fn handle(&mut self, event: Event) -> Result<(), Disconnect> {
+        let holds_up_client = matches!(event, Event::Reopen | Event::SetUp | Event::Settle | Event::Reset);
+        let _own_request = holds_up_client.then(|| self.borrower.begin_own_request());
+        match event {
+            Event::Disconnect(end) => return Err(*end),
+            Event::Reopen => self.reopen().await,
+            Event::SetUp => self.set_up().await?,
+            Event::Settle => self.settle().await?,
+            Event::Evicted(reason) => self.handle_eviction(reason).await?,
+            Event::Reset => self.reset().await,
+            Event::Kill(kill) => {
+                let outcome = self.kill(kill);
+                self.session.answer(outcome.as_ref().copied(), &mut self.client.link.outbox);
+            }
+            Event::Cancel => self.cancel().await,
+            Event::Overdue => self.handle_overdue().await?,
+            Event::LingerTick => self.handle_linger_tick(),
+            Event::RetirementTick => self.handle_retirement_tick(),
+        }
+        Ok(())
+    }
+
+    fn discard(&mut self, reason: CloseReason) {
+        self.take_loan().into_iter().for_each(|loan| loan.discard(reason));
+    }
+
+    async fn reopen(&mut self) {
+        let (connector, variant) = (&self.pool.backends.connector, variant_of(self.session.capabilities));
+        let Some(loan) = &mut self.loan else { return };
+        // A recall of the old connection is one of its slot, so it holds for the new one too.
+        let is_recalled = loan.server.is_recalled;
+        match loan.reopen(|conninfo| async move { connector.connect_as(&conninfo, variant).await }).await {
+            Ok(()) => loan.server.is_recalled = is_recalled,
+            Err(cause) => {
+                self.discard(CloseReason::Broken);
+                self.session.refuse(
+                    code::CON_COUNT.with(format!("pool \"{}\" cannot open a connection: {cause}", self.pool.name())),
+                );
+            }
+        }
+    }
+
+    /// Does the next step of what the waiting request needs. The tracker asks again if there is more.
+    async fn set_up(&mut self) -> Result<(), Disconnect> {
+        let Some(loan) = &mut self.loan else { return Ok(()) };
+        let needed = SetUp::of(&mut self.session, &mut loan.server);
+        if needed.probe {
+            self.session.plan_again();
+            return self.probe().await;
+        }
+        let (is_started, has_served) = (loan.server.is_started(), loan.has_served);
+        let is_reset = needed.reset;
+        match if is_reset { loan.reset().await } else { loan.set_up(needed).await } {
+            Ok(()) if is_reset && loan.is_outdated() => self.discard(CloseReason::Reconnect),
+            Ok(()) => {}
+            Err(QueryError::Sql(mut error)) if !is_reset => {
+                error.text = format!("cannot restore this session on another backend: {}", error.text);
+                self.session.refuse(error);
+            }
+            // Nothing of the client's was sent, so another backend will do.
+            Err(_) if !is_started && has_served => self.discard(CloseReason::Broken),
+            Err(error) => {
+                loan.server.is_broken = true;
+                return Err(Disconnect::lost(&error));
+            }
+        }
+        Ok(())
+    }
+
+    async fn probe(&mut self) -> Result<(), Disconnect> {
+        let Some(backend) = self.loan.as_deref_mut().filter(|backend| !backend.server.unread.is_empty()) else {
+            return Ok(());
+        };
+        let findings = match backend.probe(&self.pool.harmless_routines()).await {
+            Ok(findings) => Some(findings),
+            Err(QueryError::Broken(error)) => return Err(Disconnect::lost(&error)),
+            Err(QueryError::Sql(error)) => {
+                warn!(pool = self.pool.name(), %error, "cannot read a client's state, so it keeps its backend");
+                None
+            }
+        };
+        backend.server.handle_findings(&mut self.session, findings, &backend.defaults);
+        Ok(())
+    }
+
+    async fn ask_for_status(&mut self) -> Result<(), Disconnect> {
+        let Some(loan) = self.loan.as_mut().filter(|loan| loan.server.needs_status()) else { return Ok(()) };
+        let (status, marks_change) = loan.ping().await.map_err(|error| Disconnect::lost(&error))?;
+        loan.server.handle_status(&mut self.session, status, marks_change);
+        Ok(())
+    }
+
+    async fn settle(&mut self) -> Result<(), Disconnect> {
+        self.ask_for_status().await?;
+        let may_be_demoted = self.server().is_some_and(|server| server.unread.read_only && !server.is_in_transaction());
+        if may_be_demoted || self.wants_to_leave() {
+            self.probe().await?;
+            self.session.plan_again();
+        }
+        if self.wants_to_leave() {
+            self.leave("its backend is being retired");
+        }
+        Ok(())
+    }
+
+    /// Moves the client if it has nothing that cannot move, and ends it otherwise.
+    async fn handle_eviction(&mut self, reason: CloseReason) -> Result<(), Disconnect> {
+        let evicted = || Disconnect::Fatal(Ending::of_eviction(reason), ClientError::evicted(reason).into());
+        let Some(loan) = &mut self.loan else { return Ok(()) };
+        loan.server.is_recalled = true;
+        if !loan.server.is_busy() && loan.link.is_empty() && reason != CloseReason::Shutdown {
+            self.settle().await.map_err(|_| evicted())?;
+        }
+        let Some(server) = self.server() else { return Ok(()) };
+        // When no new lease has come, it does not matter what the client holds.
+        let pin = server.pin_reason().filter(|_| reason != CloseReason::Credentials(EndReason::Expired));
+        let mut end = evicted();
+        if let (Disconnect::Fatal(_, error), Some(pin)) = (&mut end, pin) {
+            error.text += &format!(", and its state ({pin}) cannot move to another");
+        }
+        Err(end)
+    }
+
+    /// The client gets its OK only once its transaction is rolled back and its locks are free.
+    async fn reset(&mut self) {
+        let known = self.pool.backends.connector.defaults();
+        if let Some(backend) = self.loan.as_deref_mut().filter(|backend| backend.server.is_started()) {
+            let has_database = backend.server.unread.database;
+            let is_reset = backend.reset().await.is_ok();
+            if is_reset && has_database {
+                std::sync::Arc::make_mut(&mut self.session.settings).database =
+                    backend.server.settings.database.clone();
+            }
+            if !is_reset || backend.is_outdated() {
+                self.discard(if is_reset { CloseReason::Tainted } else { CloseReason::Broken });
+            }
+        }
+        self.loan.iter().for_each(|loan| loan.unpin());
+        self.is_pinned = false;
+        known.iter().for_each(|defaults| self.session.reset(defaults));
+        self.session.answer(Ok(()), &mut self.client.link.outbox);
+    }
+
+    /// The victim's own task does the rest, since only it knows what runs where.
+    fn kill(&self, Kill { id, is_of_query }: Kill) -> Result<(), MyError> {
+        let is_mysql = |client: &RegisteredClient| {
+            client.route.as_ref().is_some_and(|route| route.protocol_pool::<MyPool>().is_some())
+        };
+        let victim =
+            id.try_into().ok().and_then(|pid| self.frontend.clients.get(pid)).filter(is_mysql).ok_or_else(|| {
+                code::NO_SUCH_THREAD.with(format!(
+                    "Unknown thread id: {id}; leasepool takes only the id that a client got at its login"
+                ))
+            })?;
+        if (victim.user_id, &victim.borrower.identity.user) != (self.user_id, &self.borrower.identity.user) {
+            return Err(code::KILL_DENIED.with(format!("You are not owner of thread {id}")));
+        }
+        victim.borrower.signals.send(if is_of_query { Signal::CANCEL } else { Signal::KILL });
+        Ok(())
+    }
+
+    /// The relay sends and releases nothing until the KILL has ended, so that cannot hit a later query.
+    async fn cancel(&mut self) {
+        if let Some(loan) = &mut self.loan {
+            loan.server.is_broken |= !loan.kill_query().await;
+        }
+    }
+
+    /// Acts on each of the pool's timeouts that has really passed.
+    async fn handle_overdue(&mut self) -> Result<(), Disconnect> {
+        self.note_activity();
+        let (pool, activity) = (&self.pool.backends, self.borrower.activity(Instant::now()));
+        let timeouts = pool.timeouts();
+        for (overdue, _) in timeouts.countdowns(&activity).filter(|(_, left)| left.is_zero()) {
+            let (ending, key) = match (overdue, &mut self.loan) {
+                (Overdue::IdleInTransaction, _) => (Ending::IdleInTransaction, "idle_in_transaction_timeout"),
+                (Overdue::ClientIdle, _) => (Ending::ClientIdle, "client_idle_timeout"),
+                (Overdue::Query, _) if activity.request >= timeouts.query_timeout.map(|limit| limit + CANCEL_GRACE) => {
+                    (Ending::QueryTimeout, "query_timeout: the query did not stop when killed")
+                }
+                (Overdue::Query, Some(loan)) if loan.server.is_running() => {
+                    if loan.server.handle_query_timeout() {
+                        pool.count_timeout(overdue);
+                        self.cancel().await;
+                    }
+                    continue;
+                }
+                (Overdue::Leak, Some(loan)) => {
+                    self.leak.suspect(
+                        pool.name(),
+                        self.borrower,
+                        &activity,
+                        loan.info().pid,
+                        &loan.server.last_statement(),
+                    );
+                    continue;
+                }
+                (Overdue::Leak | Overdue::Query, _) => continue,
+            };
+            if overdue != Overdue::Query {
+                pool.count_timeout(overdue);
+            }
+            let error = code::NET_READ_INTERRUPTED.with(format!("terminating connection due to leasepool's {key}"));
+            return Err(Disconnect::Fatal(ending, error));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,318 @@
+//! Relays for one client that is logged in, and borrows a backend whenever the client needs one.
+//!
+//! This file is the path of every query. Each turn pumps replies to the client, releases the backend if it is free, and
+//! pumps requests to the backend. A turn neither allocates nor awaits.
+//!
+//! Anything rarer ends the turn with an [`Event`], which `events` handles in a boxed future. So an idle client's task
+//! stays small. `release` decides what becomes of an idle backend, and `disconnect` ends the client.
+
+mod disconnect;
+mod events;
+mod release;
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+pub use disconnect::Disconnect;
+use release::Ticker;
+
+use super::{
+    MyConnector, MyPool,
+    backend::variant_of,
+    sql::Kill,
+    tracker::{self, ClientSession, Interrupt, ServerSession},
+    wire::{MyError, code},
+};
+use crate::{
+    frontend::{
+        Frontend, LeakWatch, RegisteredClient, StallTimer,
+        pump::{self, ClientLink, RequestSink, Stop},
+    },
+    net::{Link, Pipe, Scratch, with_scratch},
+    pool::{
+        Borrow, BorrowResult, Borrower, ClientProgress, ClientState, CloseReason, Ending, Loan, LoanStatus,
+        QueueTicket, Signal,
+    },
+};
+
+/// After this many turns, other clients run. It is more than a query needs, and under a megabyte of a bulk transfer.
+const MAX_TURNS: usize = 6;
+
+pub struct Relay<'r> {
+    frontend: &'r Frontend,
+    pool: &'r MyPool,
+    borrower: &'r Arc<Borrower>,
+    user_id: u64,
+    client: ClientLink,
+    session: ClientSession,
+    loan: Option<Loan<'r, MyConnector>>,
+    ticket: Option<QueueTicket<'r, MyConnector>>,
+    /// The signals that could not be acted on yet.
+    signals: Signal,
+    /// The pool has been told of the pin.
+    is_pinned: bool,
+    /// These run while the client lingers on its backend, and while it stays on one that has been recalled.
+    linger: Option<Ticker>,
+    retirement: Option<Ticker>,
+    leak: LeakWatch,
+    stall: StallTimer,
+}
+
+/// Work that needs a round trip of its own, or ends the client.
+#[derive(Debug)]
+pub enum Event {
+    /// Replace the backend by one of the client's variant.
+    Reopen,
+    /// Prepare the backend for the client's waiting request.
+    SetUp,
+    /// Ask the backend what the client has left on it, and release it if that is nothing.
+    Settle,
+    /// The backend must close at once.
+    Evicted(CloseReason),
+    Reset,
+    Kill(Kill),
+    Cancel,
+    Overdue,
+    LingerTick,
+    RetirementTick,
+    Disconnect(Box<Disconnect>),
+}
+
+impl<'r> Relay<'r> {
+    pub fn new(
+        frontend: &'r Frontend,
+        pool: &'r MyPool,
+        client: &'r RegisteredClient,
+        (link, session): (Link, ClientSession),
+    ) -> Self {
+        Self {
+            frontend,
+            pool,
+            borrower: &client.borrower,
+            user_id: client.user_id,
+            client: ClientLink::new(link),
+            session,
+            loan: None,
+            ticket: None,
+            signals: Signal::empty(),
+            is_pinned: false,
+            linger: None,
+            retirement: None,
+            leak: LeakWatch::default(),
+            stall: StallTimer::new(frontend.directory().rules.stall_timeout),
+        }
+    }
+
+    pub fn into_parts(self) -> (Link, ClientSession) {
+        (self.client.link, self.session)
+    }
+
+    pub async fn run(&mut self) -> Disconnect {
+        loop {
+            match poll_fn(|cx| self.poll(cx)).await {
+                None => tokio::task::yield_now().await,
+                Some(event) => match Box::pin(self.handle(event)).await {
+                    Ok(()) => self.client.may_resume = true,
+                    Err(end) => return Box::pin(self.disconnect(end)).await,
+                },
+            }
+        }
+    }
+
+    /// Returns `None` when other clients should have a turn first.
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Event>> {
+        self.borrower.signals.register(cx.waker());
+        let has_more = with_scratch(|scratch| {
+            (0..MAX_TURNS).try_fold(true, |has_moved, _| if has_moved { self.turn(cx, scratch) } else { Ok(false) })
+        });
+        match has_more {
+            Err(event) => Poll::Ready(Some(event)),
+            Ok(true) => Poll::Ready(self.poll_tickers(cx)),
+            Ok(false) => {
+                self.note_activity();
+                if let Some(tick) = self.poll_tickers(cx) {
+                    return Poll::Ready(Some(tick));
+                }
+                let stalled = self.stall.poll(cx, &self.client.link, self.stalled_at());
+                stalled
+                    .map(|text| Some(Disconnect::Fatal(Ending::Stalled, code::NET_READ_INTERRUPTED.with(text)).into()))
+            }
+        }
+    }
+
+    /// Returns whether anything moved.
+    fn turn(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Result<bool, Event> {
+        // The relay never runs the pool's checks, which would overwrite the client's warnings and row counts.
+        self.signals |= self.borrower.signals.take(Signal::all()) - Signal::ROLE_CHECK;
+        if !self.signals.is_empty() {
+            self.handle_signals()?;
+        }
+        let has_replies = self.pump_replies(cx, scratch)?;
+        if has_replies {
+            self.note_activity();
+        }
+        self.release_if_idle()?;
+        if let Some(Poll::Ready(outcome)) = self.ticket.as_mut().map(QueueTicket::poll) {
+            self.take_answer(outcome);
+        }
+        Ok(pump::requests(self, cx, scratch)? || has_replies)
+    }
+
+    fn take_signal(&mut self, signal: Signal) -> bool {
+        let is_pending = self.signals.contains(signal);
+        self.signals -= signal;
+        is_pending
+    }
+
+    fn handle_signals(&mut self) -> Result<(), Event> {
+        if self.signals.contains(Signal::KILL) {
+            return Err(Disconnect::for_signals(self.signals).into());
+        }
+        if self.take_signal(Signal::OVERDUE) {
+            return Err(Event::Overdue);
+        }
+        // With a ticket, the signal may be about a connection that has been handed over and not yet picked up.
+        if self.ticket.is_none()
+            && self.take_signal(Signal::LOAN)
+            && let Some(loan) = &mut self.loan
+        {
+            match loan.status() {
+                LoanStatus::Good => {}
+                LoanStatus::Recalled(_) if loan.server.is_recalled => {}
+                LoanStatus::Recalled(_) => (loan.server.is_recalled, self.retirement) = (true, Some(Ticker::start())),
+                LoanStatus::Evicted(reason) => return Err(Event::Evicted(reason)),
+            }
+        }
+        if self.take_signal(Signal::CANCEL) {
+            if self.server().is_some_and(ServerSession::is_running) {
+                return Err(Event::Cancel);
+            }
+            self.ticket.take_if(|_| self.session.has_planned());
+            self.session.refuse(code::QUERY_INTERRUPTED.with("Query execution was interrupted"));
+            self.client.may_resume = true;
+        }
+        let is_working =
+            self.server().is_some_and(|server| server.is_busy() || server.is_in_transaction() || server.needs_status());
+        let is_quiet = self.session.is_between_requests() && self.client.link.inbox.is_empty();
+        if self.signals.intersects(Signal::DRAIN | Signal::DISMISS) && is_quiet && !is_working {
+            return Err(Disconnect::for_signals(self.signals).into());
+        }
+        Ok(())
+    }
+
+    fn pump_replies(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Result<bool, Event> {
+        let (Poll::Ready(()), Some(loan)) = (self.client.link.poll_flush(cx), &mut self.loan) else { return Ok(false) };
+        let (backend, mut to_server) = (&mut **loan, Vec::new());
+        let handle =
+            |pipe: &mut Pipe| tracker::handle_server(&mut self.session, &mut backend.server, pipe, &mut to_server);
+        let pumped = pump::replies(&mut backend.link, &mut self.client, cx, scratch, handle);
+        backend.link.outbox.append(&mut to_server);
+        if let Some(error) = backend.server.take_failure() {
+            self.pool.backends.note_failed_request(&error.text);
+        }
+        match pumped {
+            Ok(Ok(has_moved)) => Ok(has_moved),
+            Ok(Err(Interrupt::ServerFault(cause))) => self.lose_backend(&cause).map(|()| true),
+            Ok(Err(interrupt)) => Err(interrupt.into()),
+            Err(error) => self.lose_backend(&error).map(|()| true),
+        }
+    }
+
+    fn take_answer(&mut self, outcome: BorrowResult<'r, MyConnector>) {
+        (self.ticket, self.client.may_resume) = (None, true);
+        match outcome {
+            Ok(loan) => self.loan = Some(loan),
+            Err(error) => self.session.refuse(MyError::from(&*error)),
+        }
+    }
+
+    #[inline]
+    fn server(&self) -> Option<&ServerSession> {
+        self.loan.as_ref().map(|loan| &loan.server)
+    }
+
+    #[inline]
+    fn note_activity(&mut self) {
+        let (link, has_request) = (&self.client.link, self.server().is_some_and(ServerSession::is_busy));
+        let state = match self.server() {
+            None if self.ticket.is_some() => ClientState::Waiting,
+            Some(_) if has_request && self.stalled_at().is_none() => ClientState::Running,
+            Some(server) if has_request || server.is_in_transaction() => ClientState::Holding,
+            _ => ClientState::Idle,
+        };
+        let ClientSession { queries, transactions, .. } = self.session;
+        let progress = ClientProgress {
+            state,
+            has_request,
+            queries,
+            transactions,
+            received: link.bytes_read,
+            sent: link.bytes_written,
+        };
+        if self.borrower.note(progress) {
+            self.leak.clear(self.pool.name(), self.borrower);
+        }
+    }
+
+    /// Says what the client has stopped doing, if its backend is waiting for it.
+    #[inline]
+    fn stalled_at(&self) -> Option<&'static str> {
+        let loan = self.loan.as_ref()?;
+        if self.client.link.is_congested() {
+            return Some("reading");
+        }
+        let is_half_way = self.session.is_sending() || !self.client.link.inbox.is_empty();
+        (is_half_way && self.client.stop == Stop::NeedsBytes && !loan.link.is_congested())
+            .then_some("in the middle of a request")
+    }
+}
+
+impl RequestSink for Relay<'_> {
+    type Event = Event;
+
+    #[inline]
+    fn links(&mut self) -> (&mut ClientLink, Option<&mut Link>) {
+        (&mut self.client, self.loan.as_mut().map(|loan| &mut loan.link))
+    }
+
+    fn has_own_requests(&mut self) -> bool {
+        false
+    }
+
+    fn handle_requests(&mut self, pipe: &mut Pipe) -> Result<(), Event> {
+        let variant = variant_of(self.session.capabilities);
+        loop {
+            // This holds until the tracker says otherwise, so that a backend that is being set up is not released.
+            self.client.stop = Stop::NeedsBackend;
+            if self.loan.as_ref().is_some_and(|loan| loan.variant() != variant) {
+                return Err(Event::Reopen);
+            }
+            let server = self.loan.as_mut().map(|loan| &mut loan.server);
+            let outcome = tracker::handle_client(&mut self.session, server, pipe, &mut self.client.link.outbox);
+            if self.server().is_none_or(|server| server.linger.is_none()) {
+                self.linger = None;
+            }
+            self.client.stop = outcome?;
+            match self.client.stop {
+                Stop::Terminated => return Err(Disconnect::Goodbye.into()),
+                Stop::NeedsBackend if self.ticket.is_none() => {}
+                _ => return Ok(()),
+            }
+            match self.pool.backends.borrow_variant(self.borrower, Some(variant)) {
+                Borrow::Ready(outcome) => self.take_answer(outcome),
+                Borrow::Queued(ticket) => {
+                    self.pool.backends.connector.prefer(variant);
+                    self.ticket = Some(ticket);
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    fn handle_eof(&mut self) -> Result<(), Event> {
+        if self.session.has_sent_quit(&self.client.link.inbox) { Ok(()) } else { Err(Disconnect::Vanished.into()) }
+    }
+}

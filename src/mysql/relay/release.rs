@@ -1,0 +1,166 @@
+//! Decides what becomes of a backend that is idle: it goes back, or its client lingers on it, or it is pinned.
+
+use std::{
+    fmt::Display,
+    pin::Pin,
+    task::Context,
+    time::{Duration, Instant},
+};
+
+use tokio::time::{Sleep, sleep};
+
+use super::{Disconnect, Event, Relay};
+use crate::{
+    frontend::{Mode, pump::Stop},
+    mysql::{MyConnector, tracker::Linger, wire::code},
+    pool::{CloseReason, Ending, Loan, LoanStatus, PooledConnection},
+};
+
+/// A client lingers for this long even if others wait, and a ticker first fires after it.
+const LINGER_TICK: Duration = Duration::from_millis(20);
+const LONGEST_LINGER: Duration = Duration::from_secs(1);
+/// A transaction is left this long, or a quarter of the lease's rest, before the operator is warned of it.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Ticker(Pin<Box<Sleep>>, Instant);
+
+impl Ticker {
+    pub fn start() -> Self {
+        Self(Box::pin(sleep(LINGER_TICK)), Instant::now())
+    }
+
+    /// Sets the next tick, and returns when the ticker was started.
+    fn tick_in(&mut self, delay: Duration) -> Instant {
+        self.0.as_mut().reset((Instant::now() + delay).into());
+        self.1
+    }
+}
+
+impl<'r> Relay<'r> {
+    #[inline]
+    pub(super) fn poll_tickers(&mut self, cx: &mut Context<'_>) -> Option<Event> {
+        let mut is_due =
+            |ticker: &mut Option<Ticker>| ticker.as_mut().is_some_and(|ticker| ticker.0.as_mut().poll(cx).is_ready());
+        is_due(&mut self.linger)
+            .then_some(Event::LingerTick)
+            .or(is_due(&mut self.retirement).then_some(Event::RetirementTick))
+    }
+
+    pub(super) fn may_move(&self) -> bool {
+        self.session.rules.mode == Mode::Transaction || self.session.rules.move_sessions
+    }
+
+    /// Whether the client would leave its backend now, if that had no news for it.
+    #[inline]
+    pub(super) fn wants_to_leave(&self) -> bool {
+        let Some(loan) = &self.loan else { return false };
+        let is_unwanted = || self.may_move() && (loan.server.is_recalled || loan.is_on_wrong_server());
+        !(loan.server.is_in_transaction() || loan.server.is_pinned())
+            && (self.session.rules.mode == Mode::Transaction || is_unwanted())
+    }
+
+    #[inline]
+    pub(super) fn release_if_idle(&mut self) -> Result<(), Event> {
+        let Some(loan) = &self.loan else { return Ok(()) };
+        let (server, is_about_to_send) =
+            (&loan.server, self.client.stop == Stop::NeedsBackend || self.session.has_planned());
+        if server.is_busy() || !loan.link.is_empty() {
+            return Ok(());
+        }
+        if server.is_broken {
+            return self.lose_backend(&"it could not be stopped");
+        }
+        if is_about_to_send {
+            return Ok(());
+        }
+        let needs_news = server.needs_status() || server.unread.read_only && !server.is_in_transaction();
+        match needs_news || self.wants_to_leave() {
+            true if server.linger.is_some() => drop(self.linger.get_or_insert_with(Ticker::start)),
+            true if needs_news || !server.unread.is_empty() => return Err(Event::Settle),
+            true => self.leave("its backend is being retired"),
+            false if server.is_in_transaction() => {}
+            false => self.stay()?,
+        }
+        Ok(())
+    }
+
+    /// Gives up a backend that is free and has nothing unread. A session keeps its place in the pool.
+    #[inline]
+    pub(super) fn leave(&mut self, why: &str) {
+        let Some(mut loan) = self.take_loan() else { return };
+        loan.server.finish();
+        loan.has_served = true;
+        if self.session.rules.mode == Mode::Session {
+            self.pool.moves.count(self.pool.name(), why);
+            if loan.status() != LoanStatus::Good {
+                return self.ticket = Some(loan.exchange(self.borrower));
+            }
+        }
+        loan.release();
+    }
+
+    /// Keeps a backend between transactions.
+    fn stay(&mut self) -> Result<(), Event> {
+        let Some(loan) = &self.loan else { return Ok(()) };
+        // After a failover, the client's state on the old server is useless.
+        if loan.is_on_wrong_server()
+            || loan.server.is_recalled && loan.status() == LoanStatus::Recalled(CloseReason::WrongServer)
+        {
+            return Err(Event::Evicted(CloseReason::WrongServer));
+        }
+        if self.session.rules.mode == Mode::Session || std::mem::replace(&mut self.is_pinned, true) {
+            return Ok(());
+        }
+        let Some(reason) = loan.server.pin_reason() else { return Ok(()) };
+        let too_many = |limit| code::CON_COUNT.with(self.pool.backends.explain_max_pinned(reason, limit));
+        loan.pin(reason).map_err(|limit| Disconnect::Fatal(Ending::MaxPinned, too_many(limit)).into())
+    }
+
+    /// The client notices nothing if it had nothing on the backend.
+    pub(super) fn lose_backend(&mut self, cause: &dyn Display) -> Result<(), Event> {
+        let may_move = self.may_move();
+        let Some(server) = self.loan.as_mut().map(|loan| &mut loan.server) else { return Ok(()) };
+        server.is_broken = true;
+        if !(server.is_free() && server.unread.is_empty() && (may_move || !server.is_started())) {
+            return Err(Disconnect::lost(cause).into());
+        }
+        if self.session.rules.mode == Mode::Session {
+            self.pool.moves.count(self.pool.name(), "its backend was lost");
+        }
+        self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
+        self.client.may_resume = true;
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn take_loan(&mut self) -> Option<Loan<'r, MyConnector>> {
+        (self.is_pinned, self.linger, self.retirement) = (false, None, None);
+        self.loan.take()
+    }
+
+    pub(super) fn handle_linger_tick(&mut self) {
+        let (Some(ticker), Some(loan)) = (&mut self.linger, &mut self.loan) else { return };
+        let is_wanted = loan.server.is_recalled || self.pool.backends.has_waiters();
+        if ticker.tick_in(LINGER_TICK).elapsed() >= LONGEST_LINGER
+            || is_wanted && loan.server.linger == Some(Linger::Warnings)
+        {
+            (loan.server.linger, self.linger) = (None, None);
+        }
+    }
+
+    /// Tells the operator, once, that the client will be ended with its backend's lease.
+    pub(super) fn handle_retirement_tick(&mut self) {
+        let may_move = self.may_move();
+        let (Some(ticker), Some(loan)) = (&mut self.retirement, &self.loan) else { return };
+        let since = ticker.tick_in(LONGEST_LINGER / 4);
+        let patience = loan.drains_until().map(|end| PATIENCE.min(end.saturating_duration_since(since) / 4));
+        let holding = match patience {
+            Some(_) if !may_move => "its session, which move_sessions = false keeps in place",
+            Some(_) if loan.server.is_pinned() => "session state that cannot move, such as a user variable or a lock",
+            Some(patience) if since.elapsed() >= patience => "a long transaction or query",
+            _ => return,
+        };
+        loan.warn_of_lease_end(holding);
+        self.retirement = None;
+    }
+}

@@ -1,0 +1,201 @@
+//! What the tracker knows of one client.
+
+use std::sync::Arc;
+
+use super::{Interrupt, Kind, Request, framing::Incoming, leftovers::ClientLeftovers};
+use crate::{
+    frontend::{SessionRules, StatementTextStore},
+    mysql::{
+        sql::{Dialect, Effects},
+        state::{Defaults, Product, Settings, Statements},
+        wire::{Capabilities, MyError, Status, command, marker, write_eof, write_ok},
+    },
+    pool::Ending,
+};
+
+/// The flags of a status that describe the session, and not one result. 0x8000 is MariaDB's for `ANSI_QUOTES`.
+const LASTING: Status = Status::SERVER_STATUS_IN_TRANS
+    .union(Status::SERVER_STATUS_IN_TRANS_READONLY)
+    .union(Status::SERVER_STATUS_AUTOCOMMIT)
+    .union(Status::SERVER_STATUS_NO_BACKSLASH_ESCAPES)
+    .union(Status::from_bits_retain(0x8000));
+const QUIT: [u8; 5] = [1, 0, 0, 0, command::QUIT];
+
+pub struct ClientSession {
+    pub(super) id: u64,
+    pub(super) user: u64,
+    pub rules: SessionRules,
+    /// COM_SET_OPTION changes `CLIENT_MULTI_STATEMENTS` here.
+    pub capabilities: Capabilities,
+    pub settings: Arc<Settings>,
+    pub(super) dialect: Dialect,
+    /// The client's `LAST_INSERT_ID()`, as it was last read back.
+    pub insert_id: u64,
+    pub queries: u64,
+    pub transactions: u64,
+    pub(super) status: Status,
+    pub(super) statements: Statements,
+    pub(super) texts: Arc<StatementTextStore>,
+    pub(super) leftovers: ClientLeftovers,
+    pub(super) phase: Phase,
+    pub(super) incoming: Incoming,
+    /// The number of the next packet, whichever side sends it.
+    pub(super) sequence: u8,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Phase {
+    Between,
+    /// None of the request has been used up yet.
+    Planned(Request),
+    Sending,
+    AwaitingReply,
+    /// The client is sending a file for LOAD DATA LOCAL. An empty message ends it.
+    Uploading,
+    /// The command is being read to its end, and then leasepool answers it.
+    Dropping(Answer),
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Answer {
+    Nothing,
+    Ok,
+    Eof,
+    Error(Box<MyError>),
+    Interrupt(Interrupt),
+}
+
+impl From<MyError> for Answer {
+    fn from(error: MyError) -> Self {
+        Self::Error(Box::new(error))
+    }
+}
+
+impl ClientSession {
+    /// `ids` are those of the client and of its user.
+    pub fn new(
+        ids: (u64, u64),
+        rules: SessionRules,
+        capabilities: Capabilities,
+        settings: Settings,
+        defaults: &Defaults,
+        texts: Arc<StatementTextStore>,
+    ) -> Self {
+        Self {
+            id: ids.0,
+            user: ids.1,
+            rules,
+            capabilities,
+            dialect: settings.dialect(defaults),
+            settings: Arc::new(settings),
+            insert_id: 0,
+            queries: 0,
+            transactions: 0,
+            status: defaults.status & LASTING,
+            statements: Statements::default(),
+            texts,
+            leftovers: ClientLeftovers::default(),
+            phase: Phase::Between,
+            incoming: Incoming::default(),
+            sequence: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn has(&self, capability: Capabilities) -> bool {
+        self.capabilities.contains(capability)
+    }
+
+    #[inline]
+    pub fn set_status(&mut self, status: Status) {
+        self.status = status & LASTING;
+    }
+
+    #[inline]
+    pub fn is_between_requests(&self) -> bool {
+        matches!(self.phase, Phase::Between)
+    }
+
+    /// Whether it has a request of which nothing has been sent.
+    #[inline]
+    pub fn has_planned(&self) -> bool {
+        matches!(self.phase, Phase::Planned(_))
+    }
+
+    /// Whether a command has been read only in part.
+    #[inline]
+    pub fn is_sending(&self) -> bool {
+        matches!(self.phase, Phase::Sending | Phase::Uploading | Phase::Dropping(_))
+    }
+
+    /// Whether the bytes that wait end in COM_QUIT.
+    pub fn has_sent_quit(&self, waiting: &[u8]) -> bool {
+        !self.is_sending() && waiting.ends_with(&QUIT)
+    }
+
+    /// Has the waiting request read again, since the set-up may have found another `sql_mode`.
+    pub fn plan_again(&mut self) {
+        if self.has_planned() {
+            self.phase = Phase::Between;
+        }
+    }
+
+    /// Gives the waiting request an error in place of a backend.
+    pub fn refuse(&mut self, error: MyError) {
+        let Phase::Planned(request) = &self.phase else { return };
+        let answer = match (request.kind, self.statements.get_mut(request.statement)) {
+            (Kind::LongData, Some(statement)) => {
+                statement.failure = Some(Box::new(error));
+                Answer::Nothing
+            }
+            // Otherwise the client's next request would run outside the transaction that it expects.
+            _ if request.scan.effects.contains(Effects::BEGINS) => {
+                Answer::Interrupt(Interrupt::Fatal(Ending::NoBackend, Box::new(error)))
+            }
+            _ => error.into(),
+        };
+        self.drop_command(answer);
+    }
+
+    pub(super) fn drop_command(&mut self, answer: Answer) {
+        (self.phase, self.incoming, self.sequence) = (Phase::Dropping(answer), Incoming::default(), 0);
+    }
+
+    /// Answers a command that leasepool has carried out.
+    pub fn answer(&mut self, outcome: Result<(), &MyError>, out: &mut Vec<u8>) {
+        match outcome {
+            Ok(()) => write_ok(out, &mut self.sequence, marker::OK, self.status),
+            Err(error) => error.write(out, &mut self.sequence),
+        }
+    }
+
+    pub(super) fn answer_with_eof(&mut self, out: &mut Vec<u8>) {
+        match self.has(Capabilities::CLIENT_DEPRECATE_EOF) {
+            true => write_ok(out, &mut self.sequence, marker::EOF, self.status),
+            false => write_eof(out, &mut self.sequence, self.status, 0),
+        }
+    }
+
+    /// Writes the error that ends the client. An idle client reads it as the reply to its next command.
+    pub fn write_fatal(&mut self, error: &MyError, out: &mut Vec<u8>) {
+        if matches!(self.phase, Phase::Between | Phase::Planned(_)) {
+            self.sequence = 1;
+        }
+        error.write(out, &mut self.sequence);
+    }
+
+    /// Returns the number of the packet that answers COM_CHANGE_USER.
+    pub fn sequence(&self) -> u8 {
+        self.sequence
+    }
+
+    /// Forgets what COM_RESET_CONNECTION clears. MariaDB goes back to the login's character set, and MySQL to its own.
+    pub fn reset(&mut self, defaults: &Defaults) {
+        let collation = if defaults.product == Product::MySql { 0 } else { self.settings.collation };
+        let settings = Settings::new(self.settings.database.clone(), collation, false);
+        (self.dialect, self.settings) = (settings.dialect(defaults), Arc::new(settings));
+        (self.insert_id, self.leftovers) = (0, ClientLeftovers::default());
+        self.statements.clear();
+        self.set_status(defaults.status);
+    }
+}

@@ -1,0 +1,95 @@
+//! Guards what a statement leaves for the next to read: its warnings, `ROW_COUNT()` and `FOUND_ROWS()`.
+//!
+//! These cannot be set on another backend. So a client gets its own if its backend still has them, and otherwise an
+//! error. It never gets a stranger's.
+
+use crate::mysql::sql::Effects;
+
+/// The ids of the backends on which the client's last statement ran, and its last that gave rows. Zero is none.
+#[derive(Debug, Default)]
+pub struct ClientLeftovers {
+    statement_on: u64,
+    rows_on: u64,
+    has_warnings: bool,
+}
+
+/// The ids of the clients whose leftovers the backend has. Zero stands for leasepool's own SQL.
+#[derive(Debug, Default)]
+pub struct ServerLeftovers {
+    statement_of: u64,
+    rows_of: u64,
+    /// MariaDB keeps warnings through statements that use no table.
+    warnings_of: u64,
+}
+
+/// Why a client keeps an idle backend for a moment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Linger {
+    /// It may ask for its warnings.
+    Warnings,
+    /// It has used SQL_CALC_FOUND_ROWS, so it is sure to ask for the count.
+    FoundRows,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Reading {
+    Allowed,
+    /// The client has nothing to read, and must not find a stranger's.
+    AfterClearing,
+    /// This names what is lost.
+    Lost(&'static str),
+}
+
+/// One client on one backend.
+pub struct Leftovers<'a> {
+    pub client: (u64, &'a mut ClientLeftovers),
+    pub server: (u64, &'a mut ServerLeftovers),
+}
+
+impl Leftovers<'_> {
+    #[inline]
+    pub fn record(self, effects: Effects, has_rows: bool, has_warnings: bool) {
+        let Self { client: (client_id, client), server: (server_id, server) } = self;
+        (client.statement_on, server.statement_of) = (server_id, client_id);
+        if has_rows {
+            (client.rows_on, server.rows_of) = (server_id, client_id);
+        }
+        if has_warnings {
+            server.warnings_of = client_id;
+        }
+        client.has_warnings = has_warnings || client.has_warnings && effects.contains(Effects::READS_WARNINGS);
+    }
+
+    pub fn judge(self, effects: Effects) -> Reading {
+        let Self { client: (client_id, client), server: (server_id, server) } = self;
+        let has_statement = (client.statement_on, server.statement_of) == (server_id, client_id);
+        let has_rows = (client.rows_on, server.rows_of) == (server_id, client_id);
+        let has_warnings = !client.has_warnings && [0, client_id].contains(&server.warnings_of)
+            || client.has_warnings && has_statement;
+        [
+            (Effects::READS_WARNINGS, "the warnings", has_warnings, client.has_warnings, true),
+            (
+                Effects::READS_ROW_COUNT,
+                "ROW_COUNT()",
+                has_statement,
+                client.statement_on != 0,
+                server.statement_of != 0,
+            ),
+            (Effects::READS_FOUND_ROWS, "FOUND_ROWS()", has_rows, client.rows_on != 0, server.rows_of != 0),
+        ]
+        .into_iter()
+        .filter(|(read, _, is_own, ..)| effects.contains(*read) && !is_own)
+        .fold(Reading::Allowed, |so_far, (_, what, _, had_any, is_strangers)| match so_far {
+            _ if had_any => Reading::Lost(what),
+            Reading::Allowed if is_strangers => Reading::AfterClearing,
+            _ => so_far,
+        })
+    }
+}
+
+impl ServerLeftovers {
+    /// leasepool's own SQL has replaced all but the warnings.
+    pub fn overwrite(&mut self) {
+        (self.statement_of, self.rows_of) = (0, 0);
+    }
+}

@@ -1,0 +1,168 @@
+//! Reads the head of a command, and decides whether it needs a backend.
+
+use super::{ClientSession, HEAD_BYTES, Interrupt, Kind, Request, ServerSession, client::Answer};
+use crate::mysql::{
+    sql::{self, Effects, Kill, Scan, Scanner},
+    wire::{Capabilities, Fields, MyError, Violation, code, command},
+};
+
+/// The command, the statement's id, the flags and the iteration count.
+const EXECUTE_HEADER_BYTES: usize = 10;
+
+pub enum Plan {
+    NeedsBytes,
+    Quit,
+    Answer(Answer),
+    Request(Request),
+}
+
+impl From<MyError> for Plan {
+    fn from(error: MyError) -> Self {
+        Self::Answer(error.into())
+    }
+}
+
+impl Request {
+    fn plan(kind: Kind, statement: u32, scan: Scan) -> Plan {
+        Plan::Request(Self { kind, statement, scan, is_large: false })
+    }
+}
+
+/// Returns where an execute says whether the types of its parameters follow.
+#[inline]
+pub fn types_flag_at(parameters: usize) -> usize {
+    EXECUTE_HEADER_BYTES + parameters.div_ceil(8)
+}
+
+pub fn unsupported_kill() -> MyError {
+    code::NOT_SUPPORTED_YET.with("leasepool takes KILL only as a query of its own: KILL [QUERY] and a connection's id")
+}
+
+/// `arrived` is as much of the first packet's payload as is there, and `length` is all of it.
+pub fn plan(client: &mut ClientSession, server: Option<&mut ServerSession>, arrived: &[u8], length: usize) -> Plan {
+    let Some(head) = arrived.get(..length.min(HEAD_BYTES)) else { return Plan::NeedsBytes };
+    let Some((&command, argument)) = head.split_first() else {
+        return code::UNKNOWN_COM.with("Unknown command").into();
+    };
+    let (is_large, is_held) = (length > HEAD_BYTES, server.as_ref().is_some_and(|server| server.is_started()));
+    let interrupt = |interrupt| Plan::Answer(Answer::Interrupt(interrupt));
+    let other = |effects: Effects| Request::plan(Kind::Other, 0, effects.into());
+    let planned = match command {
+        command::QUERY | command::STMT_PREPARE => Ok(plan_sql(client, command, argument, is_large)),
+        command::STMT_EXECUTE..=command::STMT_RESET | command::STMT_FETCH => {
+            plan_statement(client, server, arrived, length)
+        }
+        command::QUIT => Ok(Plan::Quit),
+        command::PING if is_held => Ok(other(Effects::empty())),
+        command::PING => Ok(Plan::Answer(Answer::Ok)),
+        command::INIT_DB => Ok(Request::plan(Kind::Other, 0, Scan { followed: 1, ..Effects::CHANGES_DATABASE.into() })),
+        command::REFRESH | command::PROCESS_INFO => Ok(other(Effects::empty())),
+        command::FIELD_LIST => Ok(Request::plan(Kind::FieldList, 0, Effects::NEEDS_DATABASE.into())),
+        command::STATISTICS => Ok(Request::plan(Kind::Statistics, 0, Scan::default())),
+        command::SET_OPTION => Fields(argument).u16().map(|option| set_option(client, option)),
+        command::PROCESS_KILL => {
+            Fields(argument).u32().map(|id| interrupt(Interrupt::Kill(Kill { id: id.into(), is_of_query: false })))
+        }
+        command::RESET_CONNECTION => Ok(interrupt(Interrupt::Reset)),
+        command::CHANGE_USER => Ok(interrupt(Interrupt::ChangeUser(argument.into()))),
+        _ => Ok(code::UNKNOWN_COM
+            .with(format!("leasepool does not relay command {command:#04x}; connect to the server itself for it"))
+            .into()),
+    };
+    match planned {
+        Ok(plan) => plan,
+        Err(_) if matches!(command, command::STMT_CLOSE | command::STMT_SEND_LONG_DATA) => {
+            Plan::Answer(Answer::Nothing)
+        }
+        Err(violation) => code::WRONG_ARGUMENTS.with(violation).into(),
+    }
+}
+
+fn set_option(client: &mut ClientSession, option: u16) -> Plan {
+    if option > 1 {
+        return code::UNKNOWN_COM.with("Unknown command").into();
+    }
+    client.capabilities.set(Capabilities::CLIENT_MULTI_STATEMENTS, option == 0);
+    Plan::Answer(Answer::Eof)
+}
+
+#[inline]
+fn plan_sql(client: &mut ClientSession, command: u8, text: &[u8], is_large: bool) -> Plan {
+    let mut scan = if is_large {
+        let mut scanner = Scanner::new(client.dialect);
+        scanner.feed(text);
+        // The backend must be ready for whatever the rest may hold.
+        (scanner.effects() | Effects::SEVERAL | Effects::NEEDS_DATABASE | Effects::INSERT_ID).into()
+    } else {
+        sql::scan(text, client.dialect)
+    };
+    let kind = if command == command::QUERY { Kind::Query } else { Kind::Prepare };
+    if kind == Kind::Prepare {
+        client.statements.begin_prepare();
+    }
+    // All clients share one account on the server, so the server would let them kill each other.
+    if scan.effects.contains(Effects::KILL) {
+        let kill = Kill::parse(text).filter(|_| kind == Kind::Query && !is_large);
+        return Plan::Answer(
+            kill.map_or_else(|| unsupported_kill().into(), |kill| Answer::Interrupt(Interrupt::Kill(kill))),
+        );
+    }
+    if kind == Kind::Prepare {
+        scan = Effects::NEEDS_DATABASE.into();
+    }
+    Plan::Request(Request { kind, statement: 0, scan, is_large })
+}
+
+fn plan_statement(
+    client: &mut ClientSession,
+    server: Option<&mut ServerSession>,
+    arrived: &[u8],
+    length: usize,
+) -> Result<Plan, Violation> {
+    let mut fields = Fields(arrived);
+    let (command, given_id) = (fields.u8()?, fields.u32()?);
+    let id = client.statements.resolve(given_id);
+    let is_held = server.as_ref().is_some_and(|server| server.statements.held_for(id).is_some());
+    let Some(statement) = client.statements.get_mut(id) else {
+        return Ok(match command {
+            command::STMT_CLOSE | command::STMT_SEND_LONG_DATA => Plan::Answer(Answer::Nothing),
+            _ => code::UNKNOWN_STMT_HANDLER.with(format!("Unknown prepared statement handler ({given_id})")).into(),
+        });
+    };
+    let request = |kind| Request::plan(kind, id, Effects::NEEDS_DATABASE.into());
+    Ok(match command {
+        command::STMT_EXECUTE => {
+            let (flag_at, types_bytes) = (types_flag_at(statement.parameters), 2 * statement.parameters);
+            if arrived.len() < length.min(flag_at + 1 + types_bytes) {
+                return Ok(Plan::NeedsBytes);
+            }
+            fields.bytes(flag_at - 5)?;
+            if statement.parameters > 0 && fields.u8()? != 0 {
+                fields.bytes(types_bytes)?.clone_into(&mut statement.types);
+            }
+            match statement.failure.take() {
+                Some(error) => Plan::Answer(Answer::Error(error)),
+                None if statement.types.len() < types_bytes => return Err(Violation("the parameters have no types")),
+                None => Request::plan(Kind::Execute, id, statement.scan.clone()),
+            }
+        }
+        command::STMT_SEND_LONG_DATA if statement.failure.is_some() => Plan::Answer(Answer::Nothing),
+        command::STMT_SEND_LONG_DATA => request(Kind::LongData),
+        command::STMT_FETCH if is_held => request(Kind::Fetch),
+        command::STMT_FETCH => {
+            code::STMT_HAS_NO_OPEN_CURSOR.with(format!("The statement ({id}) has no open cursor.")).into()
+        }
+        command::STMT_RESET => {
+            statement.failure = None;
+            if is_held { request(Kind::ResetStatement) } else { Plan::Answer(Answer::Ok) }
+        }
+        _ => {
+            client.statements.remove(id);
+            if let Some(server) = server.filter(|_| is_held) {
+                server.statements.let_go(id, None);
+                server.has_long_data &= server.statements.holds_any();
+            }
+            Plan::Answer(Answer::Nothing)
+        }
+    })
+}

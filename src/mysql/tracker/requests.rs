@@ -1,0 +1,362 @@
+//! Takes a client's bytes, and sends its requests to the backend.
+
+use std::sync::Arc;
+
+use super::{
+    ClientSession, Interrupt, Kind, Request, ServerSession,
+    client::{Answer, Phase},
+    framing::Incoming,
+    leftovers::Reading,
+    plan::{self, Plan},
+    replies::Reply,
+};
+use crate::{
+    frontend::{Mode, pump::Stop},
+    mysql::{
+        sql::{Effects, Scanner},
+        state::{Database, Settings, Statement},
+        wire::{Capabilities, HEADER_BYTES, Header, MAX_PAYLOAD, code, command, write_command},
+    },
+    net::Pipe,
+    pool::Ending,
+};
+
+/// What a backend needs before it can take the waiting request, in this order.
+#[derive(Debug, Default, PartialEq)]
+pub struct SetUp {
+    pub reset: bool,
+    /// If this is set, the other fields are not, since the findings may change them.
+    pub probe: bool,
+    pub settings: Option<Arc<Settings>>,
+    pub multi_statements: Option<bool>,
+    pub insert_id: Option<u64>,
+    pub clear_leftovers: bool,
+}
+
+/// Passes on what it can of `pipe`. The answers that leasepool gives itself go to `to_client`.
+pub fn handle_client(
+    client: &mut ClientSession,
+    mut server: Option<&mut ServerSession>,
+    pipe: &mut Pipe,
+    to_client: &mut Vec<u8>,
+) -> Result<Stop, Interrupt> {
+    loop {
+        let stop = match (&client.phase, server.as_deref_mut()) {
+            (Phase::Between, server) => begin_command(client, server, pipe)?,
+            (Phase::Dropping(_), _) => drop_command(client, pipe, to_client)?,
+            (Phase::AwaitingReply, _) => Some(Stop::NeedsReplies),
+            (_, None) => Some(Stop::NeedsBackend),
+            (Phase::Planned(_), Some(server)) if server.is_busy() => Some(Stop::NeedsReplies),
+            (Phase::Planned(_), Some(server)) => start_request(client, server, pipe)?,
+            (Phase::Sending, Some(server)) => send_request(client, server, pipe)?,
+            (Phase::Uploading, Some(server)) => upload(client, server, pipe)?,
+        };
+        if let Some(stop) = stop {
+            return Ok(stop);
+        }
+    }
+}
+
+/// `None` says that there is more to do.
+type Step = Result<Option<Stop>, Interrupt>;
+
+#[inline]
+fn begin_command(client: &mut ClientSession, server: Option<&mut ServerSession>, pipe: &mut Pipe) -> Step {
+    let Some(header) = Header::read(pipe.rest()) else { return Ok(Some(Stop::NeedsBytes)) };
+    if header.sequence != 0 {
+        return Err(out_of_order());
+    }
+    let arrived = &pipe.rest()[HEADER_BYTES..];
+    match plan::plan(client, server, &arrived[..arrived.len().min(header.length)], header.length) {
+        Plan::NeedsBytes => return Ok(Some(Stop::NeedsBytes)),
+        Plan::Quit => return Ok(Some(Stop::Terminated)),
+        Plan::Answer(answer) => client.drop_command(answer),
+        Plan::Request(request) => client.phase = Phase::Planned(request),
+    }
+    Ok(None)
+}
+
+fn out_of_order() -> Interrupt {
+    Interrupt::Fatal(Ending::Protocol, Box::new(code::NET_PACKETS_OUT_OF_ORDER.with("Got packets out of order")))
+}
+
+/// Reads the header of the next packet of the client's message, and leaves it in the pipe. Take the payload of the
+/// packet before it first.
+#[inline]
+fn next_packet(client: &mut ClientSession, pipe: &Pipe) -> Result<Option<Header>, Interrupt> {
+    let Some(header) = Header::read(pipe.rest()) else { return Ok(None) };
+    if header != Header::next(header.length, &mut client.sequence) {
+        return Err(out_of_order());
+    }
+    client.incoming = Incoming::of(header);
+    Ok(Some(header))
+}
+
+/// Returns as much of the current packet as has arrived. The caller must pass or skip it.
+#[inline]
+fn take_payload<'p>(client: &mut ClientSession, pipe: &Pipe<'p>) -> &'p [u8] {
+    let piece = &pipe.rest()[..client.incoming.left.min(pipe.rest().len())];
+    client.incoming.left -= piece.len();
+    piece
+}
+
+fn drop_command(client: &mut ClientSession, pipe: &mut Pipe, to_client: &mut Vec<u8>) -> Step {
+    loop {
+        pipe.skip(take_payload(client, pipe).len());
+        if client.incoming.is_at_end() {
+            break;
+        }
+        if next_packet(client, pipe)?.is_none() {
+            return Ok(Some(Stop::NeedsBytes));
+        }
+        pipe.skip(HEADER_BYTES);
+    }
+    let Phase::Dropping(answer) = std::mem::replace(&mut client.phase, Phase::Between) else { return Ok(None) };
+    match answer {
+        Answer::Nothing => {}
+        Answer::Ok => client.answer(Ok(()), to_client),
+        Answer::Eof => client.answer_with_eof(to_client),
+        Answer::Error(error) => client.answer(Err(&error), to_client),
+        Answer::Interrupt(interrupt) => {
+            if matches!(interrupt, Interrupt::Fatal(..)) {
+                client.phase = Phase::AwaitingReply;
+            }
+            return Err(interrupt);
+        }
+    }
+    Ok(None)
+}
+
+impl SetUp {
+    /// Returns what the client's waiting request needs.
+    #[inline]
+    pub fn of(client: &mut ClientSession, server: &mut ServerSession) -> Self {
+        let Phase::Planned(Request { kind, statement, scan, .. }) = &client.phase else { return Self::default() };
+        let (kind, id, effects) = (*kind, *statement, scan.effects);
+        if server.needs_reset_for(client) {
+            return Self { reset: true, ..Self::default() };
+        }
+        // leasepool's own SQL would replace what such a request is about to read.
+        let reads_leftovers = effects.intersects(Effects::READS_LEFTOVERS);
+        let statement = client.statements.get(id);
+        let unprepared = statement.filter(|statement| server.statements.find(id, statement.key).is_none());
+        let settings = settings_for(client, server, unprepared, effects);
+        let unsets_database = settings.as_ref().is_some_and(|wanted| wanted.database == Database::None);
+        if server.unread.has_settings() && (!reads_leftovers || settings.is_some())
+            || unsets_database && !server.unread.is_empty()
+        {
+            return Self { probe: true, ..Self::default() };
+        }
+        let multi_statements = client.has(Capabilities::CLIENT_MULTI_STATEMENTS);
+        let depends_on_option = kind == Kind::Query && effects.contains(Effects::SEVERAL);
+        let needs_insert_id = effects.contains(Effects::INSERT_ID) && !server.has_clients_insert_id;
+        Self {
+            reset: false,
+            probe: false,
+            settings,
+            multi_statements: (depends_on_option && multi_statements != server.has_multi_statements)
+                .then_some(multi_statements),
+            insert_id: Some(client.insert_id)
+                .filter(|id| needs_insert_id && *id != 0 && !(reads_leftovers && server.unread.insert_id)),
+            clear_leftovers: reads_leftovers && server.leftovers_of(client).judge(effects) == Reading::AfterClearing,
+        }
+    }
+}
+
+/// Returns the settings that the backend must have next, unless it has them.
+#[inline]
+fn settings_for(
+    client: &ClientSession,
+    server: &ServerSession,
+    unprepared: Option<&Statement>,
+    effects: Effects,
+) -> Option<Arc<Settings>> {
+    let for_statement = unprepared.filter(|statement| statement.settings != client.settings).map(|statement| {
+        let mut settings = client.settings.for_statement(&statement.settings);
+        if settings.database == Database::None {
+            settings.database = client.settings.database.clone();
+        }
+        Arc::new(settings)
+    });
+    let wanted = for_statement.as_ref().unwrap_or(&client.settings);
+    if Arc::ptr_eq(wanted, &server.settings) {
+        return None;
+    }
+    // Only a new login leaves a database, and that would cost the client its other state.
+    let needs_database = effects.intersects(Effects::NEEDS_DATABASE | Effects::PINS | Effects::AWAITS_TRANSACTION)
+        && (wanted.database != Database::None || server.is_free());
+    match (wanted.has_variables_of(&server.settings), wanted.database == server.settings.database) {
+        (true, has_database) if has_database || !needs_database => None,
+        (_, false) if !needs_database => {
+            let mut settings = Settings::clone(wanted);
+            settings.database = server.settings.database.clone();
+            Some(Arc::new(settings))
+        }
+        _ => Some(wanted.clone()),
+    }
+}
+
+#[inline]
+fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &mut Pipe) -> Step {
+    let Phase::Planned(Request { kind, statement: id, scan, .. }) = &client.phase else { return Ok(None) };
+    let (kind, id, effects) = (*kind, *id, scan.effects);
+    let reads_leftovers = effects.intersects(Effects::READS_LEFTOVERS);
+    // A client may prepare the statement with which it reads them.
+    if kind != Kind::Prepare
+        && server.linger.take().is_some()
+        && !(reads_leftovers || server.is_in_transaction() || client.rules.mode == Mode::Session && !server.is_recalled)
+    {
+        return Err(Interrupt::Settle);
+    }
+    if SetUp::of(client, server) != SetUp::default() {
+        return Err(Interrupt::SetUp);
+    }
+    server.start(client);
+    let statement = client.statements.get(id);
+    let server_id = statement.and_then(|statement| server.statements.find(id, statement.key));
+    if let (Some(statement), None) = (statement, server_id) {
+        prepare_again(statement, id, client.rules.statements_per_backend, server, pipe)?;
+        return Ok(Some(Stop::NeedsReplies));
+    }
+    if reads_leftovers && let Reading::Lost(what) = server.leftovers_of(client).judge(effects) {
+        client.refuse(code::NOT_SUPPORTED_YET.with(format!(
+            "leasepool no longer has {what} of this connection's last statement, since its backend has done other \
+             work; run both statements in one transaction"
+        )));
+        return Ok(None);
+    }
+    let Phase::Planned(request) = std::mem::replace(&mut client.phase, Phase::Sending) else { return Ok(None) };
+    if kind == Kind::Prepare {
+        server.statements.write_closes(client.rules.statements_per_backend - 1, pipe.inject());
+    }
+    (client.sequence, server.outgoing.sequence) = (0, 0);
+    let Some(header) = next_packet(client, pipe)? else { return Ok(None) };
+    match server_id {
+        Some(server_id) => send_statement_head(client, server, pipe, header, &request, server_id),
+        None => send_head(client, server, pipe, header, &request),
+    }
+    (server.reply, server.request) = (Reply::to(kind), Some(request));
+    Ok(None)
+}
+
+/// Prepares a client's statement on a backend that lacks it. The client sees nothing of that but an error.
+fn prepare_again(
+    statement: &Statement,
+    id: u32,
+    limit: usize,
+    server: &mut ServerSession,
+    pipe: &mut Pipe,
+) -> Result<(), Interrupt> {
+    let text = statement.text.as_deref().ok_or(Interrupt::ServerFault("a prepared statement is missing".into()))?;
+    server.statements.write_closes(limit - 1, pipe.inject());
+    write_command(pipe.inject(), command::STMT_PREPARE, text);
+    server.request = Some(Request { kind: Kind::Prepare, statement: id, scan: Default::default(), is_large: false });
+    server.reply = Reply::to_own_prepare();
+    Ok(())
+}
+
+#[inline]
+fn send_head(
+    client: &mut ClientSession,
+    server: &mut ServerSession,
+    pipe: &mut Pipe,
+    header: Header,
+    request: &Request,
+) {
+    server.outgoing.begin_packet(pipe, header, 0);
+    server.outgoing.pass(pipe, 1);
+    client.incoming.left -= 1;
+    if request.kind == Kind::Query {
+        server.note_statement(&pipe.rest()[..client.incoming.left.min(pipe.rest().len())]);
+    }
+    if request.is_large || request.kind == Kind::Prepare {
+        server.scanner = Some(Box::new(Scanner::new(client.dialect)));
+    }
+    let room = client.rules.statement_bytes_per_client.saturating_sub(client.statements.bytes());
+    if request.kind == Kind::Prepare && header.length < MAX_PAYLOAD && Statement::cost_of(header.length, 0) <= room {
+        server.text = Some(Vec::new());
+    }
+}
+
+/// Puts in the server's id of the statement. An execute also gets the types that the client has left out, since the
+/// server may have none for it, or another client's.
+#[inline]
+fn send_statement_head(
+    client: &mut ClientSession,
+    server: &mut ServerSession,
+    pipe: &mut Pipe,
+    header: Header,
+    request: &Request,
+    server_id: u32,
+) {
+    let Some(statement) = client.statements.get(request.statement) else { return };
+    let (payload, flag_at) = (&pipe.rest()[HEADER_BYTES..], plan::types_flag_at(statement.parameters));
+    let lacks_types = request.kind == Kind::Execute && statement.parameters > 0 && payload[flag_at] == 0;
+    let out = &mut server.outgoing;
+    out.begin_packet(pipe, header, if lacks_types { statement.types.len() } else { 0 });
+    out.pass(pipe, 1);
+    pipe.skip(4);
+    out.inject(pipe, &server_id.to_le_bytes());
+    client.incoming.left -= if lacks_types { flag_at + 1 } else { 5 };
+    if lacks_types {
+        out.pass(pipe, flag_at - 5);
+        pipe.skip(1);
+        out.inject(pipe, &[1]);
+        out.inject(pipe, &statement.types);
+    }
+    match request.kind {
+        Kind::Execute => server.note_statement(statement.text.as_deref().unwrap_or_default()),
+        Kind::LongData => {
+            server.statements.hold(request.statement, statement.key);
+            server.has_long_data = true;
+        }
+        _ => {}
+    }
+}
+
+#[inline]
+fn send_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &mut Pipe) -> Step {
+    loop {
+        let piece = take_payload(client, pipe);
+        let is_at_end = client.incoming.is_at_end();
+        if server.scanner.is_some() {
+            scan_piece(server, piece, is_at_end)?;
+        }
+        server.outgoing.pass(pipe, piece.len());
+        if is_at_end {
+            break;
+        }
+        let Some(header) = next_packet(client, pipe)? else { return Ok(Some(Stop::NeedsBytes)) };
+        server.outgoing.begin_packet(pipe, header, 0);
+    }
+    server.outgoing.end_message(pipe);
+    let has_no_reply = server.request.take_if(|request| request.kind == Kind::LongData).is_some();
+    client.phase = if has_no_reply { Phase::Between } else { Phase::AwaitingReply };
+    Ok(None)
+}
+
+/// A KILL is found before the last of its request is sent, so the server never runs it.
+fn scan_piece(server: &mut ServerSession, piece: &[u8], is_at_end: bool) -> Result<(), Interrupt> {
+    server.scanner.iter_mut().for_each(|scanner| scanner.feed(piece));
+    server.text.iter_mut().for_each(|text| text.extend_from_slice(piece));
+    if let (Some(scanner), Some(request)) = (server.scanner.take_if(|_| is_at_end), &mut server.request) {
+        request.scan = scanner.finish();
+        if request.scan.effects.contains(Effects::KILL) {
+            return Err(Interrupt::Fatal(Ending::Protocol, Box::new(plan::unsupported_kill())));
+        }
+    }
+    Ok(())
+}
+
+fn upload(client: &mut ClientSession, server: &mut ServerSession, pipe: &mut Pipe) -> Step {
+    loop {
+        server.outgoing.pass(pipe, take_payload(client, pipe).len());
+        let is_new_message = client.incoming.is_last_packet;
+        let Some(header) = next_packet(client, pipe)? else { return Ok(Some(Stop::NeedsBytes)) };
+        server.outgoing.begin_packet(pipe, header, 0);
+        if is_new_message && header.length == 0 {
+            client.phase = Phase::AwaitingReply;
+            return Ok(None);
+        }
+    }
+}

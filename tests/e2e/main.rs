@@ -1,4 +1,4 @@
-//! End-to-end tests: leasepool's binary against real PostgreSQL, Vault and drivers. The helpers are in `support`.
+//! End-to-end tests: leasepool's binary against real databases, Vault and drivers. The helpers are in `support`.
 
 mod backend_login;
 mod budget;
@@ -24,6 +24,7 @@ mod logging;
 mod login;
 mod long_work;
 mod monitoring;
+mod mysql;
 mod noisy_neighbours;
 mod outages;
 mod pausing;

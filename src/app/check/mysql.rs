@@ -63,7 +63,7 @@ pub async fn check_backend(
                 Err(error) => report.warn(
                     &step,
                     format!("cannot create and use a view with DEFINER = {role}: {error}"),
-                    "if the app creates views, routines, triggers or events, give the role the grants in deploy/vault",
+                    "if the app creates views, routines, triggers or events, let the role do that; on MySQL, see definer-mysql.sql",
                 ),
             },
         }

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// A client lingers for this long even if others wait, and a ticker first fires after it.
-const LINGER_TICK: Duration = Duration::from_millis(20);
+const LINGER_TICK: Duration = Duration::from_millis(50);
 const LONGEST_LINGER: Duration = Duration::from_secs(1);
 /// A transaction is left this long, or a quarter of the lease's rest, before the operator is warned of it.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -142,7 +142,7 @@ impl<'r> Relay<'r> {
         let (Some(ticker), Some(loan)) = (&mut self.linger, &mut self.loan) else { return };
         let is_wanted = loan.server.is_recalled || self.pool.backends.has_waiters();
         if ticker.tick_in(LINGER_TICK).elapsed() >= LONGEST_LINGER
-            || is_wanted && loan.server.linger == Some(Linger::Warnings)
+            || is_wanted && loan.server.linger == Some(Linger::InCase)
         {
             (loan.server.linger, self.linger) = (None, None);
         }

@@ -11,6 +11,8 @@ pub struct ClientLeftovers {
     statement_on: u64,
     rows_on: u64,
     has_warnings: bool,
+    /// It has asked for its warnings before, so it will again.
+    reads_warnings: bool,
 }
 
 /// The ids of the clients whose leftovers the backend has. Zero stands for leasepool's own SQL.
@@ -26,9 +28,9 @@ pub struct ServerLeftovers {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Linger {
     /// It may ask for its warnings.
-    Warnings,
-    /// It has used SQL_CALC_FOUND_ROWS, so it is sure to ask for the count.
-    FoundRows,
+    InCase,
+    /// It is sure to ask for its warnings or for its count of rows.
+    Surely,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -48,7 +50,7 @@ pub struct Leftovers<'a> {
 
 impl Leftovers<'_> {
     #[inline]
-    pub fn record(self, effects: Effects, has_rows: bool, has_warnings: bool) {
+    pub fn record(self, effects: Effects, has_rows: bool, has_warnings: bool) -> Option<Linger> {
         let Self { client: (client_id, client), server: (server_id, server) } = self;
         (client.statement_on, server.statement_of) = (server_id, client_id);
         if has_rows {
@@ -57,11 +59,17 @@ impl Leftovers<'_> {
         if has_warnings {
             server.warnings_of = client_id;
         }
-        client.has_warnings = has_warnings || client.has_warnings && effects.contains(Effects::READS_WARNINGS);
+        let is_reading = effects.contains(Effects::READS_WARNINGS);
+        client.has_warnings = has_warnings || client.has_warnings && is_reading;
+        let is_sure = effects.contains(Effects::COUNTS_ROWS) || has_warnings && client.reads_warnings;
+        (is_sure || has_warnings)
+            .then_some(if is_sure { Linger::Surely } else { Linger::InCase })
+            .filter(|_| !is_reading)
     }
 
     pub fn judge(self, effects: Effects) -> Reading {
         let Self { client: (client_id, client), server: (server_id, server) } = self;
+        client.reads_warnings |= effects.contains(Effects::READS_WARNINGS);
         let has_statement = (client.statement_on, server.statement_of) == (server_id, client_id);
         let has_rows = (client.rows_on, server.rows_of) == (server_id, client_id);
         let has_warnings = !client.has_warnings && [0, client_id].contains(&server.warnings_of)

@@ -1,6 +1,6 @@
 //! Records what a request has left on its backend.
 
-use super::{ClientSession, Kind, Request, ServerSession, client::Phase, leftovers::Linger};
+use super::{ClientSession, Kind, Request, ServerSession, client::Phase};
 use crate::mysql::{
     sql::Effects,
     state::Statement,
@@ -71,11 +71,7 @@ pub fn finish(client: &mut ClientSession, server: &mut ServerSession, error: Opt
         (request.scan.effects, server.reply.has_rows, server.reply.has_warnings || has_failed);
     let is_statement = matches!(request.kind, Kind::Query | Kind::Execute);
     if is_statement || has_warnings && !client.has_planned() {
-        server.leftovers_of(client).record(effects, has_rows, has_warnings);
-        server.linger = match effects.contains(Effects::COUNTS_ROWS) {
-            true => Some(Linger::FoundRows),
-            false => (has_warnings && !effects.contains(Effects::READS_WARNINGS)).then_some(Linger::Warnings),
-        };
+        server.linger = server.leftovers_of(client).record(effects, has_rows, has_warnings);
     }
     record_effects(server, request, has_failed);
     if is_statement {

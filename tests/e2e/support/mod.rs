@@ -1,7 +1,8 @@
 //! Helpers that start real servers on loopback, one set for each test.
 //!
 //! A test starts a `Postgres`, a `Vault` if it needs one, and a `Pooler`. It then talks to the pooler with a
-//! `wire::Client`. `TcpProxy` and `Gateway` inject faults, and `compare` checks replies against a direct connection.
+//! `wire::Client`, or starts a `Mysql` and uses a `mysql_wire::Client`.
+//! `TcpProxy` and `Gateway` inject faults, and `compare` checks replies against a direct connection.
 
 pub mod certificates;
 pub mod comparison;
@@ -9,6 +10,8 @@ pub mod diagnosis;
 pub mod gateway;
 pub mod http;
 pub mod load;
+pub mod mysql;
+pub mod mysql_wire;
 pub mod pooler;
 pub mod postgres;
 pub mod tcp_proxy;

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     process::{Command, ExitStatus, Output},
+    sync::OnceLock,
 };
 
 use rustix::process::Signal;
@@ -24,6 +25,7 @@ pub fn users(pools: &[&str]) -> String {
 pub struct Pooler {
     pub process: Process,
     pub port: u16,
+    mysql_port: OnceLock<u16>,
     pub http: String,
     pub folder: TempDir,
 }
@@ -38,6 +40,7 @@ pub fn binary() -> Command {
 pub fn any_ports() -> leasepool::Overrides {
     let mut overrides = leasepool::Overrides::default();
     (overrides.listen, overrides.http) = (vec!["127.0.0.1:0".into()], Some("127.0.0.1:0".into()));
+    overrides.mysql_listen = overrides.listen.clone();
     overrides
 }
 
@@ -69,7 +72,7 @@ impl Pooler {
     /// Starts a pooler on free ports, and returns once it listens.
     pub fn launch(config: &str, adjust: impl FnOnce(&mut Command)) -> Self {
         Self::launch_as_configured(config, |command| {
-            adjust(command.args(["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]))
+            adjust(command.args(["--listen", "127.0.0.1:0", "--mysql-listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]))
         })
     }
 
@@ -82,7 +85,7 @@ impl Pooler {
         command.args(["--log-format", "json"]);
         adjust(&mut command);
         let process = Process::spawn(command.stderr(File::create(folder.path().join("log")).unwrap()), Signal::KILL);
-        let mut pooler = Self { process, port: 0, http: String::new(), folder };
+        let mut pooler = Self { process, port: 0, mysql_port: OnceLock::new(), http: String::new(), folder };
         wait_for("leasepool to listen", || {
             assert!(pooler.process.child.try_wait().unwrap().is_none(), "leasepool has exited");
             !pooler.logged("serving metrics").is_empty()
@@ -91,6 +94,15 @@ impl Pooler {
         (pooler.port, pooler.http) =
             (address("listening").rsplit(':').next().unwrap().parse().unwrap(), address("serving metrics"));
         pooler
+    }
+
+    /// Waits until the pooler takes MySQL's clients, and returns its port for them.
+    pub fn mysql_port(&self) -> u16 {
+        *self.mysql_port.get_or_init(|| {
+            wait_for("the MySQL listener", || !self.logged("accepting MySQL clients").is_empty());
+            let line = &self.logged("accepting MySQL clients")[0];
+            line["address"].as_str().unwrap().rsplit(':').next().unwrap().parse().unwrap()
+        })
     }
 
     pub fn wait_until_ready(&self) {

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 
 use super::{
     Process, folder, free_port, http,
+    mysql::Mysql,
     postgres::{Postgres, hosts},
     project_file, tool, wait_for,
 };
@@ -36,6 +37,27 @@ impl Vault {
 
     /// `config` is HCL, such as a second listener.
     pub fn start_with(postgres: &Postgres, ttl: u32, max_ttl: u32, config: &str) -> Self {
+        let vault = Self::empty(config);
+        vault.manage(&[postgres.port]);
+        vault.set_role(json!({ "default_ttl": ttl, "max_ttl": max_ttl }));
+        vault
+    }
+
+    /// Like [`start`](Self::start), with Vault's mysql plugin.
+    pub fn for_mysql(server: &Mysql, ttl: u32, max_ttl: u32) -> Self {
+        let (vault, url) =
+            (Self::empty(""), format!("{{{{username}}}}:{{{{password}}}}@tcp(127.0.0.1:{})/", server.port));
+        let connection = json!({ "plugin_name": "mysql-database-plugin", "allowed_roles": "*", "connection_url": url,
+            "username": "vault", "password": "vault-pw" });
+        vault.write("database/config/orders", connection);
+        vault.set_role(
+            json!({ "default_ttl": ttl, "max_ttl": max_ttl, "creation_statements": [deployed("mysql/creation.sql")],
+            "revocation_statements": [deployed("mysql/revocation.sql")] }),
+        );
+        vault
+    }
+
+    fn empty(config: &str) -> Self {
         let (folder, port) = (folder(), free_port());
         fs::write(folder.path().join("extra.hcl"), config).unwrap();
         let log = File::create(folder.path().join("log")).unwrap();
@@ -55,8 +77,6 @@ impl Vault {
         wait_for("Vault to start", || vault.log().contains("Root Token"));
 
         vault.write("sys/mounts/database", json!({ "type": "database" }));
-        vault.manage(&[postgres.port]);
-        vault.set_role(json!({ "default_ttl": ttl, "max_ttl": max_ttl }));
         vault.write("sys/policies/acl/orders", json!({ "policy": deployed("policy.hcl") }));
         vault.write("sys/auth/approle", json!({ "type": "approle" }));
         vault

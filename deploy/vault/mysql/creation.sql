@@ -1,0 +1,2 @@
+CREATE USER '{{name}}'@'%' IDENTIFIED BY '{{password}}';
+GRANT orders_owner TO '{{name}}'@'%';

@@ -1,21 +1,29 @@
 //! One pool as the clients of MariaDB and MySQL see it.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{backend::MyConnector, sql::PIN_REASONS, state::Defaults, wire::MyError};
+use super::{
+    backend::MyConnector,
+    sql::PIN_REASONS,
+    state::{Defaults, Settings},
+    wire::MyError,
+};
 use crate::{
     frontend::{BackendProfile, Mode, ProtocolPool, SessionMoves, SessionRules, SuspectRoutine},
     pool::{Borrower, Pool, PoolHandle},
     telemetry::Scrape,
 };
 
+const SETTINGS_KEPT: usize = 16;
+
 pub struct MyPool {
     pub backends: Arc<Pool<MyConnector>>,
     pub(super) moves: SessionMoves,
     rules: Mutex<SessionRules>,
     harmless_routines: Mutex<Arc<[String]>>,
+    recent_settings: Mutex<VecDeque<Arc<Settings>>>,
 }
 
 impl MyPool {
@@ -25,6 +33,7 @@ impl MyPool {
             moves: SessionMoves::default(),
             rules: Mutex::new(rules),
             harmless_routines: Mutex::default(),
+            recent_settings: Mutex::default(),
         })
     }
 
@@ -39,6 +48,18 @@ impl MyPool {
 
     pub(super) fn harmless_routines(&self) -> Arc<[String]> {
         self.harmless_routines.lock().clone()
+    }
+
+    /// Has clients with equal settings share one copy, which saves memory and makes them quick to compare.
+    pub(super) fn share_settings(&self, settings: &mut Arc<Settings>) {
+        let mut recent = self.recent_settings.lock();
+        match recent.iter().find(|known| *known == settings) {
+            Some(known) => *settings = known.clone(),
+            None => {
+                recent.truncate(SETTINGS_KEPT - 1);
+                recent.push_front(settings.clone());
+            }
+        }
     }
 
     /// A client cannot be let in before these are known, since they tell it how to escape its strings.

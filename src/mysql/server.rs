@@ -1,6 +1,6 @@
 //! The task of one connection: it logs the client in, and then relays for it.
 
-use std::{sync::Arc, time::Instant};
+use std::{pin::Pin, sync::Arc, time::Instant};
 
 use tokio::sync::{Semaphore, mpsc};
 use tracing::debug;
@@ -41,27 +41,28 @@ impl MyServer {
     }
 
     pub fn spawn_client(self: &Arc<Self>, stream: Stream, peer: Peer) {
-        // The login is boxed, so that its large future is freed once it is over.
         let server = self.clone();
-        tokio::spawn(self.clone().serve(Box::pin(async move { server.log_in(stream, peer).await })));
+        self.clone().spawn(Box::pin(async move { server.log_in(stream, peer).await }));
     }
 
-    async fn serve(self: Arc<Self>, login: impl Future<Output = Option<LoggedIn>>) {
-        let mut next = login.await;
-        while let Some((pool, registration, handshake, start)) = next {
+    /// The login is boxed, so that its large future is freed once it is over.
+    fn spawn(self: Arc<Self>, login: Pin<Box<dyn Future<Output = Option<LoggedIn>> + Send>>) {
+        tokio::spawn(async move {
+            let Some((pool, registration, handshake, start)) = login.await else { return };
             // The braces move the box, so that it is freed here and not when the client leaves.
             let mut relay = Relay::new(&self.frontend, &pool, &registration, *{ start });
-            let payload = match relay.run().await {
-                Disconnect::ChangeUser(payload) => payload,
-                Disconnect::Vanished => {
-                    return debug!(pool = pool.name(), peer = %handshake.peer, "a client left without a goodbye");
+            match relay.run().await {
+                Disconnect::ChangeUser(payload) => {
+                    let (server, parts) = (self.clone(), relay.into_parts());
+                    drop(registration);
+                    self.spawn(Box::pin(async move { server.change_user(parts, handshake, payload).await }));
                 }
-                _ => return,
-            };
-            let parts = Box::new(relay.into_parts());
-            drop(registration);
-            next = Box::pin(self.change_user(parts, handshake, payload)).await;
-        }
+                Disconnect::Vanished => {
+                    debug!(pool = pool.name(), peer = %handshake.peer, "a client left without a goodbye")
+                }
+                _ => {}
+            }
+        });
     }
 
     /// All the work that a stranger can cause happens here, within `max_pending_logins` and `login_timeout`.
@@ -87,11 +88,10 @@ impl MyServer {
     /// The client starts anew, perhaps as another user or in another pool. It keeps its id.
     async fn change_user(
         &self,
-        parts: Box<(Link, ClientSession)>,
+        (link, session): (Link, ClientSession),
         mut handshake: Box<Handshake>,
         payload: Box<[u8]>,
     ) -> Option<LoggedIn> {
-        let (link, session) = *parts;
         handshake.sequence = session.sequence();
         let response = Response::parse_change_user(&payload, session.capabilities, session.settings.collation);
         drop(session);
@@ -151,15 +151,15 @@ impl MyServer {
         let database = if response.database.is_empty() { Database::None } else { Database::OfPool };
         let settings = Settings::new(database, collation, capabilities.contains(Capabilities::CLIENT_IGNORE_SPACE));
         let (ids, texts) = ((registration.borrower.id, registration.user_id), frontend.statement_texts.clone());
-        let session = ClientSession::new(ids, pool.rules(), capabilities, settings, &defaults, texts);
+        let mut session = ClientSession::new(ids, pool.rules(), capabilities, settings, &defaults, texts);
+        pool.share_settings(&mut session.settings);
         Some((pool, registration, handshake, Box::new((link, session))))
     }
 
     async fn reject(&self, mut link: Link, handshake: &mut Handshake, failure: LoginError) -> Option<LoggedIn> {
         let LoginError::Refused { reason, error } = failure else { return None };
-        // A connection that has sent nothing is a health check.
-        self.frontend.log_rejection(reason, &error.text, handshake.peer, handshake.sequence <= 1);
-        handshake.sequence = handshake.sequence.max(2);
+        let is_health_check = handshake.sequence <= 1 && link.bytes_read == 0;
+        self.frontend.log_rejection(reason, &error.text, handshake.peer, is_health_check);
         error.write(&mut link.outbox, &mut handshake.sequence);
         link.hang_up().await;
         None

@@ -1,6 +1,10 @@
 -- Run once on MariaDB 10.11 or later, as root:
 --   mariadb --init-command="SET @vault_password = '...'" < setup-mariadb.sql
 
+-- This fails, before anything is created, if no password is given.
+SET @sql = CONCAT('CREATE USER vault IDENTIFIED BY ', QUOTE(@vault_password));
+PREPARE create_vault FROM @sql;
+
 CREATE DATABASE orders;
 
 -- Has every right on the database. Dynamic users act as this role, and have no rights of their own.
@@ -8,8 +12,6 @@ CREATE ROLE orders_owner;
 GRANT ALL ON orders.* TO orders_owner;
 
 -- Vault logs in as this. It creates and drops users, and gives them the role.
-SET @sql = CONCAT('CREATE USER vault IDENTIFIED BY ', QUOTE(@vault_password));
-PREPARE create_vault FROM @sql;
 EXECUTE create_vault;
 GRANT CREATE USER ON *.* TO vault;
 GRANT orders_owner TO vault WITH ADMIN OPTION;

@@ -103,7 +103,11 @@ impl Relay<'_> {
                 None
             }
         };
+        let has_settings = backend.server.unread.has_settings();
         backend.server.handle_findings(&mut self.session, findings, &backend.defaults);
+        if has_settings {
+            self.pool.share_settings(&mut self.session.settings);
+        }
         Ok(())
     }
 

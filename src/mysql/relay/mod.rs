@@ -285,8 +285,6 @@ impl RequestSink for Relay<'_> {
     fn handle_requests(&mut self, pipe: &mut Pipe) -> Result<(), Event> {
         let variant = variant_of(self.session.capabilities);
         loop {
-            // This holds until the tracker says otherwise, so that a backend that is being set up is not released.
-            self.client.stop = Stop::NeedsBackend;
             if self.loan.as_ref().is_some_and(|loan| loan.variant() != variant) {
                 return Err(Event::Reopen);
             }
@@ -295,7 +293,13 @@ impl RequestSink for Relay<'_> {
             if self.server().is_none_or(|server| server.linger.is_none()) {
                 self.linger = None;
             }
-            self.client.stop = outcome?;
+            // A backend that is being set up for a request must not be released.
+            self.client.stop = match outcome {
+                Ok(stop) => stop,
+                Err(Interrupt::SetUp | Interrupt::Settle) => Stop::NeedsBackend,
+                Err(_) => Stop::NeedsBytes,
+            };
+            outcome?;
             match self.client.stop {
                 Stop::Terminated => return Err(Disconnect::Goodbye.into()),
                 Stop::NeedsBackend if self.ticket.is_none() => {}

@@ -123,7 +123,9 @@ impl Classifier {
         let (effects, next) = match word {
             b"set" => return self.follow(Effects::empty(), SET_TARGET),
             b"use" => return self.follow(Effects::CHANGES_DATABASE, Position::Rest),
-            b"insert" | b"replace" | b"load" => (Effects::INSERTS, Position::Rest),
+            b"insert" | b"replace" => (Effects::INSERTS, Position::Rest),
+            // Its OK does not show the id that it has made.
+            b"load" => (Effects::INSERT_ID, Position::Rest),
             b"begin" => (Effects::BEGINS, Position::Begin),
             b"start" => (Effects::BEGINS, Position::Rest),
             b"commit" => (Effects::ENDS, Position::Rest),

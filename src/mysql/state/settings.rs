@@ -56,11 +56,15 @@ impl Settings {
     fn sql_for(&self, variable: Variables, defaults: &Defaults) -> String {
         match self.get(variable) {
             Some(value) => literal(value.as_deref()),
-            // A server takes a collation that it does not know as its own default.
             None if Variables::OF_CHARACTER_SET.contains(variable) => {
-                match defaults.collations.contains(&self.collation) {
-                    true => self.collation.to_string(),
-                    false => "DEFAULT".to_owned(),
+                let id = CollationId::from(self.collation);
+                match variable {
+                    // A server takes a collation that it does not know as its own default.
+                    _ if id == CollationId::UNKNOWN_COLLATION_ID || !defaults.collations.contains(&self.collation) => {
+                        "DEFAULT".to_owned()
+                    }
+                    Variables::COLLATION => self.collation.to_string(),
+                    _ => literal(Some(Collation::resolve(id).charset().as_bytes())),
                 }
             }
             None if variable == Variables::SQL_MODE && self.ignores_space => {

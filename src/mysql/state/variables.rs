@@ -52,6 +52,7 @@ pub struct Variables(u32);
 
 impl Variables {
     pub const CHARACTER_SET_CLIENT: Self = Self(1);
+    pub const COLLATION: Self = Self(1 << 2);
     pub const OF_CHARACTER_SET: Self = Self(0b111);
     pub const SQL_MODE: Self = Self(1 << 3);
     /// A prepared statement keeps the values that these had when it was prepared.

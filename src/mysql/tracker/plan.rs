@@ -143,7 +143,12 @@ fn plan_statement(
             match statement.failure.take() {
                 Some(error) => Plan::Answer(Answer::Error(error)),
                 None if statement.types.len() < types_bytes => return Err(Violation("the parameters have no types")),
-                None => Request::plan(Kind::Execute, id, statement.scan.clone()),
+                None => {
+                    // The server goes to the statement's database and back, and marks that as a change.
+                    let is_elsewhere = statement.settings.database != client.settings.database;
+                    let followed = statement.scan.followed.saturating_add(is_elsewhere.into());
+                    Request::plan(Kind::Execute, id, Scan { followed, ..statement.scan.clone() })
+                }
             }
         }
         command::STMT_SEND_LONG_DATA if statement.failure.is_some() => Plan::Answer(Answer::Nothing),

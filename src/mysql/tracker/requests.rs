@@ -44,6 +44,7 @@ pub fn handle_client(
         let stop = match (&client.phase, server.as_deref_mut()) {
             (Phase::Between, server) => begin_command(client, server, pipe)?,
             (Phase::Dropping(_), _) => drop_command(client, pipe, to_client)?,
+            (Phase::AwaitingReply, _) if pipe.rest().is_empty() => Some(Stop::NeedsBytes),
             (Phase::AwaitingReply, _) => Some(Stop::NeedsReplies),
             (_, None) => Some(Stop::NeedsBackend),
             (Phase::Planned(_), Some(server)) if server.is_busy() => Some(Stop::NeedsReplies),

@@ -39,7 +39,7 @@ fn clients_of_both_modes_go_through_rotations_and_no_user_is_left() {
         }
         server.sql("SELECT COUNT(DISTINCT login) >= 3 FROM orders.t GROUP BY n") == "1\n1"
     });
-    assert!(pinned.error("SELECT @a").1.ends_with("its state (user_variable) cannot move to another"));
+    assert!(pinned.next_reply().error.unwrap().1.ends_with("its state (user_variable) cannot move to another"));
     assert_eq!(pooler.logged("a client cannot leave a lease that is draining").len(), 1);
     assert!(pooler.metric("sessions_moved_total", &["sessions"]) >= 2.0);
     assert!(pooler.stop().success());

@@ -117,7 +117,7 @@ fn the_diagnosis_finds_a_wait_for_a_table() {
     holder.sql("LOCK TABLES t WRITE");
     let mut waiter = pooler.mysql();
     waiter.send(COM_QUERY, "SELECT * FROM t");
-    pooler.wait_for_diagnosis("lock_wait");
+    wait_for("the lock to be named", || pooler.wait_for_diagnosis("slow_backend").contains("has waited for a lock"));
 }
 
 #[test]
@@ -152,5 +152,6 @@ fn an_idle_client_takes_under_two_kibibytes() {
     let before = pooler.kilobytes("RssAnon:");
     let _more: Vec<_> = (0..CLIENTS).map(connect).collect();
     let grown = pooler.kilobytes("RssAnon:") - before;
+    println!("{grown} KiB");
     assert!(grown < 2 * CLIENTS, "{grown} KiB for {CLIENTS} clients");
 }

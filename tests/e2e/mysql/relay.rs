@@ -130,10 +130,9 @@ fn every_reply_is_that_of_a_direct_connection() {
     let poolers = ["max_size = 1", "mode = 'session'"].map(|keys| server.pooler(keys));
     let (usual, eof, track) =
         (Login::APP.flags | Flags::CLIENT_LOCAL_FILES, Flags::CLIENT_DEPRECATE_EOF, Flags::CLIENT_SESSION_TRACK);
-    let unusual = Flags::CLIENT_FOUND_ROWS | Flags::CLIENT_IGNORE_SPACE | Flags::CLIENT_LOCAL_FILES;
-    for flags in
-        [usual, usual | eof, usual | track, usual | eof | track, unusual, unusual | Flags::CLIENT_MULTI_RESULTS | eof]
-    {
+    let unusual =
+        Flags::CLIENT_FOUND_ROWS | Flags::CLIENT_IGNORE_SPACE | Flags::CLIENT_LOCAL_FILES | Flags::CLIENT_MULTI_RESULTS;
+    for flags in [usual, usual | eof, usual | track, usual | eof | track, unusual, unusual | eof] {
         let login = Login { flags, ..Login::APP };
         let play = |connect: &dyn Fn() -> Client, between: &mut dyn FnMut()| {
             server.sql(SCHEMA);

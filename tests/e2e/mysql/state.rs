@@ -202,4 +202,6 @@ fn clients_with_other_flags_get_backends_of_their_own() {
         assert_eq!(clients.each_mut().map(|client| client.run(COM_QUERY, "UPDATE t SET n = 1").affected_rows), [0, 1]);
     }
     assert!(logins() - before < 10, "backends were opened again and again");
+    server.sql("CREATE PROCEDURE shop.p() SELECT 1");
+    assert_eq!(pooler.try_mysql(Login { flags: Flags::empty(), ..Login::APP }).unwrap().error("CALL p()").0, 1312);
 }

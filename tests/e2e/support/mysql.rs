@@ -89,7 +89,7 @@ fn prepared_data() -> PathBuf {
         };
         server.resume();
         server.sql(&format!(
-            "SET @vault_password = 'vault-pw'; {setup}; CREATE DATABASE shop; CREATE DATABASE other; \
+            "SET @vault_password = 'vault-pw'; {setup} CREATE DATABASE shop; CREATE DATABASE other; \
              CREATE USER app IDENTIFIED BY '{APP_PASSWORD}'; GRANT ALL ON shop.* TO app; GRANT ALL ON other.* TO app; SHUTDOWN"
         ));
         server.process.take().unwrap().child.wait().unwrap();

@@ -16,6 +16,8 @@ use std::{
 use leasepool::{Config, Endpoint, Pooler};
 use support::{
     folder,
+    mysql::Mysql,
+    mysql_wire::{self, Command, Flags, Login, execute, numbers},
     pooler::any_ports,
     postgres::Postgres,
     wire::{Client, SYNC, call, extended, parse, query},
@@ -49,23 +51,17 @@ fn run_round(clients: &mut [Client], request: &[u8]) {
     }
 }
 
-#[test]
-fn the_steady_relay_path_allocates_nothing() {
-    let (postgres, folder) = (Postgres::start(), folder());
-    let path = folder.path().join("leasepool.toml");
-    // No deadline may fall within the test: the pool's timer does allocate.
-    let keys = "max_size = 1\nacquire_timeout = '1h'\nvalidation_interval = '1h'\ncheck_after = '1h'";
-    fs::write(&path, format!("[pools.shop]\n{}\n{keys}", postgres.pool_url())).unwrap();
+/// Buffers allocate when they are first used, and timing decides when that is.
+fn is_steady(count: &AtomicUsize, mut round: impl FnMut()) -> bool {
+    (0..5).any(|_| {
+        let before = count.load(Relaxed);
+        (0..200).for_each(|_| round());
+        count.load(Relaxed) == before
+    })
+}
 
-    let pooler = Pooler::bind(Config::load(&path, &any_ports()).unwrap(), 1.try_into().unwrap()).unwrap();
-    let [Endpoint::Tcp(address)] = pooler.endpoints().unwrap()[..] else { panic!("not one TCP address") };
-    let (stop, stops) = tokio::sync::mpsc::channel(1);
-    let running = std::thread::spawn(|| pooler.run(stops));
-
-    let count = Arc::new(AtomicUsize::new(0));
-    AllocationRegistry::set_global_tracker(RelayAllocations(count.clone())).unwrap();
-    AllocationRegistry::enable_tracking();
-    let mut clients = [(); 4].map(|()| Client::try_connect(address.port(), &[("user", "shop")], "").unwrap());
+fn check_postgres(port: u16, count: &AtomicUsize) {
+    let mut clients = [(); 4].map(|()| Client::try_connect(port, &[("user", "shop")], "").unwrap());
     clients.iter_mut().for_each(|client| drop(client.batch(&[&parse("named", "SELECT $1::int")])));
     assert!(count.load(Relaxed) > 0, "logins allocate, so the counter is not counting");
 
@@ -77,16 +73,59 @@ fn the_steady_relay_path_allocates_nothing() {
         ("extended", [&extended(&long, &["1"]), SYNC].concat()),
         ("prepared", [&call("named", &["1"]), SYNC].concat()),
     ] {
-        // Buffers allocate when they are first used, and timing decides when that is.
-        let is_steady = (0..5).any(|_| {
-            let before = count.load(Relaxed);
-            (0..200).for_each(|_| run_round(&mut clients, &request));
-            count.load(Relaxed) == before
-        });
-        assert!(is_steady, "{kind} queries allocate");
+        assert!(is_steady(count, || run_round(&mut clients, &request)), "{kind} queries allocate");
     }
+}
+
+fn check_mysql(port: u16, count: &AtomicUsize) {
+    let logins = [Flags::empty(), Flags::CLIENT_DEPRECATE_EOF].map(|flags| Login {
+        flags,
+        database: "mysql_shop",
+        ..Login::APP
+    });
+    let mut clients = logins.map(|login| mysql_wire::Client::at_port(port, login).unwrap());
+    for client in &mut clients {
+        let id = client.prepare("SELECT ?").unwrap();
+        client.run(Command::COM_STMT_EXECUTE, execute(id, false, &numbers(&[1], true)));
+    }
+    for (command, argument) in [
+        (Command::COM_QUERY, b"SELECT 'a string', `n` FROM (SELECT 1 n UNION SELECT 2) t".to_vec()),
+        (Command::COM_STMT_EXECUTE, execute(1, false, &numbers(&[1], false))),
+    ] {
+        let round = || {
+            clients[0].sql("BEGIN");
+            clients.iter_mut().for_each(|client| client.send(command, &argument));
+            assert!(!clients[0].next_reply().rows.is_empty());
+            clients[0].sql("COMMIT");
+            assert!(!clients[1].next_reply().rows.is_empty());
+        };
+        assert!(is_steady(count, round), "{command:?} allocates");
+    }
+}
+
+#[test]
+fn the_steady_relay_path_allocates_nothing() {
+    let (postgres, mysql, folder) = (Postgres::start(), Mysql::start(), folder());
+    let path = folder.path().join("leasepool.toml");
+    // No deadline may fall within the test: the pool's timer does allocate.
+    let keys = "max_size = 1\nacquire_timeout = '1h'\nvalidation_interval = '1h'\ncheck_after = '1h'\n";
+    // TLS allocates for each record.
+    let mysql_pool =
+        mysql.pool().replace("pools.shop", "pools.mysql_shop").replace("/shop'", "/shop?ssl-mode=DISABLED'");
+    fs::write(&path, format!("[pools.shop]\n{}\n{keys}{mysql_pool}{keys}", postgres.pool_url())).unwrap();
+
+    let pooler = Pooler::bind(Config::load(&path, &any_ports()).unwrap(), 1.try_into().unwrap()).unwrap();
+    let endpoints = [pooler.endpoints().unwrap(), pooler.mysql_endpoints()].concat();
+    let [Endpoint::Tcp(address), Endpoint::Tcp(mysql_address)] = endpoints[..] else { panic!("not two TCP addresses") };
+    let (stop, stops) = tokio::sync::mpsc::channel(1);
+    let running = std::thread::spawn(|| pooler.run(stops));
+
+    let count = Arc::new(AtomicUsize::new(0));
+    AllocationRegistry::set_global_tracker(RelayAllocations(count.clone())).unwrap();
+    AllocationRegistry::enable_tracking();
+    check_postgres(address.port(), &count);
+    check_mysql(mysql_address.port(), &count);
     AllocationRegistry::disable_tracking();
-    drop(clients);
     stop.blocking_send(()).unwrap();
     running.join().unwrap().unwrap();
 }

@@ -60,7 +60,7 @@ fn a_promotion_under_load_loses_no_commit_and_keeps_dynamic_credentials() {
     let pooler = Pooler::start(&(vault.table(json!({})) + &crate::support::pooler::users(&["orders"]) + &pool));
     let mut idle_client = pooler.connect("orders");
     let user = idle_client.value("SELECT session_user");
-    let transfers = Transfers::start(&pooler, 1);
+    let transfers = Transfers::start(&primary, &pooler, 1);
     transfers.wait_for_commits(50);
 
     primary.crash();

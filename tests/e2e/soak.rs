@@ -11,10 +11,12 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::{
+    database::Database,
+    mysql::Mysql,
     pooler::{Pooler, users},
     postgres::Postgres,
     transfers::Transfers,
-    vault::{CREDS, ROOT_TOKEN, Vault, dynamic_pool},
+    vault::{CREDS, ROOT_TOKEN, Vault},
     wait_for, wait_within,
 };
 
@@ -34,37 +36,31 @@ enum Fault {
     Reload,
 }
 
-struct Deployment {
-    postgres: Postgres,
+struct Deployment<D> {
+    database: D,
     vault: Vault,
     pooler: Pooler,
     tables: String,
     vault_resumes_at: Option<Instant>,
 }
 
-fn config(tables: &str, postgres: &Postgres, size: usize, lease: &str) -> String {
+fn config(tables: &str, database: &impl Database, size: usize, lease: &str) -> String {
     format!(
         "{tables}{}",
-        dynamic_pool(postgres, &format!("lease = '{lease}'"), &format!("min_size = {size}\nmax_size = {size}"))
+        database.dynamic_pool(&format!("lease = '{lease}'"), &format!("min_size = {size}\nmax_size = {size}"))
     )
 }
 
-impl Deployment {
+impl<D: Database> Deployment<D> {
     fn inject(&mut self, fault: Fault, rng: &mut Rng) {
         match fault {
-            Fault::BackendKilled => drop(self.postgres.sql(
-                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename LIKE 'v-%' ORDER BY xact_start LIMIT 1",
-            )),
+            Fault::BackendKilled => self.database.end_a_backend(),
             Fault::ClientKilled => {
                 let mut console = self.pooler.console();
                 let clients = console.rows("SHOW CLIENTS");
                 console.sql(format!("KILL_CLIENT {}", clients[rng.usize(..clients.len())]["id"]));
             }
-            Fault::Restart => {
-                self.postgres.crash();
-                sleep(Duration::from_millis(rng.u64(..4000)));
-                self.postgres.resume();
-            }
+            Fault::Restart => self.database.restart_after(|| sleep(Duration::from_millis(rng.u64(..4000)))),
             Fault::VaultHangs => {
                 self.vault.process.signal(Signal::STOP);
                 self.vault_resumes_at.get_or_insert(Instant::now() + Duration::from_millis(rng.u64(..8000)));
@@ -76,7 +72,7 @@ impl Deployment {
             Fault::Reload if rng.u8(..5) == 0 => self.pooler.reload("[pools"),
             Fault::Reload => {
                 let lease = if rng.u8(..3) == 0 { "per-connection" } else { "shared" };
-                self.pooler.reload(&config(&self.tables, &self.postgres, rng.usize(1..8), lease));
+                self.pooler.reload(&config(&self.tables, &self.database, rng.usize(1..8), lease));
             }
         }
     }
@@ -88,9 +84,7 @@ impl Deployment {
 
     fn is_idle(&self) -> bool {
         let connections = [&["idle"][..], &[]].map(|state| self.pooler.metric("pool_connections", state) as usize);
-        connections == [SIZE; 2]
-            && self.postgres.backends("orders") == SIZE
-            && self.pooler.metric("clients", &[]) == 0.0
+        connections == [SIZE; 2] && self.database.backends() == SIZE && self.pooler.metric("clients", &[]) == 0.0
     }
 
     /// Counts the pooler's file descriptors, other than the connections to Vault that are kept for reuse.
@@ -109,20 +103,31 @@ impl Deployment {
 
 #[test]
 fn every_commit_is_there_once_and_nothing_leaks() {
+    soak::<Postgres>();
+}
+
+/// The name has it run with the other tests of MariaDB and MySQL.
+mod mysql {
+    #[test]
+    fn every_commit_is_there_once_and_nothing_leaks() {
+        super::soak::<super::Mysql>();
+    }
+}
+
+fn soak<D: Database>() {
     use Fault::*;
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (length, seed) = (Duration::from_secs(number("SOAK_SECONDS", 30)), number("SOAK_SEED", 1));
-    let postgres = Postgres::start();
-    let vault = Vault::start(&postgres, 10, 20);
+    let (database, vault) = D::start_with_vault(10, 20);
     let tables = vault.table(json!({})) + &users(&["orders"]);
-    let base_config = config(&tables, &postgres, SIZE, "shared");
+    let base_config = config(&tables, &database, SIZE, "shared");
     let mut deployment =
-        Deployment { pooler: Pooler::start(&base_config), postgres, vault, tables, vault_resumes_at: None };
+        Deployment { pooler: Pooler::start(&base_config), database, vault, tables, vault_resumes_at: None };
     wait_for("a warm pool", || deployment.is_idle());
     let descriptors = deployment.descriptors();
 
     let (transfers, began, mut rng) =
-        (Transfers::start(&deployment.pooler, seed), Instant::now(), Rng::with_seed(seed));
+        (Transfers::start(&deployment.database, &deployment.pooler, seed), Instant::now(), Rng::with_seed(seed));
     let (mut memory, mut faults) = (Vec::new(), 0);
     while began.elapsed() < length {
         let mut round = [BackendKilled, ClientKilled, Restart, VaultHangs, LeasesRevoked, Reload];
@@ -140,7 +145,7 @@ fn every_commit_is_there_once_and_nothing_leaks() {
     deployment.resume_vault();
     deployment.pooler.reload(&base_config);
     transfers.wait_for_commits(100);
-    let commits = transfers.finish(&deployment.postgres);
+    let commits = transfers.finish(&deployment.database);
 
     wait_for("every slot to come back", || deployment.is_idle());
     wait_for("descriptors to close", || deployment.descriptors() <= descriptors);
@@ -150,7 +155,7 @@ fn every_commit_is_there_once_and_nothing_leaks() {
         deployment.descriptors()
     );
     assert!(late <= early + MAX_GROWTH_KIB, "{memory:?}");
-    wait_within(REVOCATION_TIMEOUT, "old roles to go", || deployment.postgres.dynamic_users().len() == 1);
+    wait_within(REVOCATION_TIMEOUT, "old roles to go", || deployment.database.dynamic_users() == 1);
     assert!(deployment.pooler.stop().success());
-    wait_for("the last role to go", || deployment.postgres.dynamic_users().is_empty());
+    wait_for("the last role to go", || deployment.database.dynamic_users() == 0);
 }

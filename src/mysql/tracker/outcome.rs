@@ -61,7 +61,7 @@ pub fn record_result(client: &mut ClientSession, server: &mut ServerSession, ok:
 #[inline]
 pub fn finish(client: &mut ClientSession, server: &mut ServerSession, error: Option<MyError>) {
     let Some(mut request) = server.request.take() else { return };
-    let has_failed = error.is_some();
+    let (kind, has_failed) = (request.kind, error.is_some());
     if request.kind == Kind::Prepare {
         (request.scan, server.text) = Default::default();
     } else if request.statement != 0 {
@@ -70,7 +70,9 @@ pub fn finish(client: &mut ClientSession, server: &mut ServerSession, error: Opt
     let (effects, has_rows, has_warnings) =
         (request.scan.effects, server.reply.has_rows, server.reply.has_warnings || has_failed);
     let is_statement = matches!(request.kind, Kind::Query | Kind::Execute);
-    if is_statement || has_warnings && !client.has_planned() {
+    // MySQL's OK for any other command counts the warnings of the statement before it, which may be a stranger's.
+    let has_own_warnings = has_failed || has_warnings && kind == Kind::Prepare;
+    if is_statement || has_own_warnings && !client.has_planned() {
         server.linger = server.leftovers_of(client).record(effects, has_rows, has_warnings);
     }
     record_effects(server, request, has_failed);

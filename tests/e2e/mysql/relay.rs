@@ -11,8 +11,8 @@ const SCHEMA: &str = "DROP DATABASE shop; CREATE DATABASE shop; USE shop; \
     CREATE TABLE t (id INT AUTO_INCREMENT PRIMARY KEY, n INT, b LONGBLOB); INSERT INTO t (n) VALUES (1), (2), (3); \
     CREATE DEFINER = app PROCEDURE two() BEGIN SELECT 1 a; SELECT 2 b, 3 c; END; \
     CREATE DEFINER = app PROCEDURE answer(OUT n BIGINT) BEGIN SELECT 'first'; SET n = 42; END";
-/// The flags of an EOF before rows that clients act on: a cursor, and OUT parameters.
-const EARLY_FLAGS: u16 = 0x40 | 0x1000;
+/// The flags of an EOF before rows that clients act on.
+const EARLY_FLAGS: u16 = CURSOR_EXISTS | OUT_PARAMETERS;
 
 /// Plays one client's script, and notes each reply. `between` runs wherever a pooler may give the backend away.
 struct Play<'a> {
@@ -74,13 +74,14 @@ impl Play<'_> {
         self.run(COM_PING, "");
         self.sql("ROLLBACK");
         for (command, argument) in
-            [(COM_PING, ""), (COM_FIELD_LIST, "t\0"), (COM_INIT_DB, "mysql"), (COM_INIT_DB, "other")]
+            [(COM_PING, ""), (COM_FIELD_LIST, "t\0"), (COM_INIT_DB, "other"), (COM_INIT_DB, "mysql")]
         {
             self.run(command, argument);
             (self.between)();
         }
-        self.sql("USE shop");
         for option in [1, 0] {
+            // MySQL would repeat the last statement's count of warnings in the next reply.
+            self.sql("USE shop");
             self.run(COM_SET_OPTION, [option, 0]);
             self.sql("SELECT 1; SELECT 2");
         }

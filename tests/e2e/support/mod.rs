@@ -6,6 +6,7 @@
 
 pub mod certificates;
 pub mod comparison;
+pub mod database;
 pub mod diagnosis;
 pub mod gateway;
 pub mod http;

@@ -130,7 +130,7 @@ impl Mysql {
         let mut process = Process::spawn(command.args(&self.options).stderr(log), Signal::KILL);
         wait_for("the server to start", || {
             assert!(process.child.try_wait().unwrap().is_none(), "{}", fs::read_to_string(self.file("log")).unwrap());
-            self.log_in(Login { user: "root", password: "", database: "", ..Login::APP }).is_ok()
+            self.root().is_ok()
         });
         self.process = Some(process);
     }
@@ -143,6 +143,10 @@ impl Mysql {
         Client::at_socket(&self.file("socket"), login)
     }
 
+    pub fn root(&self) -> Result<Client, super::mysql_wire::Error> {
+        self.log_in(Login { user: "root", password: "", database: "", ..Login::APP })
+    }
+
     /// Connects as `app`, past the pooler.
     pub fn direct(&self, login: Login) -> Client {
         self.log_in(Login { password: APP_PASSWORD, ..login }).unwrap()
@@ -151,7 +155,7 @@ impl Mysql {
     /// Runs statements as root, and returns the last rows.
     #[track_caller]
     pub fn sql(&self, sql: &str) -> String {
-        self.log_in(Login { user: "root", password: "", database: "", ..Login::APP }).unwrap().sql(sql)
+        self.root().unwrap().sql(sql)
     }
 
     /// Counts the connections of the users whose names are LIKE `users`.

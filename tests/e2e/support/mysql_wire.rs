@@ -25,7 +25,8 @@ const ALWAYS: Flags = Flags::CLIENT_LONG_PASSWORD
     .union(Flags::CLIENT_CONNECT_WITH_DB)
     .union(Flags::CLIENT_PLUGIN_AUTH);
 const MORE_RESULTS: u16 = 8;
-const CURSOR_EXISTS: u16 = 0x40;
+pub const CURSOR_EXISTS: u16 = 0x40;
+pub const OUT_PARAMETERS: u16 = 0x1000;
 
 #[derive(Clone, Copy)]
 pub struct Login<'a> {
@@ -275,8 +276,14 @@ impl Client {
                 _ => {
                     reply.status = 0;
                     self.read_definitions((&first[..]).read_lenenc_int().unwrap(), reply)?;
-                    if reply.status & CURSOR_EXISTS == 0 {
+                    let early = reply.status;
+                    if early & CURSOR_EXISTS == 0 {
                         self.read_rows(reply)?;
+                    }
+                    // MySQL has these flags only in the first of the two EOFs, and MariaDB has them in both.
+                    if early & OUT_PARAMETERS != 0 {
+                        reply.status |= OUT_PARAMETERS | MORE_RESULTS;
+                        reply.packets.last_mut().unwrap()[3..].copy_from_slice(&reply.status.to_le_bytes());
                     }
                 }
             }

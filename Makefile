@@ -1,12 +1,16 @@
 # Each test starts servers of its own and mostly waits on them, so a few run at once even on two cores.
 export RUST_TEST_THREADS ?= 4
-PGJDBC_JAR ?= /usr/share/java/postgresql.jar
+export PGJDBC_JAR ?= /usr/share/java/postgresql.jar
+export MARIADB_JAR ?= /usr/share/java/mariadb-java-client.jar
+# The demo's database: postgres, mysql or mariadb.
+DB ?= postgres
 
-.PHONY: demo check test test-workers test-versions test-drivers test-monitoring test-scale soak bench bench-fleet bench-sessions lint fuzz
+.PHONY: demo check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-scale soak bench bench-fleet bench-sessions lint fuzz
 
 demo:
 	cargo build --release --locked
-	exec "$$(scripts/tools.sh)/python" -B scripts/demo.py "$${CARGO_TARGET_DIR:-target}/release/leasepool"
+	exec "$$(scripts/tools.sh)/python" -B scripts/$(if $(filter postgres,$(DB)),demo,demo_mysql).py \
+	    "$${CARGO_TARGET_DIR:-target}/release/leasepool" "$(DB)"
 
 # Lints and unit tests. It starts no server, and leaves the longest simulations to `make test`.
 check: lint
@@ -14,6 +18,7 @@ check: lint
 
 test:
 	scripts/tools.sh
+	scripts/tools.sh scripts/mysql-8.4.txt
 	cargo test --locked
 
 test-workers:
@@ -26,11 +31,21 @@ test-versions:
 	    POSTGRES_BIN=$$(scripts/tools.sh scripts/postgres-$$version.txt) cargo test --locked --test e2e -- $(TESTS) || exit; \
 	done
 
-# Needs a JDK, pgjdbc and Node.js.
+# The oldest and the newest release of MySQL that are supported. TESTS picks some tests here too.
+test-mysql-versions:
+	for version in 8.0 9; do \
+	    MYSQL_BIN=$$(scripts/tools.sh scripts/mysql-$$version.txt) cargo test --locked --test e2e -- $(or $(TESTS),mysql::) || exit; \
+	done
+
+# The tests of MySQL, on an installed MariaDB. TESTS=--include-ignored adds those of test-drivers.
+test-mariadb:
+	plugins=$$(scripts/mariadb-plugins.sh) && MARIADB_PLUGINS=$$plugins cargo test --locked --test e2e -- mysql:: $(TESTS)
+
+# Needs a JDK, pgjdbc, MariaDB's JDBC driver, Node.js and sysbench.
+export NODE_PATH = $(CURDIR)/target/node/node_modules
 test-drivers:
-	npm install --silent --no-save --prefix target/node pg@8
-	NODE_PATH="$(CURDIR)/target/node/node_modules" PGJDBC_JAR="$(PGJDBC_JAR)" \
-	    cargo test --locked --test e2e -- --ignored drivers::
+	npm install --silent --no-save --prefix target/node pg@8 mysql2@3
+	cargo test --locked --test e2e -- --ignored drivers::
 
 # Needs chromium, prometheus and promtool on the PATH.
 test-monitoring:
@@ -40,10 +55,12 @@ test-monitoring:
 test-scale:
 	ulimit -Sn 16384 && cargo test --locked --test e2e -- --ignored --nocapture vault_traffic:: listeners::
 
+# It runs on PostgreSQL and MySQL. With DB=mariadb, MariaDB takes the place of MySQL.
 soak:
-	SOAK_SECONDS=$${SOAK_SECONDS:-600} cargo test --locked --test e2e -- --nocapture soak::
+	$(if $(filter mariadb,$(DB)),plugins=$$(scripts/mariadb-plugins.sh) && MARIADB_PLUGINS=$$plugins) \
+	    SOAK_SECONDS=$${SOAK_SECONDS:-600} cargo test --locked --test e2e -- --nocapture soak::
 
-# Needs pgbouncer. BENCH passes options, such as BENCH="--only '64 clients' --rounds 9".
+# Needs pgbouncer and sysbench. BENCH passes options, such as BENCH="--only '64 clients' --rounds 9".
 bench:
 	cargo build --release --locked --bins --examples
 	PATH="$$PATH:/usr/sbin" "$$(scripts/tools.sh)/python" -B scripts/bench.py "$${CARGO_TARGET_DIR:-target}/release" $(BENCH)

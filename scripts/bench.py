@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
+import bench_mysql
 import psycopg
 from contenders import MOST_CLIENTS, PASSWORD, Contenders, Proxy, Setup
 from servers import ENVIRONMENT, TOOLS, scratch_folder, start, start_postgres
@@ -179,13 +180,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=int, default=2, help="of each run")
     parser.add_argument("--only", default="", help="a regular expression for the rows to measure")
+    parser.add_argument("--mysql-server", choices=["mysql", "mariadb"], default="mysql", help="for the rows named MySQL")
     options = parser.parse_args()
-    if not shutil.which("pgbouncer"):
-        sys.exit("pgbouncer is not on the PATH: install Debian's package, which puts it in /usr/sbin")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if most < MOST_CLIENTS + 1000:
         sys.exit(f"the hard limit on open files is {most}, and the benchmark needs {MOST_CLIENTS + 1000}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    bench_mysql.run(options)
+    if not any(re.search(options.only, name) for name in [*RIVALRIES, *SCALINGS, "Footprint"]):
+        return
+    if not shutil.which("pgbouncer"):
+        sys.exit("pgbouncer is not on the PATH: install Debian's package, which puts it in /usr/sbin")
     with ExitStack() as cleanup:
         folder = scratch_folder(cleanup)
         postgres_port, _ = start_postgres(cleanup, folder, "trust", "max_connections=300")

@@ -63,8 +63,8 @@ class Setup:
 
 
 class Contenders:
-    def __init__(self, folder: Path, binaries: Path, postgres_port: int) -> None:
-        self.folder, self.binaries, self.postgres_port = folder, binaries, postgres_port
+    def __init__(self, folder: Path, binaries: Path, server_port: int) -> None:
+        self.folder, self.binaries, self.server_port = folder, binaries, server_port
         key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", "server.key"]
         request = ["req", "-x509", "-subj", "/CN=localhost", *key, "-out", "server.crt"]
         subprocess.run([TOOLS / "openssl", *request], cwd=folder, check=True, capture_output=True)
@@ -87,7 +87,7 @@ class Contenders:
             lines += ["[users.postgres]", f"password = '{PASSWORD}'", f"pools = {names}"]
         for name in names:
             lines += [f"[pools.{name}]", f"max_size = {setup.pool_size}", f"isolation = '{setup.isolation}'"]
-            lines += [f"url = 'postgres://postgres@127.0.0.1:{self.postgres_port}/postgres'"]
+            lines += [f"url = 'postgres://postgres@127.0.0.1:{self.server_port}/postgres'"]
             if setup.budget:
                 lines += ["acquire_timeout = '60s'", f"budget = {{ name = 'all', connections = {setup.budget} }}"]
         config = self.folder / f"{port}.toml"
@@ -96,7 +96,7 @@ class Contenders:
         return self.launch(cleanup, port, command)
 
     def pgbouncer(self, cleanup: ExitStack, setup: Setup) -> Proxy:
-        port, target = free_port(), f"host=127.0.0.1 port={self.postgres_port} dbname=postgres"
+        port, target = free_port(), f"host=127.0.0.1 port={self.server_port} dbname=postgres"
         lines = ["[databases]", *(f"db{number} = {target}" for number in range(setup.pools))]
         lines += ["[pgbouncer]", "listen_addr = 127.0.0.1", f"listen_port = {port}", "unix_socket_dir ="]
         lines += ["pool_mode = transaction", f"default_pool_size = {setup.pool_size}"]
@@ -112,5 +112,5 @@ class Contenders:
 
     def bare_relay(self, cleanup: ExitStack) -> Proxy:
         port = free_port()
-        addresses = [f"127.0.0.1:{number}" for number in (port, self.postgres_port)]
+        addresses = [f"127.0.0.1:{number}" for number in (port, self.server_port)]
         return self.launch(cleanup, port, [self.binaries / "examples" / "bare_relay", *addresses])

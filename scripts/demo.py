@@ -8,12 +8,13 @@ import sys
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psycopg
+import pymysql
 from scenarios import POOL, Scenarios
 from servers import ENVIRONMENT, TOOLS, free_port, scratch_folder, start, start_postgres, wait_for
 
@@ -39,8 +40,8 @@ def start_database(cleanup: ExitStack, folder: Path) -> tuple[int, str]:
     return port, superuser
 
 
-def start_vault(cleanup: ExitStack, folder: Path, postgres_port: int) -> tuple[str, str]:
-    """Returns Vault's address, and leasepool's [vault] table."""
+def start_vault(cleanup: ExitStack, folder: Path, plugin: str, server: str, sql_folder: Path) -> tuple[str, str]:
+    """Returns Vault's address, and leasepool's [vault] table. `server` is the plugin's URL, with `{}` for the login."""
     place, log = f"127.0.0.1:{free_port(18200)}", folder / "Vault.log"
     options = ["-dev", "-dev-no-store-token", f"-dev-root-token-id={ROOT_TOKEN}", f"-dev-listen-address={place}"]
     start(cleanup, log, [TOOLS / "vault", "server", *options], signal.SIGTERM)
@@ -52,13 +53,14 @@ def start_vault(cleanup: ExitStack, folder: Path, postgres_port: int) -> tuple[s
     write("sys/mounts/database", type="database")
     write(
         "database/config/orders",
-        plugin_name="postgresql-database-plugin",
+        plugin_name=f"{plugin}-database-plugin",
         allowed_roles=["orders", POOL],
-        connection_url="postgres://{{username}}:{{password}}@127.0.0.1:" + f"{postgres_port}/orders",
+        connection_url=server.format("{{username}}:{{password}}"),
         username="vault",
         password=ROOT_TOKEN,
     )
-    statements = {f"{kind}_statements": [(DEPLOY / f"{kind}.sql").read_text()] for kind in ("creation", "revocation")}
+    kinds = ("creation", "revocation")
+    statements = {f"{kind}_statements": [(sql_folder / f"{kind}.sql").read_text()] for kind in kinds}
     write("database/roles/orders", db_name="orders", default_ttl=6, max_ttl=9, **statements)
     write(f"database/roles/{POOL}", db_name="orders", default_ttl="5m", max_ttl="1h", **statements)
     for name in ("orders", POOL):
@@ -103,26 +105,66 @@ def start_leasepool(
 
 
 class Load:
-    def __init__(self, url: str, stop: threading.Event) -> None:
+    """Clients that each open a connection, and then write a row and note its login ten times a second."""
+
+    def __init__(self, connect: Callable[[], Any], write: Callable[[Any], str], stop: threading.Event) -> None:
         self.logins: list[str] = []
         self.errors: list[str] = []
-        with psycopg.connect(url) as connection:
-            connection.execute("CREATE TABLE visits (login name DEFAULT session_user, at timestamptz DEFAULT now())")
-        self.clients = [threading.Thread(target=self.insert_visits, args=(url, stop)) for _ in range(CLIENTS)]
+        self.stop = stop
+        self.clients = [threading.Thread(target=self.keep_writing, args=(connect, write)) for _ in range(CLIENTS)]
         for client in self.clients:
             client.start()
 
-    def insert_visits(self, url: str, stop: threading.Event) -> None:
-        with psycopg.connect(url, autocommit=True) as connection:
-            while not stop.wait(0.1):
+    def keep_writing(self, connect: Callable[[], Any], write: Callable[[Any], str]) -> None:
+        with connect() as connection:
+            while not self.stop.wait(0.1):
                 try:
-                    self.logins += connection.execute("INSERT INTO visits DEFAULT VALUES RETURNING login").fetchall()[0]
-                except psycopg.Error as error:
+                    self.logins.append(write(connection))
+                except (psycopg.Error, pymysql.Error) as error:
                     self.errors.append(str(error))
 
-    def wait(self) -> None:
-        for client in self.clients:
-            client.join()
+    def watch(self, http: str, seconds: float, pool: str) -> None:
+        """Prints a line each second, with the diagnosis of `pool`, and ends the clients when time is up."""
+        end = time.monotonic() + seconds
+        try:
+            while not self.stop.wait(1) and time.monotonic() < end:
+                orders = pool_status(http, "orders")
+                print(
+                    f"writes {len(self.logins):5}  errors {len(self.errors)}",
+                    f"rotations {max(own['generation'] for own in orders['credentials'] if own['current_at']) - 1}",
+                    f"next in {max(0, (orders['next_rotation_at'] or 0) - orders['now']):.1f} s",
+                    "".join(self.logins[-1:])[:24],
+                    f"{pool}: {pool_status(http, pool)['diagnosis']['state']}",
+                    sep="  ",
+                    flush=True,
+                )
+        finally:
+            self.stop.set()
+            for client in self.clients:
+                client.join()
+
+    def sum_up(self) -> int:
+        print(f"\n{len(self.logins)} writes as {len(set(self.logins))} Vault users, with {len(self.errors)} errors.")
+        print(*self.errors[:3], sep="\n", end="")
+        return 1 if self.errors else 0
+
+
+def insert_visit(connection: psycopg.Connection) -> str:
+    return str(connection.execute("INSERT INTO visits DEFAULT VALUES RETURNING login").fetchall()[0][0])
+
+
+def seconds_to_run() -> float:
+    seconds = os.environ.get("DEMO_SECONDS") or "inf"
+    if seconds != "inf" and not seconds.isdigit():
+        sys.exit("DEMO_SECONDS must be a whole number of seconds")
+    return float(seconds)
+
+
+def stop_on_signals() -> threading.Event:
+    stop = threading.Event()
+    for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(kind, lambda *_: stop.set())
+    return stop
 
 
 def pool_status(http: str, name: str) -> Any:
@@ -141,22 +183,19 @@ def read_commands(scenarios: Scenarios, stop: threading.Event) -> None:
 
 
 def main() -> int:
-    seconds = os.environ.get("DEMO_SECONDS") or "inf"
-    if seconds != "inf" and not seconds.isdigit():
-        sys.exit("DEMO_SECONDS must be a whole number of seconds")
+    seconds = seconds_to_run()
     pool_count = os.environ.get("DEMO_POOLS") or "2"
     if not pool_count.isdecimal() or not 2 <= int(pool_count) <= MOST_POOLS:
         sys.exit(f"DEMO_POOLS must be a whole number from 2 to {MOST_POOLS}")
     first_scenario = os.environ.get("DEMO_STATE") or "healthy"
     if first_scenario not in Scenarios.NAMES:
         sys.exit(f"DEMO_STATE must be one of: {', '.join(Scenarios.NAMES)}")
-    stop = threading.Event()
-    for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(kind, lambda *_: stop.set())
+    stop = stop_on_signals()
     with ExitStack() as cleanup:
         folder = scratch_folder(cleanup)
         postgres_port, superuser = start_database(cleanup, folder)
-        vault, vault_table = start_vault(cleanup, folder, postgres_port)
+        server = f"postgres://{{}}@127.0.0.1:{postgres_port}/orders"
+        vault, vault_table = start_vault(cleanup, folder, "postgresql", server, DEPLOY)
         url, console, http = start_leasepool(cleanup, folder, vault_table, postgres_port, int(pool_count))
         scenarios = Scenarios(f"{url}/{POOL}", superuser, console, lambda: without_role(vault))
         cleanup.callback(scenarios.switch_to, "")
@@ -175,23 +214,11 @@ def main() -> int:
         # A background job that reads its terminal would be stopped.
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
         threading.Thread(target=read_commands, args=(scenarios, stop), daemon=True).start()
-        load, end = Load(f"{url}/orders", stop), time.monotonic() + float(seconds)
-        cleanup.callback(load.wait)
-        cleanup.callback(stop.set)
-        while not stop.wait(1) and time.monotonic() < end:
-            orders = pool_status(http, "orders")
-            print(
-                f"writes {len(load.logins):5}  errors {len(load.errors)}",
-                f"rotations {max(own['generation'] for own in orders['credentials'] if own['current_at']) - 1}",
-                f"next in {max(0, (orders['next_rotation_at'] or 0) - orders['now']):.1f} s",
-                "".join(load.logins[-1:])[:24],
-                f"{POOL}: {pool_status(http, POOL)['diagnosis']['state']}",
-                sep="  ",
-                flush=True,
-            )
-    print(f"\n{len(load.logins)} writes as {len(set(load.logins))} Vault users, with {len(load.errors)} errors.")
-    print(*load.errors[:3], sep="\n", end="")
-    return 1 if load.errors else 0
+        with psycopg.connect(f"{url}/orders") as connection:
+            connection.execute("CREATE TABLE visits (login name DEFAULT session_user, at timestamptz DEFAULT now())")
+        load = Load(lambda: psycopg.connect(f"{url}/orders", autocommit=True), insert_visit, stop)
+        load.watch(http, seconds, POOL)
+    return load.sum_up()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Starts throwaway servers on loopback, and stops them again."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psycopg
+import pymysql
 
 TOOLS = Path(sys.executable).parent
 # Nothing here may follow the user's own settings to another server.
@@ -44,7 +46,7 @@ def wait_for(log: Path, attempt: Callable[[], object]) -> None:
         try:
             attempt()
             return
-        except (OSError, psycopg.OperationalError):
+        except (OSError, psycopg.OperationalError, pymysql.OperationalError):
             time.sleep(0.1)
     sys.exit(f"{log.stem} did not start:\n{log.read_text()}")
 
@@ -74,3 +76,36 @@ def start_postgres(cleanup: ExitStack, folder: Path, host_auth: str, *settings: 
     superuser = f"host={data} port={port} user=postgres"
     wait_for(log, lambda: psycopg.connect(superuser).close())
     return port, superuser
+
+
+def mysql_program(product: str, name: str) -> list[str]:
+    """Returns the start of a command. MySQL's programs are fetched on first use, and MariaDB's must be installed."""
+    if product == "mysql":
+        scripts = Path(__file__).parent
+        folder = subprocess.check_output([scripts / "tools.sh", scripts / "mysql-8.4.txt"], text=True).strip()
+        return [f"{folder}/{name}", "--no-defaults"]
+    own_name = name.replace("mysql", "mariadb")
+    if path := shutil.which(own_name, path=f"{os.environ['PATH']}:/usr/sbin"):
+        return [path, "--no-defaults"]
+    sys.exit(f"{own_name} is not installed. Install Debian's mariadb-server-core and mariadb-client, or use DB=mysql.")
+
+
+def start_mysql(cleanup: ExitStack, folder: Path, product: str, sql: str, *settings: str) -> int:
+    """Starts MySQL or MariaDB, runs `sql` on it as root, and returns its port."""
+    port, data, log, path = free_port(), folder / product, folder / f"{product}.log", folder / "mysql.sock"
+    options = [f"--datadir={data}", *(["--user=root"] if os.geteuid() == 0 else [])]
+    server = [*mysql_program(product, "mysqld"), *options]
+    if product == "mysql":
+        install, settings = [*server, "--initialize-insecure"], (*settings, "--mysqlx=OFF")
+    else:
+        install = [*mysql_program(product, "mysql-install-db"), *options, "--auth-root-authentication-method=normal"]
+        install += ["--skip-test-db"]
+    subprocess.run(install, check=True, capture_output=True, env=ENVIRONMENT)
+    place = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={path}", "--skip-log-bin"]
+    start(cleanup, log, [*server, *place, "--innodb-flush-log-at-trx-commit=2", *settings], signal.SIGTERM)
+    wait_for(log, lambda: pymysql.connect(unix_socket=str(path), user="root").close())
+    # Anyone on this host could log in as root otherwise.
+    sql += "DELETE FROM mysql.global_priv WHERE user = 'root';" if product == "mariadb" else "DROP USER root@localhost;"
+    client = [*mysql_program(product, "mysql"), "-uroot", f"--socket={path}"]
+    subprocess.run(client, input=sql + ("FLUSH PRIVILEGES;" if product == "mariadb" else ""), text=True, check=True, env=ENVIRONMENT)
+    return port

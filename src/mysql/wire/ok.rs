@@ -1,6 +1,6 @@
 //! OK and EOF packets, which end a result and carry the session's status.
 
-use super::{Capabilities, Fields, Status, Violation, marker, write_counted, write_packet};
+use super::{Capabilities, Fields, Status, Violation, marker, write_counted, write_length, write_packet};
 
 /// The tracker's entry that only says that some state has changed.
 const STATE_CHANGE: u8 = 2;
@@ -49,16 +49,18 @@ impl<'a> OkPacket<'a> {
     /// A client that does not track its session gets no entries at all.
     pub fn write_without_mark(&self, out: &mut Vec<u8>, sequence: &mut u8, client: Capabilities) {
         let is_tracking = client.contains(Capabilities::CLIENT_SESSION_TRACK);
-        let kept: Vec<_> = self.entries().filter(|entry| is_tracking && entry[0] != STATE_CHANGE).collect();
-        let mut status = self.status;
-        status.set(Status::SERVER_SESSION_STATE_CHANGED, !kept.is_empty());
+        let kept = || self.entries().filter(move |entry| is_tracking && entry[0] != STATE_CHANGE);
+        let (kept_bytes, mut status) = (kept().map(<[u8]>::len).sum(), self.status);
+        status.set(Status::SERVER_SESSION_STATE_CHANGED, kept_bytes > 0);
         write_packet(out, sequence, |out| {
-            out.extend([self.head, &status.bits().to_le_bytes(), &self.warnings.to_le_bytes()].concat());
-            if !(self.info.is_empty() && kept.is_empty()) {
+            out.extend_from_slice(self.head);
+            out.extend([status.bits(), self.warnings].into_iter().flat_map(u16::to_le_bytes));
+            if !self.info.is_empty() || kept_bytes > 0 {
                 write_counted(out, self.info);
             }
-            if !kept.is_empty() {
-                write_counted(out, &kept.concat());
+            if kept_bytes > 0 {
+                write_length(out, kept_bytes);
+                kept().for_each(|entry| out.extend_from_slice(entry));
             }
         });
     }

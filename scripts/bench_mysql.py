@@ -1,0 +1,80 @@
+"""Measures leasepool beside a bare relay on MySQL or MariaDB, and prints that table of docs/performance.md."""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from statistics import median
+
+import pymysql
+from contenders import MOST_CLIENTS, POOL_SIZE, Contenders, Proxy
+from servers import ENVIRONMENT, free_port, scratch_folder, start_mysql
+
+SETUP = "CREATE DATABASE bench; CREATE USER bench; GRANT ALL ON bench.* TO bench;"
+TEXT, PREPARED = "--db-ps-mode=disable", "--db-ps-mode=auto"
+WORKLOADS = {
+    "1 client": ["oltp_point_select", "--threads=1", TEXT],
+    "8 clients": ["oltp_point_select", "--threads=8", TEXT],
+    "64 clients": ["oltp_point_select", "--threads=64", TEXT],
+    "64 clients, prepared": ["oltp_point_select", "--threads=64", PREPARED],
+    "8 clients, read and write": ["oltp_read_write", "--threads=8", PREPARED],
+}
+IDLE_CLIENTS = 5000
+
+
+def sysbench(port: int, arguments: list[str]) -> str:
+    place = ["--mysql-host=127.0.0.1", f"--mysql-port={port}", "--mysql-user=bench", "--mysql-db=bench"]
+    return subprocess.check_output(["sysbench", *place, "--rand-type=uniform", *arguments], env=ENVIRONMENT, text=True)
+
+
+def measure(proxy: Proxy, arguments: list[str], seconds: int) -> tuple[float, float]:
+    """Returns the proxy's microseconds of CPU for each query, and the queries a second."""
+    before = proxy.cpu_seconds()
+    count = int(re.findall(r"queries: +(\d+)", sysbench(proxy.port, [*arguments, f"--time={seconds}", "run"]))[0])
+    return (proxy.cpu_seconds() - before) / count * 1e6, count / seconds
+
+
+def start_leasepool(cleanup: ExitStack, contenders: Contenders) -> Proxy:
+    port, config = free_port(), contenders.folder / "mysql.toml"
+    config.write_text(
+        f"[http]\naddress = '127.0.0.1:0'\n[listen]\naddress = '127.0.0.1:0'\nmysql_address = '127.0.0.1:{port}'\n"
+        f"max_clients = {MOST_CLIENTS}\n[pools.bench]\nmax_size = {POOL_SIZE}\n"
+        f"url = 'mysql://bench@127.0.0.1:{contenders.server_port}/bench?ssl-mode=DISABLED'"
+    )
+    return contenders.launch(cleanup, port, [contenders.binaries / "leasepool", "run", "--config", config])
+
+
+def kib_for_each_idle_client(proxy: Proxy) -> float:
+    with ExitStack() as cleanup:
+        before = proxy.resident_kib()
+        for _ in range(IDLE_CLIENTS):
+            client = pymysql.connect(host="127.0.0.1", port=proxy.port, database="bench", ssl_disabled=True)
+            cleanup.enter_context(client).query("SELECT 1")
+        return (proxy.resident_kib() - before) / IDLE_CLIENTS
+
+
+def run(options: argparse.Namespace) -> None:
+    chosen = [name for name in WORKLOADS if re.search(options.only, f"MySQL {name}")]
+    if not chosen:
+        return
+    if not shutil.which("sysbench"):
+        sys.exit("sysbench is not on the PATH: install Debian's package")
+    with ExitStack() as cleanup:
+        folder = scratch_folder(cleanup)
+        port = start_mysql(cleanup, folder, options.mysql_server, SETUP)
+        sysbench(port, ["oltp_read_write", "prepare"])
+        contenders = Contenders(folder, options.binaries.resolve(), port)
+        proxies = [start_leasepool(cleanup, contenders), contenders.bare_relay(cleanup)]
+        print(f"\n| On {options.mysql_server} | CPU ratio to a bare relay | CPU, µs | Queries a second |\n|---|---|---|---|")
+        for name in chosen:
+            rounds = []
+            for number in range(options.rounds):
+                order = proxies[::-1] if number % 2 else proxies
+                results = {proxy: measure(proxy, WORKLOADS[name], options.seconds) for proxy in order}
+                rounds.append([results[proxy] for proxy in proxies])
+            ratio = median(ours[0] / bare[0] for ours, bare in rounds)
+            cpu, rate = ([median(results[side][field] for results in rounds) for side in (0, 1)] for field in (0, 1))
+            print(f"| {name} | {ratio:.2f} | {cpu[0]:.1f} / {cpu[1]:.1f} | {rate[0]:,.0f} / {rate[1]:,.0f} |", flush=True)
+        print(f"\nEach of {IDLE_CLIENTS:,} idle clients takes {kib_for_each_idle_client(proxies[0]):.2f} KiB.")

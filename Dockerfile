@@ -17,7 +17,7 @@ COPY --from=build /src/target/release/leasepool /usr/local/bin/
 USER 65532:65532
 # Probes and scrapes come from outside the container. `health` reads this too.
 ENV LEASEPOOL_HTTP=0.0.0.0:9432
-EXPOSE 6432 9432
+EXPOSE 6432 6033 9432
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s CMD ["/usr/local/bin/leasepool", "health"]
 ENTRYPOINT ["/usr/local/bin/leasepool"]
 CMD ["run"]

@@ -152,10 +152,10 @@ impl Pair {
 
     fn set_up(&mut self) {
         let (needed, server) = (SetUp::of(&mut self.client, &mut self.server), &mut self.server);
-        if needed.probe {
-            let values =
-                server.unread.variables.each().map(|variable| (variable, Some(b"ANSI_QUOTES"[..].into()))).collect();
-            let database = server.unread.database.then(|| Database::Other(self.client.queries.to_le_bytes().into()));
+        if let Some(scope) = needed.probe {
+            let unread = server.unread.take(scope);
+            let values = unread.variables.each().map(|variable| (variable, Some(b"ANSI_QUOTES"[..].into()))).collect();
+            let database = unread.database.then(|| Database::Other(self.client.queries.to_le_bytes().into()));
             let findings = Findings { values, database, insert_id: Some(7), has_suspect_call: false };
             server.handle_findings(&mut self.client, Some(findings), &defaults());
             self.client.plan_again();

@@ -55,11 +55,11 @@ impl Backend {
     }
 
     /// Completes a new backend. The role comes before the database, which only the role may be allowed to use.
-    pub(super) async fn establish(&mut self) -> Result<(), QueryError> {
+    pub(super) async fn establish(&mut self, wants_database: bool) -> Result<(), QueryError> {
         let known = self.query("SELECT id FROM information_schema.collations WHERE id < 65536 LIMIT 65536").await?;
         Arc::make_mut(&mut self.defaults).collations = known.rows.iter().flatten().filter_map(number).collect();
         self.baseline = self.restore().await?;
-        self.use_database(&Database::OfPool).await
+        if wants_database { self.use_database(&Database::OfPool).await } else { Ok(()) }
     }
 
     /// Clears all that clients have left. If a reset cannot do that, the backend is outdated.

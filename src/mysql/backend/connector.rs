@@ -70,12 +70,17 @@ impl MyConnector {
         })
     }
 
-    pub async fn connect_as(&self, conninfo: &Conninfo, variant: Variant) -> Result<Backend, ConnectError> {
+    pub async fn connect_as(
+        &self,
+        conninfo: &Conninfo,
+        variant: Variant,
+        wants_database: bool,
+    ) -> Result<Backend, ConnectError> {
         let (search, profile) = (self.search_for(conninfo, variant).await?, self.profile());
         let (found, database) = (search.find().await?, conninfo.database().unwrap_or(&profile.database).to_owned());
         let id = self.opened.fetch_add(1, Ordering::Relaxed) + 1;
         let mut backend = Backend::new(id, found, profile, database, search.rules.is_balanced);
-        if let Err(error) = backend.establish().await {
+        if let Err(error) = backend.establish(wants_database).await {
             let ConnectError { kind, text } = error.into();
             return Err(ConnectError {
                 kind,
@@ -102,7 +107,7 @@ impl Connector for MyConnector {
     const SEES_OTHER_LOGINS: bool = false;
 
     async fn connect(&self, conninfo: &Conninfo) -> Result<Backend, ConnectError> {
-        self.connect_as(conninfo, Variant(self.variant.load(Ordering::Relaxed))).await
+        self.connect_as(conninfo, Variant(self.variant.load(Ordering::Relaxed)), true).await
     }
 
     async fn connect_control(&self, _: &Conninfo, _: &Budget) -> Result<Backend, ConnectError> {

@@ -58,8 +58,8 @@ pub struct Backend {
     database: String,
     /// The roles and the global variables that it had when it was new.
     baseline: Vec<Value>,
-    /// The server has an `init_connect`, which a reset would undo.
-    has_init_connect: bool,
+    /// The server has an `init_connect`, which a reset or a change of user would undo.
+    pub has_init_connect: bool,
     target: Target,
     is_read_only: bool,
     may_rebalance: bool,

@@ -7,13 +7,13 @@ use super::{
 use crate::mysql::{
     sql,
     state::{Variables, literal},
-    tracker::Findings,
+    tracker::{Findings, Unread},
 };
 
 impl Backend {
     /// `harmless` names the procedures that need not be looked into.
-    pub async fn probe(&mut self, harmless: &[String]) -> Result<Findings, QueryError> {
-        let (unread, product) = (&self.server.unread, self.defaults.product);
+    pub async fn probe(&mut self, unread: &Unread, harmless: &[String]) -> Result<Findings, QueryError> {
+        let product = self.defaults.product;
         let (variables, wants_database, wants_insert_id) =
             (unread.variables & Variables::of(product), unread.database, unread.insert_id);
         let is_harmless = |name: &[u8]| harmless.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(name));

@@ -5,6 +5,7 @@ use std::{io, time::Duration};
 use tokio::time::{error::Elapsed, timeout};
 
 use super::Backend;
+pub use crate::mysql::state::is_on;
 use crate::{
     mysql::{
         state::Value,
@@ -50,11 +51,6 @@ impl Answer {
 
 pub fn number<T: std::str::FromStr>(value: &Value) -> Option<T> {
     str::from_utf8(value.as_deref()?).ok()?.parse().ok()
-}
-
-/// MariaDB shows a boolean as text in some places, and as a number in others.
-pub fn is_on(value: &Value) -> bool {
-    !matches!(value.as_deref(), None | Some(b"" | b"0" | b"OFF"))
 }
 
 /// Returns a SELECT whose one row no setting of the session can change or withhold.

@@ -12,7 +12,8 @@ use crate::{
         MyPool,
         backend::{QueryError, variant_of},
         sql::Kill,
-        tracker::SetUp,
+        state::Database,
+        tracker::{Scope, SetUp},
         wire::{MyError, code},
     },
     pool::{CloseReason, Ending, Overdue, PoolHandle, PooledConnection, Signal},
@@ -27,7 +28,7 @@ impl Relay<'_> {
         let _own_request = holds_up_client.then(|| self.borrower.begin_own_request());
         match event {
             Event::Disconnect(end) => return Err(*end),
-            Event::Reopen => self.reopen().await,
+            Event::Reopen => self.reopen(true).await,
             Event::SetUp => self.set_up().await?,
             Event::Settle => self.settle().await?,
             Event::Evicted(reason) => self.handle_eviction(reason).await?,
@@ -48,12 +49,15 @@ impl Relay<'_> {
         self.take_loan().into_iter().for_each(|loan| loan.discard(reason));
     }
 
-    async fn reopen(&mut self) {
+    async fn reopen(&mut self, wants_database: bool) {
         let (connector, variant) = (&self.pool.backends.connector, variant_of(self.session.capabilities));
         let Some(loan) = &mut self.loan else { return };
         // A recall of the old connection is one of its slot, so it holds for the new one too.
         let is_recalled = loan.server.is_recalled;
-        match loan.reopen(|conninfo| async move { connector.connect_as(&conninfo, variant).await }).await {
+        match loan
+            .reopen(|conninfo| async move { connector.connect_as(&conninfo, variant, wants_database).await })
+            .await
+        {
             Ok(()) => loan.server.is_recalled = is_recalled,
             Err(cause) => {
                 self.discard(CloseReason::Broken);
@@ -68,9 +72,14 @@ impl Relay<'_> {
     async fn set_up(&mut self) -> Result<(), Disconnect> {
         let Some(loan) = &mut self.loan else { return Ok(()) };
         let needed = SetUp::of(&mut self.session, &mut loan.server);
-        if needed.probe {
+        if let Some(scope) = needed.probe {
             self.session.plan_again();
-            return self.probe().await;
+            return self.probe(scope).await;
+        }
+        let leaves_database = needed.settings.as_ref().is_some_and(|wanted| wanted.database == Database::None);
+        if loan.has_init_connect && leaves_database && loan.server.settings.database != Database::None {
+            self.reopen(false).await;
+            return Ok(());
         }
         let (is_started, has_served) = (loan.server.is_started(), loan.has_served);
         let is_reset = needed.reset;
@@ -91,11 +100,13 @@ impl Relay<'_> {
         Ok(())
     }
 
-    async fn probe(&mut self) -> Result<(), Disconnect> {
-        let Some(backend) = self.loan.as_deref_mut().filter(|backend| !backend.server.unread.is_empty()) else {
+    async fn probe(&mut self, scope: Scope) -> Result<(), Disconnect> {
+        let Some(backend) = self.loan.as_deref_mut() else { return Ok(()) };
+        let unread = backend.server.unread.take(scope);
+        if unread.is_empty() {
             return Ok(());
-        };
-        let findings = match backend.probe(&self.pool.harmless_routines()).await {
+        }
+        let findings = match backend.probe(&unread, &self.pool.harmless_routines()).await {
             Ok(findings) => Some(findings),
             Err(QueryError::Broken(error)) => return Err(Disconnect::lost(&error)),
             Err(QueryError::Sql(error)) => {
@@ -103,9 +114,8 @@ impl Relay<'_> {
                 None
             }
         };
-        let has_settings = backend.server.unread.has_settings();
         backend.server.handle_findings(&mut self.session, findings, &backend.defaults);
-        if has_settings {
+        if unread.has_settings() {
             self.pool.share_settings(&mut self.session.settings);
         }
         Ok(())
@@ -121,10 +131,13 @@ impl Relay<'_> {
     async fn settle(&mut self) -> Result<(), Disconnect> {
         self.ask_for_status().await?;
         let may_be_demoted = self.server().is_some_and(|server| server.unread.read_only && !server.is_in_transaction());
-        if may_be_demoted || self.wants_to_leave() {
-            self.probe().await?;
-            self.session.plan_again();
+        if may_be_demoted {
+            self.probe(Scope::Settings).await?;
         }
+        if self.wants_to_leave() {
+            self.probe(Scope::All).await?;
+        }
+        self.session.plan_again();
         if self.wants_to_leave() {
             self.leave("its backend is being retired");
         }

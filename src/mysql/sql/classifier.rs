@@ -25,7 +25,8 @@ enum Position {
     /// Nothing more depends on the position.
     Rest,
     Begin,
-    Rollback,
+    /// In a COMMIT or a ROLLBACK.
+    Ending,
     Drop,
     Flush,
     Show,
@@ -49,7 +50,9 @@ enum Previous {
     /// `@@`, `@@session` or `@@session.`
     SystemVariable,
     Create,
-    Value,
+    /// `NEXT` or `PREVIOUS`, and then that with `VALUE`.
+    Direction(Effects),
+    Value(Effects),
     /// The name of a function that has these effects.
     Function(Effects),
 }
@@ -63,6 +66,7 @@ fn effects_of_function(name: &[u8]) -> Previous {
         b"row_count" => Effects::READS_ROW_COUNT,
         b"found_rows" => Effects::READS_FOUND_ROWS,
         b"nextval" => Effects::SEQUENCE,
+        b"lastval" => Effects::READS_SEQUENCE,
         _ => return Previous::Other,
     })
 }
@@ -71,7 +75,7 @@ impl Classifier {
     #[inline]
     pub fn handle(&mut self, token: Token) {
         self.position = match (self.position, token) {
-            (Position::Rollback, Token::Symbol(b';')) => self.note(Effects::ENDS, Position::Start),
+            (Position::Ending, Token::Symbol(b';')) => self.note(Effects::ENDS, Position::Start),
             (_, Token::Symbol(b';')) => Position::Start,
             (Position::Rest, _) => Position::Rest,
             (Position::Start, _) => self.start_statement(token),
@@ -83,7 +87,8 @@ impl Classifier {
     /// Only the first statement reads what an earlier request has left.
     #[inline]
     fn note<T>(&mut self, effects: Effects, then: T) -> T {
-        self.scan.effects |= if self.statements > 1 { effects - Effects::READS_LEFTOVERS } else { effects };
+        let reads_later = self.statements > 1 && effects.intersects(Effects::READS_LEFTOVERS);
+        self.scan.effects |= if reads_later { Effects::READS_LATER } else { effects };
         then
     }
 
@@ -102,11 +107,15 @@ impl Classifier {
             },
             (_, Token::Symbol(b'.')) => return Previous::Dot,
             (Previous::Function(effects), Token::Symbol(b'(')) => effects,
-            (Previous::Dot, Token::Word(b"nextval")) | (Previous::Value, Token::Word(b"for")) => Effects::SEQUENCE,
+            (Previous::Value(effects), Token::Word(b"for")) => effects,
+            (Previous::Direction(effects), Token::Word(b"value")) => return Previous::Value(effects),
+            (Previous::Dot, Token::Word(b"nextval")) => Effects::SEQUENCE,
+            (Previous::Dot, Token::Word(b"currval")) => Effects::READS_SEQUENCE,
             (Previous::Dot, _) | (_, Token::Symbol(_) | Token::String) => return Previous::Other,
             (Previous::Create, Token::Word(b"temporary")) => Effects::TEMP,
             (_, Token::Word(b"create" | b"replace")) => return Previous::Create,
-            (_, Token::Word(b"value")) => return Previous::Value,
+            (_, Token::Word(b"next")) => return Previous::Direction(Effects::SEQUENCE),
+            (_, Token::Word(b"previous")) => return Previous::Direction(Effects::READS_SEQUENCE),
             (_, Token::Word(b"kill")) => Effects::KILL,
             (_, Token::Word(b"sql_calc_found_rows")) => Effects::COUNTS_ROWS,
             (_, Token::Word(name) | Token::Name(name)) => return effects_of_function(name),
@@ -128,11 +137,10 @@ impl Classifier {
             b"load" => (Effects::INSERT_ID, Position::Rest),
             b"begin" => (Effects::BEGINS, Position::Begin),
             b"start" => (Effects::BEGINS, Position::Rest),
-            b"commit" => (Effects::ENDS, Position::Rest),
-            b"rollback" => (Effects::empty(), Position::Rollback),
+            b"commit" | b"rollback" => (Effects::empty(), Position::Ending),
             b"savepoint" => (Effects::AWAITS_TRANSACTION, Position::Rest),
             b"show" => (Effects::empty(), Position::Show),
-            b"get" => (Effects::READS_WARNINGS, Position::Rest),
+            b"get" => self.note(Effects::READS_WARNINGS, (Effects::empty(), Position::Rest)),
             b"call" => (Effects::CALLS | Effects::INSERT_ID, Position::Procedure(false)),
             b"drop" => (Effects::empty(), Position::Drop),
             b"flush" => (Effects::empty(), Position::Flush),
@@ -160,10 +168,12 @@ impl Classifier {
         match (position, token) {
             (Begin, Token::Word(b"work")) => Rest,
             (Begin, _) => self.note(Effects::ROUTINE | Effects::INSERT_ID, Rest),
-            (Rollback, Token::Word(b"to")) => Rest,
+            (Ending, Token::Word(b"to")) => Rest,
+            // The server is about to close the connection.
+            (Ending, Token::Word(b"release")) => self.note(Effects::OTHER | Effects::TAINT, Rest),
             (Drop, Token::Word(b"database" | b"schema")) => self.follow(Effects::CHANGES_DATABASE, Rest),
             (Flush, Token::Word(b"lock" | b"export" | b"instance")) => self.note(Effects::LOCK | Effects::TAINT, Rest),
-            (Rollback | Flush, _) | (Show, Token::Word(b"count") | Token::Symbol(_)) => position,
+            (Ending | Flush, _) | (Show, Token::Word(b"count") | Token::Symbol(_)) => position,
             (Show, Token::Word(b"warnings" | b"errors")) => self.note(Effects::READS_WARNINGS, Rest),
             (Procedure(false), Token::Word(name) | Token::Name(name)) if self.scan.calls.len() < MAX_CALLS => {
                 self.scan.calls.push(name.into());

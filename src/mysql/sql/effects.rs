@@ -38,6 +38,11 @@ bitflags::bitflags! {
         const CALLS = 1 << 21;
         const COUNTS_ROWS = 1 << 22;
 
+        /// It reads the last value of one of MariaDB's sequences.
+        const READS_SEQUENCE = 1 << 26;
+        /// A statement after its first may read what an earlier one has left.
+        const READS_LATER = 1 << 27;
+
         // These read what the statement before the request has left.
         const READS_WARNINGS = 1 << 23;
         const READS_ROW_COUNT = 1 << 24;

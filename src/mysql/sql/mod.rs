@@ -85,9 +85,19 @@ impl Kill {
 pub fn is_suspect_body(body: &[u8]) -> bool {
     const WORDS: [&str; 9] =
         ["call", "execute", "get_lock", "next", "nextval", "prepare", "savepoint", "temporary", "xa"];
-    let body = String::from_utf8_lossy(body).to_lowercase().replace("@@", " ");
-    let mut words = body.split(|next: char| !(next.is_alphanumeric() || next == '_'));
-    body.contains('@') || words.any(|word| WORDS.contains(&word) || word.starts_with("service_get_"))
+    let body = String::from_utf8_lossy(body).to_lowercase().replace("@@", " @@ ");
+    let words: Vec<_> = body
+        .split(|next: char| !(next.is_alphanumeric() || "_@".contains(next)))
+        .filter(|word| !word.is_empty())
+        .collect();
+    let is_suspect =
+        |word: &&str| WORDS.contains(word) || word.contains('@') && *word != "@@" || word.starts_with("service_get_");
+    // MariaDB does not report what holds only for the next transaction.
+    let sets_next = |pair: &[&str]| {
+        pair == ["set", "transaction"]
+            || pair[0] == "@@" && ["transaction_", "tx_"].iter().any(|prefix| pair[1].starts_with(prefix))
+    };
+    words.iter().any(is_suspect) || words.windows(2).any(sets_next)
 }
 
 /// Returns the start of a statement, up to its first string or comment, and with `?` for each number.

@@ -18,6 +18,7 @@ const STATEFUL: &[(&str, Effects)] = &[
     ("select 1; -- note\n /*M!100100 lock tables t read */", Effects::LOCK),
     ("flush tables with read lock", Effects::LOCK.union(Effects::TAINT)),
     ("#\nprepare q from 'select 1'", Effects::PREPARED),
+    ("commit and no chain release", Effects::OTHER.union(Effects::TAINT)),
     ("handler t open", Effects::HANDLER),
     ("xa start 'x'", Effects::XA.union(Effects::TAINT)),
     ("select next value for s", Effects::SEQUENCE),
@@ -95,7 +96,8 @@ fn calls_are_listed_without_their_databases() {
     let calls = scan(b"CALL app.`Pay`(1); call b", Dialect::default()).calls;
     assert_eq!(calls, [Box::from(&b"pay"[..]), Box::from(&b"b"[..])]);
     assert!(is_suspect_body(b"BEGIN SELECT 1 INTO @a; END") && is_suspect_body(b"DO Get_Lock('k', 0)"));
-    assert!(!is_suspect_body(b"BEGIN SELECT @@version, recall FROM t; END"));
+    assert!(is_suspect_body(b"SET\nTRANSACTION READ ONLY") && is_suspect_body(b"SET @@tx_isolation = 'SERIALIZABLE'"));
+    assert!(!is_suspect_body(b"BEGIN START TRANSACTION; SELECT @@version, recall, tx_id FROM t; END"));
 }
 
 #[test]

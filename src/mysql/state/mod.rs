@@ -14,4 +14,4 @@ pub use cache::StatementCache;
 pub use defaults::{Defaults, Product};
 pub use settings::{Database, LOGIN_COLLATION, Settings};
 pub use statements::{Statement, Statements};
-pub use variables::{Value, Variables, literal};
+pub use variables::{Value, Variables, is_on, literal};

@@ -134,3 +134,8 @@ pub fn literal(value: Option<&[u8]>) -> String {
         format!("_utf8mb4 x'{hex}'")
     })
 }
+
+/// MariaDB shows a boolean as text in some places, and as a number in others.
+pub fn is_on(value: &Value) -> bool {
+    !matches!(value.as_deref(), None | Some(b"" | b"0" | b"OFF"))
+}

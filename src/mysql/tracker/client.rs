@@ -8,7 +8,7 @@ use crate::{
     mysql::{
         sql::{Dialect, Effects},
         state::{Defaults, Product, Settings, Statements},
-        wire::{Capabilities, MyError, Status, command, marker, write_eof, write_ok},
+        wire::{Capabilities, HEADER_BYTES, Header, MyError, Status, command, marker, write_eof, write_ok},
     },
     pool::Ending,
 };
@@ -128,9 +128,11 @@ impl ClientSession {
         matches!(self.phase, Phase::Sending | Phase::Uploading | Phase::Dropping(_))
     }
 
-    /// Whether the bytes that wait end in COM_QUIT.
+    /// Whether the bytes that wait are whole packets, up to a COM_QUIT.
     pub fn has_sent_quit(&self, waiting: &[u8]) -> bool {
-        !self.is_sending() && waiting.ends_with(&QUIT)
+        let mut packets =
+            std::iter::successors(Some(waiting), |rest| rest.get(HEADER_BYTES + Header::read(rest)?.length..));
+        !self.is_sending() && packets.any(|rest| rest.starts_with(&QUIT))
     }
 
     /// Has the waiting request read again, since the set-up may have found another `sql_mode`.

@@ -5,6 +5,9 @@
 
 use crate::mysql::sql::Effects;
 
+/// The owner of leftovers that no client may read.
+const NOBODY: u64 = u64::MAX;
+
 /// The ids of the backends on which the client's last statement ran, and its last that gave rows. Zero is none.
 #[derive(Debug, Default)]
 pub struct ClientLeftovers {
@@ -53,13 +56,19 @@ impl Leftovers<'_> {
     pub fn record(self, effects: Effects, has_rows: bool, has_warnings: bool) -> Option<Linger> {
         let Self { client: (client_id, client), server: (server_id, server) } = self;
         (client.statement_on, server.statement_of) = (server_id, client_id);
-        if has_rows {
+        // SHOW WARNINGS keeps the count of rows, and some statements that give no rows change it.
+        let is_reading = effects.contains(Effects::READS_WARNINGS);
+        if has_rows && !is_reading {
             (client.rows_on, server.rows_of) = (server_id, client_id);
+        } else if server.rows_of == 0 {
+            // The count is no stranger's, but nor is it one that the client had before.
+            (client.rows_on, server.rows_of) = (if client.rows_on == 0 { server_id } else { NOBODY }, client_id);
+        } else if server.rows_of != client_id {
+            server.rows_of = NOBODY;
         }
         if has_warnings {
             server.warnings_of = client_id;
         }
-        let is_reading = effects.contains(Effects::READS_WARNINGS);
         client.has_warnings = has_warnings || client.has_warnings && is_reading;
         let is_sure = effects.contains(Effects::COUNTS_ROWS) || has_warnings && client.reads_warnings;
         (is_sure || has_warnings)
@@ -70,12 +79,18 @@ impl Leftovers<'_> {
     pub fn judge(self, effects: Effects) -> Reading {
         let Self { client: (client_id, client), server: (server_id, server) } = self;
         client.reads_warnings |= effects.contains(Effects::READS_WARNINGS);
+        let has_strangers = [server.warnings_of, server.rows_of].iter().any(|owner| ![0, client_id].contains(owner));
+        let unless_read = if effects.contains(Effects::READS_LATER) && has_strangers {
+            Reading::AfterClearing
+        } else {
+            Reading::Allowed
+        };
         let has_statement = (client.statement_on, server.statement_of) == (server_id, client_id);
         let has_rows = (client.rows_on, server.rows_of) == (server_id, client_id);
         let has_warnings = !client.has_warnings && [0, client_id].contains(&server.warnings_of)
             || client.has_warnings && has_statement;
         [
-            (Effects::READS_WARNINGS, "the warnings", has_warnings, client.has_warnings, true),
+            (Effects::READS_WARNINGS, "warnings", has_warnings, client.has_warnings, true),
             (
                 Effects::READS_ROW_COUNT,
                 "ROW_COUNT()",
@@ -87,7 +102,7 @@ impl Leftovers<'_> {
         ]
         .into_iter()
         .filter(|(read, _, is_own, ..)| effects.contains(*read) && !is_own)
-        .fold(Reading::Allowed, |so_far, (_, what, _, had_any, is_strangers)| match so_far {
+        .fold(unless_read, |so_far, (_, what, _, had_any, is_strangers)| match so_far {
             _ if had_any => Reading::Lost(what),
             Reading::Allowed if is_strangers => Reading::AfterClearing,
             _ => so_far,
@@ -96,6 +111,14 @@ impl Leftovers<'_> {
 }
 
 impl ServerLeftovers {
+    /// Even a prepare or a ping replaces some of what the last statement has left.
+    #[inline]
+    pub fn handle_request_of(&mut self, client_id: u64) {
+        if ![0, client_id].contains(&self.statement_of) {
+            self.statement_of = NOBODY;
+        }
+    }
+
     /// leasepool's own SQL has replaced all but the warnings.
     pub fn overwrite(&mut self) {
         (self.statement_of, self.rows_of) = (0, 0);

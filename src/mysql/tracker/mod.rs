@@ -7,7 +7,7 @@
 //! As a server does, the tracker takes one command at a time. A command goes through these steps:
 //!
 //! 1. `plan` reads its head, and either answers it or makes a [`Request`] of it.
-//! 2. `requests` asks for a backend, and for whatever set-up that needs. It then sends the request on.
+//! 2. `requests` asks for a backend, and for what `set_up` finds that it needs. It then sends the request on.
 //! 3. `replies` passes the reply back in the form that the client's capabilities call for.
 //! 4. `outcome` records what the request has left on the backend.
 //!
@@ -21,14 +21,18 @@ mod plan;
 mod replies;
 mod requests;
 mod server;
+mod set_up;
 #[cfg(test)]
 mod tests;
+mod unread;
 
 pub use client::ClientSession;
 pub use leftovers::Linger;
 pub use replies::handle_server;
-pub use requests::{SetUp, handle_client};
-pub use server::{Findings, ServerSession};
+pub use requests::handle_client;
+pub use server::ServerSession;
+pub use set_up::SetUp;
+pub use unread::{Findings, Scope, Unread};
 
 use super::{
     sql::{Kill, Scan},

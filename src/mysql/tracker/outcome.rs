@@ -24,7 +24,7 @@ pub fn record_prepare(
 ) -> Option<u32> {
     let request = server.request.as_mut()?;
     if let Some(known) = client.statements.get(request.statement) {
-        server.statements.share(known.key, server_id);
+        server.statements.share_new(known.key, server_id);
         return None;
     }
     let text = server.text.take().and_then(|text| client.texts.share(&text, client.statements.bytes()));
@@ -42,7 +42,7 @@ pub fn record_prepare(
         failure: None,
     });
     match key {
-        Some(key) => server.statements.share(key, server_id),
+        Some(key) => server.statements.share_new(key, server_id),
         None => server.statements.hold_new(id, server_id),
     }
     Some(id)
@@ -53,7 +53,7 @@ pub fn record_result(client: &mut ClientSession, server: &mut ServerSession, ok:
     client.set_status(ok.status);
     server.set_status(ok.status);
     server.unread.insert_id |= ok.insert_id != 0;
-    server.reply.has_warnings = ok.warnings > 0;
+    server.reply.has_warnings |= ok.warnings > 0;
     server.reply.marks = server.reply.marks.saturating_add(ok.marks_change().into());
 }
 
@@ -110,6 +110,7 @@ fn record_effects(server: &mut ServerSession, request: Request, has_failed: bool
     if server.reply.marks > request.scan.followed {
         server.pins |= Effects::OTHER;
     }
+    server.has_inserted |= effects.contains(Effects::INSERTS);
     unread.variables |= request.scan.variables;
     // A lone USE is sent without the client's old database, so after a failure the backend may have a stranger's.
     unread.database |=
@@ -139,10 +140,7 @@ fn record_error(client: &mut ClientSession, server: &mut ServerSession, error: M
     if READ_ONLY.contains(&number) {
         (server.unread.read_only, server.linger) = (true, None);
     }
-    let may_make_room = number == TOO_MANY_STATEMENTS && server.statements.has_shared();
-    if may_make_room {
-        server.statements.evict_all();
-    }
+    let may_make_room = number == TOO_MANY_STATEMENTS && server.statements.evict_down_to(0);
     if SERVER_FAILURES.contains(&number) || READ_ONLY.contains(&number) {
         server.failure = Some(Box::new(error.clone()));
     }

@@ -92,7 +92,8 @@ fn plan_sql(client: &mut ClientSession, command: u8, text: &[u8], is_large: bool
         let mut scanner = Scanner::new(client.dialect);
         scanner.feed(text);
         // The backend must be ready for whatever the rest may hold.
-        (scanner.effects() | Effects::SEVERAL | Effects::NEEDS_DATABASE | Effects::INSERT_ID).into()
+        (scanner.effects() | Effects::SEVERAL | Effects::NEEDS_DATABASE | Effects::INSERT_ID | Effects::READS_LATER)
+            .into()
     } else {
         sql::scan(text, client.dialect)
     };
@@ -122,7 +123,7 @@ fn plan_statement(
     let mut fields = Fields(arrived);
     let (command, given_id) = (fields.u8()?, fields.u32()?);
     let id = client.statements.resolve(given_id);
-    let is_held = server.as_ref().is_some_and(|server| server.statements.held_for(id).is_some());
+    let is_held = server.as_ref().is_some_and(|server| server.statements.is_held_for(id));
     let Some(statement) = client.statements.get_mut(id) else {
         return Ok(match command {
             command::STMT_CLOSE | command::STMT_SEND_LONG_DATA => Plan::Answer(Answer::Nothing),

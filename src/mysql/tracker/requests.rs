@@ -1,9 +1,7 @@
 //! Takes a client's bytes, and sends its requests to the backend.
 
-use std::sync::Arc;
-
 use super::{
-    ClientSession, Interrupt, Kind, Request, ServerSession,
+    ClientSession, Interrupt, Kind, Request, ServerSession, SetUp,
     client::{Answer, Phase},
     framing::Incoming,
     leftovers::Reading,
@@ -14,24 +12,12 @@ use crate::{
     frontend::{Mode, pump::Stop},
     mysql::{
         sql::{Effects, Scanner},
-        state::{Database, Settings, Statement},
-        wire::{Capabilities, HEADER_BYTES, Header, MAX_PAYLOAD, code, command, write_command},
+        state::Statement,
+        wire::{HEADER_BYTES, Header, MAX_PAYLOAD, code, command, write_command},
     },
     net::Pipe,
     pool::Ending,
 };
-
-/// What a backend needs before it can take the waiting request, in this order.
-#[derive(Debug, Default, PartialEq)]
-pub struct SetUp {
-    pub reset: bool,
-    /// If this is set, the other fields are not, since the findings may change them.
-    pub probe: bool,
-    pub settings: Option<Arc<Settings>>,
-    pub multi_statements: Option<bool>,
-    pub insert_id: Option<u64>,
-    pub clear_leftovers: bool,
-}
 
 /// Passes on what it can of `pipe`. The answers that leasepool gives itself go to `to_client`.
 pub fn handle_client(
@@ -128,75 +114,6 @@ fn drop_command(client: &mut ClientSession, pipe: &mut Pipe, to_client: &mut Vec
     Ok(None)
 }
 
-impl SetUp {
-    /// Returns what the client's waiting request needs.
-    #[inline]
-    pub fn of(client: &mut ClientSession, server: &mut ServerSession) -> Self {
-        let Phase::Planned(Request { kind, statement, scan, .. }) = &client.phase else { return Self::default() };
-        let (kind, id, effects) = (*kind, *statement, scan.effects);
-        if server.needs_reset_for(client) {
-            return Self { reset: true, ..Self::default() };
-        }
-        // leasepool's own SQL would replace what such a request is about to read.
-        let reads_leftovers = effects.intersects(Effects::READS_LEFTOVERS);
-        let statement = client.statements.get(id);
-        let unprepared = statement.filter(|statement| server.statements.find(id, statement.key).is_none());
-        let settings = settings_for(client, server, unprepared, effects);
-        let unsets_database = settings.as_ref().is_some_and(|wanted| wanted.database == Database::None);
-        if server.unread.has_settings() && (!reads_leftovers || settings.is_some())
-            || unsets_database && !server.unread.is_empty()
-        {
-            return Self { probe: true, ..Self::default() };
-        }
-        let multi_statements = client.has(Capabilities::CLIENT_MULTI_STATEMENTS);
-        let depends_on_option = kind == Kind::Query && effects.contains(Effects::SEVERAL);
-        let needs_insert_id = effects.contains(Effects::INSERT_ID) && !server.has_clients_insert_id;
-        Self {
-            reset: false,
-            probe: false,
-            settings,
-            multi_statements: (depends_on_option && multi_statements != server.has_multi_statements)
-                .then_some(multi_statements),
-            insert_id: Some(client.insert_id)
-                .filter(|id| needs_insert_id && *id != 0 && !(reads_leftovers && server.unread.insert_id)),
-            clear_leftovers: reads_leftovers && server.leftovers_of(client).judge(effects) == Reading::AfterClearing,
-        }
-    }
-}
-
-/// Returns the settings that the backend must have next, unless it has them.
-#[inline]
-fn settings_for(
-    client: &ClientSession,
-    server: &ServerSession,
-    unprepared: Option<&Statement>,
-    effects: Effects,
-) -> Option<Arc<Settings>> {
-    let for_statement = unprepared.filter(|statement| statement.settings != client.settings).map(|statement| {
-        let mut settings = client.settings.for_statement(&statement.settings);
-        if settings.database == Database::None {
-            settings.database = client.settings.database.clone();
-        }
-        Arc::new(settings)
-    });
-    let wanted = for_statement.as_ref().unwrap_or(&client.settings);
-    if Arc::ptr_eq(wanted, &server.settings) {
-        return None;
-    }
-    // Only a new login leaves a database, and that would cost the client its other state.
-    let needs_database = effects.intersects(Effects::NEEDS_DATABASE | Effects::PINS | Effects::AWAITS_TRANSACTION)
-        && (wanted.database != Database::None || server.is_free());
-    match (wanted.has_variables_of(&server.settings), wanted.database == server.settings.database) {
-        (true, has_database) if has_database || !needs_database => None,
-        (_, false) if !needs_database => {
-            let mut settings = Settings::clone(wanted);
-            settings.database = server.settings.database.clone();
-            Some(Arc::new(settings))
-        }
-        _ => Some(wanted.clone()),
-    }
-}
-
 #[inline]
 fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &mut Pipe) -> Step {
     let Phase::Planned(Request { kind, statement: id, scan, .. }) = &client.phase else { return Ok(None) };
@@ -214,15 +131,17 @@ fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &
     }
     server.start(client);
     let statement = client.statements.get(id);
-    let server_id = statement.and_then(|statement| server.statements.find(id, statement.key));
+    let server_id = statement.and_then(|statement| server.statements.find(id, statement));
     if let (Some(statement), None) = (statement, server_id) {
         prepare_again(statement, id, client.rules.statements_per_backend, server, pipe)?;
         return Ok(Some(Stop::NeedsReplies));
     }
-    if reads_leftovers && let Reading::Lost(what) = server.leftovers_of(client).judge(effects) {
+    if effects.intersects(Effects::READS_LEFTOVERS | Effects::READS_SEQUENCE)
+        && let Some(what) = lost(client, server, effects)
+    {
         client.refuse(code::NOT_SUPPORTED_YET.with(format!(
-            "leasepool no longer has {what} of this connection's last statement, since its backend has done other \
-             work; run both statements in one transaction"
+            "leasepool no longer has this connection's {what}, since its backend has done other work; read that in \
+             a statement of its own, within the same transaction"
         )));
         return Ok(None);
     }
@@ -238,6 +157,19 @@ fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &
     }
     (server.reply, server.request) = (Reply::to(kind), Some(request));
     Ok(None)
+}
+
+/// Names what the request reads and the backend does not have for this client.
+#[cold]
+fn lost(client: &mut ClientSession, server: &mut ServerSession, effects: Effects) -> Option<&'static str> {
+    // A column's default can draw from a sequence unseen, so the backend may have a stranger's last value.
+    let has_drawn = (server.pins | effects).contains(Effects::SEQUENCE)
+        || server.has_inserted
+        || effects.contains(Effects::INSERTS);
+    if effects.contains(Effects::READS_SEQUENCE) && !has_drawn && client.rules.mode == Mode::Transaction {
+        return Some("LASTVAL()");
+    }
+    if let Reading::Lost(what) = server.leftovers_of(client).judge(effects) { Some(what) } else { None }
 }
 
 /// Prepares a client's statement on a backend that lacks it. The client sees nothing of that but an error.
@@ -306,7 +238,10 @@ fn send_statement_head(
         out.inject(pipe, &statement.types);
     }
     match request.kind {
-        Kind::Execute => server.note_statement(statement.text.as_deref().unwrap_or_default()),
+        Kind::Execute => {
+            server.note_statement(statement.text.as_deref().unwrap_or_default());
+            server.statements.note_execute(request.statement, statement);
+        }
         Kind::LongData => {
             server.statements.hold(request.statement, statement.key);
             server.has_long_data = true;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    ClientSession, Kind, Request,
+    ClientSession, Findings, Kind, Request, Unread,
     framing::Outgoing,
     leftovers::{Leftovers, Linger, ServerLeftovers},
     replies::Reply,
@@ -12,7 +12,7 @@ use crate::{
     frontend::Isolation,
     mysql::{
         sql::{self, Effects, PIN_REASONS, Scanner},
-        state::{Database, Defaults, Settings, StatementCache, Value, Variables},
+        state::{Defaults, Settings, StatementCache, Variables, is_on},
         wire::{MyError, Status},
     },
 };
@@ -38,6 +38,8 @@ pub struct ServerSession {
     /// It has a savepoint or a SET TRANSACTION, which the status does not show.
     pub(super) awaits_transaction: bool,
     pub(super) has_long_data: bool,
+    /// Its client has inserted during this loan, which may have drawn from a sequence.
+    pub(super) has_inserted: bool,
     pub(super) pins: Effects,
     pub linger: Option<Linger>,
     pub unread: Unread,
@@ -51,38 +53,6 @@ pub struct ServerSession {
     pub(super) text: Option<Vec<u8>>,
     last_statement: Vec<u8>,
     pub(super) failure: Option<Box<MyError>>,
-}
-
-/// What a client may have changed on its backend, which must be read before the client leaves that.
-#[derive(Debug, Default, PartialEq)]
-pub struct Unread {
-    pub variables: Variables,
-    pub database: bool,
-    pub insert_id: bool,
-    pub calls: Vec<Box<[u8]>>,
-    /// The server has refused a write, so it may have been demoted.
-    pub read_only: bool,
-}
-
-/// The answers to an [`Unread`].
-#[derive(Debug, Default)]
-pub struct Findings {
-    pub values: Vec<(Variables, Value)>,
-    pub database: Option<Database>,
-    pub insert_id: Option<u64>,
-    pub has_suspect_call: bool,
-}
-
-impl Unread {
-    #[inline]
-    pub fn has_settings(&self) -> bool {
-        self.database || !self.variables.is_empty()
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        !(self.has_settings() || self.insert_id || self.read_only) && self.calls.is_empty()
-    }
 }
 
 impl ServerSession {
@@ -101,6 +71,7 @@ impl ServerSession {
             is_status_stale: false,
             awaits_transaction: false,
             has_long_data: false,
+            has_inserted: false,
             pins: Effects::empty(),
             linger: None,
             unread: Unread::default(),
@@ -131,12 +102,13 @@ impl ServerSession {
     #[inline]
     pub(super) fn start(&mut self, client: &ClientSession) {
         (self.is_started, self.last_borrower) = (true, Some((client.id, client.user)));
+        self.leftovers.handle_request_of(client.id);
     }
 
     /// Ends a loan, once the backend [`is_free`](Self::is_free) and nothing is unread.
     #[inline]
     pub fn finish(&mut self) {
-        (self.is_started, self.linger) = (false, None);
+        (self.is_started, self.has_inserted, self.linger) = (false, false, None);
     }
 
     #[inline]
@@ -222,9 +194,16 @@ impl ServerSession {
 
     /// Takes what a probe has read. `None` says that it failed, so the client must stay.
     pub fn handle_findings(&mut self, client: &mut ClientSession, findings: Option<Findings>, defaults: &Defaults) {
-        let unread = std::mem::take(&mut self.unread);
         let Some(findings) = findings else { return self.pins |= Effects::OTHER };
-        if unread.has_settings() {
+        // With this on, any query may read the insert id.
+        if findings
+            .values
+            .iter()
+            .any(|(variable, value)| *variable == Variables::named(b"sql_auto_is_null") && is_on(value))
+        {
+            self.pins |= Effects::SETTING;
+        }
+        if findings.database.is_some() || !findings.values.is_empty() {
             for settings in [&mut client.settings, &mut self.settings].map(Arc::make_mut) {
                 findings.values.iter().for_each(|(variable, value)| settings.set(*variable, value.clone()));
                 findings.database.iter().for_each(|database| settings.database = database.clone());

@@ -84,6 +84,14 @@ fn types_are_put_into_an_execute_of_any_size() {
     }
 }
 
+#[test]
+fn only_a_whole_packet_is_a_goodbye() {
+    let (client, quit) = (Pair::new(Capabilities::empty()).client, frame(&[QUIT], &mut 0));
+    let ends_like_quit = frame(&[&[QUERY], &quit[..]].concat(), &mut 0);
+    assert!(!client.has_sent_quit(&ends_like_quit) && !client.has_sent_quit(&[&[9, 0, 0, 0], &quit[..]].concat()));
+    assert!(client.has_sent_quit(&[ends_like_quit, quit].concat()));
+}
+
 /// Returns a script for [`fuzzing::conversation`] that is mostly well-formed.
 fn script(rng: &mut Rng) -> Vec<u8> {
     let about = |command, rest: &[u8], rng: &mut Rng| [&[command, rng.u8(1..3), 0, 0, 0], rest].concat();

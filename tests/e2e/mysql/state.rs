@@ -76,6 +76,20 @@ fn a_statement_keeps_the_database_and_the_mode_of_its_prepare() {
 }
 
 #[test]
+fn the_types_of_one_clients_parameters_do_not_change_anothers_rows() {
+    let server = Mysql::start();
+    server.sql("CREATE TABLE shop.t AS SELECT 'a' v UNION SELECT 'b'");
+    let pooler = server.pooler("max_size = 1");
+    let mut clients = [(); 2].map(|()| pooler.mysql());
+    let ids = clients.each_mut().map(|client| client.prepare("SELECT v FROM t WHERE v = ?").unwrap());
+    for _ in 0..2 {
+        for (index, parameters, count) in [(0, vec![0, 1, 0xFE, 0, 1, b'b'], 1), (1, numbers(&[0], true), 2)] {
+            assert_eq!(clients[index].run(COM_STMT_EXECUTE, execute(ids[index], false, &parameters)).rows.len(), count);
+        }
+    }
+}
+
+#[test]
 fn other_state_pins_its_backend_and_is_cleared_afterwards() {
     let server = Mysql::start();
     server.sql(
@@ -90,6 +104,7 @@ fn other_state_pins_its_backend_and_is_cleared_afterwards() {
     for (sql, reason) in [
         ("SELECT @a := 1", "user_variable"),
         ("SET wait_timeout = 99", "setting"),
+        ("SET sql_auto_is_null = 1", "setting"),
         ("SET ROLE extra", "setting"),
         ("CREATE TEMPORARY TABLE t SELECT 1 n", "temp"),
         ("DO GET_LOCK('k', 0)", "lock"),
@@ -163,6 +178,32 @@ fn what_a_statement_leaves_goes_to_its_own_client_or_to_nobody() {
     for question in ["SHOW WARNINGS", "SELECT ROW_COUNT()", "SELECT FOUND_ROWS()"] {
         assert!(client.error(question).1.contains("no longer has"));
     }
+    let padding = " ".repeat(20_000);
+    for (script, expected) in [
+        (&["SHOW WARNINGS"][..], ""),
+        (&["DO 1; SHOW WARNINGS"], ""),
+        (&[&format!("{padding} SHOW WARNINGS")], ""),
+        (&["DO 1; SELECT FOUND_ROWS()"], "1"),
+        (&["SHOW WARNINGS", "SELECT FOUND_ROWS()"], "1"),
+    ] {
+        client.sql("SELECT CAST('private' AS SIGNED) FROM t; SELECT 1 UNION SELECT 2");
+        let mut newcomer = pooler.mysql();
+        assert_eq!(
+            script.iter().map(|sql| newcomer.sql(sql)).collect::<Vec<_>>().pop().unwrap(),
+            expected,
+            "{}",
+            script[0].trim()
+        );
+    }
+    client.sql("SELECT CAST('private' AS SIGNED)");
+    stranger.prepare("SELECT * FROM t").unwrap();
+    assert!(client.error("SHOW WARNINGS").1.contains("no longer has"));
+    if is_mariadb() {
+        server.sql("USE shop; CREATE SEQUENCE s; CREATE TABLE u (id INT DEFAULT NEXT VALUE FOR s)");
+        assert_eq!(client.sql("BEGIN; INSERT INTO u VALUES ()"), "");
+        assert_eq!(client.sql("SELECT PREVIOUS VALUE FOR s; COMMIT"), "1");
+        assert!(stranger.error("SELECT LASTVAL(s)").1.contains("no longer has"));
+    }
 }
 
 #[test]
@@ -175,6 +216,8 @@ fn a_backend_is_reset_between_users_and_a_session_keeps_everything() {
     pooler.mysql().sql("DO silent()");
     let mut second = pooler.try_mysql(Login { user: "second", ..Login::APP }).unwrap();
     assert_eq!(second.sql("SELECT IS_FREE_LOCK('k'), @from_server"), "1|1");
+    second.change_user(Login { database: "", ..Login::APP }).unwrap();
+    assert_eq!(second.sql("SELECT DATABASE(), @from_server"), "NULL|1");
 
     let sessions = server.pooler("max_size = 1\nmode = 'session'");
     let mut client = sessions.mysql();
@@ -182,6 +225,8 @@ fn a_backend_is_reset_between_users_and_a_session_keeps_everything() {
         "SET @a = 5; CREATE TEMPORARY TABLE t (id INT AUTO_INCREMENT PRIMARY KEY); INSERT INTO t VALUES (NULL), (NULL)",
     );
     assert_eq!(client.sql("SELECT ROW_COUNT(), LAST_INSERT_ID(), @a"), "2|1|5");
+    client.sql("CREATE FUNCTION own_id() RETURNS INT NO SQL RETURN LAST_INSERT_ID(); SET foreign_key_checks = 0");
+    assert_eq!(client.sql("SELECT own_id()"), "1");
     if is_mariadb() {
         assert_eq!(client.sql("CREATE SEQUENCE s; DO NEXTVAL(s); SELECT LASTVAL(s)"), "1");
     }

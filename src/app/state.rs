@@ -24,10 +24,10 @@ use super::{
 };
 use crate::{
     admin::{ConfigEntry, Console, ConsoleLogin, PoolerHandle},
-    config::Config,
+    config::{Config, Protocol},
     credentials::vault::Vault,
     frontend::{Directory, Frontend, Users},
-    mysql::MyServer,
+    mysql::{self, MyServer},
     net::{Endpoint, Peer, tls::Acceptor},
     postgres::{self, PgServer},
     supervisor::Supervisor,
@@ -175,12 +175,18 @@ impl PoolerHandle for App {
         self.started_at
     }
 
+    /// Someone who has only MySQL pools may have no psql. A socket needs no login, so that is still preferred.
     fn endpoints(&self) -> &[Endpoint] {
-        self.endpoints.get().map_or(&[], Vec::as_slice)
+        let postgres = self.endpoints.get().map_or(&[][..], Vec::as_slice);
+        let has_socket = postgres.iter().any(|endpoint| matches!(endpoint, Endpoint::Unix(_)));
+        let has_postgres = self.config().pools.iter().any(|pool| pool.protocol == Protocol::Postgres);
+        self.mysql_listeners.endpoints.get().filter(|_| !has_socket && !has_postgres).map_or(postgres, Vec::as_slice)
     }
 
     fn console_client(&self, login: &ConsoleLogin, command: &str) -> Vec<String> {
-        postgres::psql_command(&login.endpoint, login.user.as_deref(), login.database, command)
+        let is_mysql = self.mysql_listeners.endpoints.get().is_some_and(|all| all.contains(&login.endpoint));
+        let words = if is_mysql { mysql::client_command } else { postgres::psql_command };
+        words(&login.endpoint, login.user.as_deref(), login.database, command)
     }
 
     fn config_file(&self) -> Option<PathBuf> {

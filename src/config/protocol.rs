@@ -12,7 +12,8 @@ pub enum Protocol {
 impl Protocol {
     /// A connection string with no scheme is libpq's.
     pub(super) fn of_url(url: &str) -> Self {
-        if MYSQL.has_scheme_of(url) { Self::Mysql } else { Self::Postgres }
+        // A JDBC URL is refused, and its error should name the right scheme.
+        if MYSQL.has_scheme_of(url.trim_start_matches("jdbc:")) { Self::Mysql } else { Self::Postgres }
     }
 
     pub(super) fn syntax(self) -> &'static Syntax {

@@ -74,7 +74,7 @@ impl<'a> Login<'a> {
 
     /// Registers the client, and returns its pool, or `None` for the console.
     ///
-    /// A pool that the user may not use, or that speaks another protocol, looks like one that does not exist.
+    /// A pool that the user may not use looks like one that does not exist.
     pub fn admit<P: ProtocolPool>(
         &self,
         user: Option<&User>,
@@ -91,7 +91,10 @@ impl<'a> Login<'a> {
             return Err(Rejection::unavailable(text));
         }
         if route.is_none() && !(self.is_console && access.is_some()) {
-            return Err(unknown());
+            let mut rejection = unknown();
+            let elsewhere = directory.routes_for(self.database, user).next();
+            rejection.error.text.extend(elsewhere.map(|_| " on this address; its pool speaks another protocol"));
+            return Err(rejection);
         }
         let is_admin = access == Some(ConsoleAccess::Full);
         let added = self.frontend.clients.add(client, user, route, is_admin, directory.rules.max_clients);

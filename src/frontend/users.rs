@@ -88,6 +88,12 @@ pub struct PasswordHashes {
     pub scramble: ScrambleHashes,
 }
 
+impl PasswordHashes {
+    pub fn is_verifier_only(&self) -> bool {
+        self.scramble == ScrambleHashes::default() && self.scram.stored_key != scram::Key::default()
+    }
+}
+
 #[derive(Default)]
 struct Passwords {
     current: Option<PasswordHashes>,

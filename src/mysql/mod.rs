@@ -28,7 +28,7 @@ mod tracker;
 mod url;
 mod wire;
 
-pub use backend::{MyConnector, NO_BUDGETS, TlsSettings};
+pub use backend::{Backend, MyConnector, NO_BUDGETS, TlsSettings};
 pub use pool::MyPool;
 pub use server::MyServer;
-pub use url::{DEFAULT_LISTEN_PORT, MYSQL, socket_path};
+pub use url::{DEFAULT_LISTEN_PORT, MYSQL, client_command, socket_path};

@@ -3,7 +3,7 @@
 use std::{pin::Pin, sync::Arc, time::Instant};
 
 use tokio::sync::{Semaphore, mpsc};
-use tracing::debug;
+use tracing::{debug, warn};
 
 use super::{
     MyPool,
@@ -11,7 +11,7 @@ use super::{
     console::ConsoleSession,
     login::{self, Admitted, Handshake, LoginError},
     relay::{Disconnect, Relay},
-    state::{Database, Settings},
+    state::{Database, Product, Settings},
     tracker::ClientSession,
     wire::{Capabilities, MyError, handshake::Response, marker, write_ok},
 };
@@ -146,6 +146,12 @@ impl MyServer {
                 return self.reject(link, &mut handshake, LoginError::Refused { reason: "backend", error }).await;
             }
         };
+        if handshake.has_shown_mariadb() == (defaults.product == Product::MySql) {
+            warn!(
+                pool = pool.name(),
+                "a client was greeted as by another product than its pool's; run a process for each"
+            );
+        }
         write_ok(&mut link.outbox, &mut handshake.sequence, marker::OK, defaults.status);
         let Response { capabilities, collation, .. } = response;
         let database = if response.database.is_empty() { Database::None } else { Database::OfPool };

@@ -1,10 +1,13 @@
-//! What the users of the mysql client expect: the keys of a connection string, and the names of Unix sockets.
+//! What the users of the mysql client expect: the keys of a connection string, the names of Unix sockets, and its options.
 
 use std::path::{Path, PathBuf};
 
-use crate::credentials::{
-    OptionKind::{self, Choice, Number},
-    Syntax,
+use crate::{
+    credentials::{
+        OptionKind::{self, Choice, Number},
+        Syntax,
+    },
+    net::Endpoint,
 };
 
 /// This is ProxySQL's port too.
@@ -47,4 +50,17 @@ fn judge_unsupported(name: &str, _value: &str) -> Option<Result<(), String>> {
 /// A socket is named by its own path, and not by a directory.
 pub fn socket_path(path: &Path, _port: u16) -> PathBuf {
     path.to_owned()
+}
+
+/// Returns the words of the mysql command that runs `sql` at one of leasepool's own listeners, from the same host.
+pub fn client_command(listener: &Endpoint, user: Option<&str>, database: &str, sql: &str) -> Vec<String> {
+    let place = match listener {
+        Endpoint::Tcp(address) if address.ip().is_unspecified() => {
+            vec!["-h127.0.0.1".into(), format!("-P{}", address.port())]
+        }
+        Endpoint::Tcp(address) => vec![format!("-h{}", address.ip()), format!("-P{}", address.port())],
+        Endpoint::Unix(path) => vec![format!("-S{}", path.display())],
+    };
+    let login = user.into_iter().flat_map(|user| ["-u", user, "-p"]);
+    ["mysql".to_owned()].into_iter().chain(place).chain(login.chain([database, "-e", sql]).map(str::to_owned)).collect()
 }

@@ -9,3 +9,10 @@ GRANT SYSTEM_USER ON *.* TO vault;
 SET @sql = CONCAT('GRANT ', IF(VERSION() LIKE '8.0.%', 'SET_USER_ID', 'SET_ANY_DEFINER'), ' ON *.* TO orders_owner');
 PREPARE grant_to_role FROM @sql;
 EXECUTE grant_to_role;
+
+-- Lets mysqldump show the routines, and leasepool see whether a procedure leaves session state.
+GRANT SHOW_ROUTINE ON *.* TO orders_owner;
+
+-- With the binary log on, which is MySQL's default, only a user with SUPER could create a trigger or a function.
+-- This holds for the whole server. It is safe with binlog_format = ROW, which is the default too.
+SET PERSIST log_bin_trust_function_creators = ON;

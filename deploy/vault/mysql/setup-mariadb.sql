@@ -1,7 +1,7 @@
 -- Run once on MariaDB 10.11 or later, as root:
 --   mariadb --init-command="SET @vault_password = '...'" < setup-mariadb.sql
 
--- This fails, before anything is created, if no password is given.
+-- If no password is given, this fails with a syntax error near 'NULL', before anything is created.
 SET @sql = CONCAT('CREATE USER vault IDENTIFIED BY ', QUOTE(@vault_password));
 PREPARE create_vault FROM @sql;
 

@@ -1,7 +1,7 @@
 -- Run once on MySQL 8.0 or later, as root:
 --   mysql --init-command="SET @vault_password = '...'" < setup-mysql.sql
 
--- This fails, before anything is created, if no password is given.
+-- If no password is given, this fails with a syntax error near 'NULL', before anything is created.
 SET @sql = CONCAT('CREATE USER vault IDENTIFIED BY ', QUOTE(@vault_password));
 PREPARE create_vault FROM @sql;
 
@@ -21,5 +21,5 @@ SET @sql = CONCAT('GRANT ', IF(VERSION() LIKE '8.0.%', 'SET_USER_ID', 'ALLOW_NON
 PREPARE grant_to_vault FROM @sql;
 EXECUTE grant_to_vault;
 
--- A view, routine, trigger or event stops working when the user who created it is dropped. Create views and routines
--- with SQL SECURITY INVOKER. If the app creates triggers or events, run definer-mysql.sql too.
+-- A view, routine, trigger or event stops working when the user who created it is dropped. If the app creates any,
+-- run definer-mysql.sql too, and create each with DEFINER = orders_owner.

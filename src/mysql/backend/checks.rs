@@ -75,20 +75,26 @@ impl Backend {
         Ok(row.first().and_then(number).unwrap_or_default())
     }
 
-    /// Names some of the database's views, routines, triggers and events that run as a user whose name starts with
-    /// `prefix`. They stop working once that user is dropped.
-    pub async fn objects_defined_by(&mut self, prefix: &str) -> Result<Vec<String>, QueryError> {
-        let (is_definer, prefix) = ("security_type = 'DEFINER'", literal(Some(prefix.as_bytes())));
+    /// Whether only a user with SUPER may create triggers and functions.
+    pub async fn distrusts_creators(&mut self) -> Result<bool, QueryError> {
+        let sql = select(["@@GLOBAL.log_bin AND NOT @@GLOBAL.log_bin_trust_function_creators"]);
+        Ok(self.query(&sql).await?.into_row().iter().any(is_on))
+    }
+
+    /// Names some of the database's views, routines, triggers and events whose definer's name starts with `prefix`.
+    /// `security` is DEFINER for those that run as that user, or else INVOKER.
+    pub async fn objects_defined_by(&mut self, prefix: &str, security: &str) -> Result<Vec<String>, QueryError> {
+        let prefix = literal(Some(prefix.as_bytes()));
         let mut found = Vec::new();
-        for (kind, table, field, condition) in [
-            ("view", "views", "table", is_definer),
-            ("routine", "routines", "routine", is_definer),
-            ("trigger", "triggers", "trigger", "TRUE"),
-            ("event", "events", "event", "TRUE"),
+        for (kind, table, field, own_security) in [
+            ("view", "views", "table", "security_type"),
+            ("routine", "routines", "routine", "security_type"),
+            ("trigger", "triggers", "trigger", "'DEFINER'"),
+            ("event", "events", "event", "'DEFINER'"),
         ] {
             let sql = format!(
                 "SELECT CAST({field}_name AS BINARY) FROM information_schema.{table} WHERE {field}_schema = DATABASE() \
-                 AND {condition} AND LOCATE(CAST({prefix} AS BINARY), CAST(definer AS BINARY)) = 1 LIMIT {MAX_OBJECTS_SHOWN}"
+                 AND {own_security} = '{security}' AND LOCATE(CAST({prefix} AS BINARY), CAST(definer AS BINARY)) = 1 LIMIT {MAX_OBJECTS_SHOWN}"
             );
             let names = self.query(&sql).await?.rows.into_iter().flatten().flatten();
             found.extend(names.map(|name| format!("{kind} {}", String::from_utf8_lossy(&name))));

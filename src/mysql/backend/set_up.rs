@@ -21,7 +21,10 @@ impl Backend {
         }
         if let Some(id) = needed.insert_id {
             // If the backend has an id, then the client has made it during this loan, and it is the newer one.
-            self.query(&format!("DO LAST_INSERT_ID(IF(LAST_INSERT_ID() = 0, {id}, LAST_INSERT_ID()))")).await?;
+            self.query(&format!(
+                "SET @@SESSION.last_insert_id = CAST(IF(LAST_INSERT_ID() = 0, {id}, LAST_INSERT_ID()) AS UNSIGNED)"
+            ))
+            .await?;
             (self.server.has_clients_insert_id, self.server.unread.insert_id) = (true, true);
         }
         if needed.clear_leftovers {

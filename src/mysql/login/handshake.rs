@@ -77,6 +77,10 @@ impl Handshake {
         Ok(Self { peer, id, nonce, plugin: CACHING_SHA2, certificate_names: None, sequence: 0 })
     }
 
+    pub fn has_shown_mariadb(&self) -> bool {
+        self.plugin == NATIVE_PASSWORD
+    }
+
     pub fn has_tls(&self) -> bool {
         self.certificate_names.is_some()
     }

@@ -3,6 +3,7 @@
 //! Whatever is wrong, the client goes through the same exchange and gets the same error.
 
 use tokio::sync::Semaphore;
+use tracing::warn;
 
 use super::{Handshake, LoginError, MAX_PACKET_BYTES};
 use crate::{
@@ -42,6 +43,10 @@ impl Exchange<'_> {
         if let Some(user) = identified.ok().filter(|_| is_proved) {
             self.accept(plugin, &proof);
             return Ok(Some(user));
+        }
+        if identified.is_ok() && !may_ask_for_text && hashes[0].is_verifier_only() {
+            let (user, peer) = (&*String::from_utf8_lossy(&response.user), self.handshake.peer);
+            warn!(user, %peer, "a user with a SCRAM verifier needs a password, and TLS or a Unix socket");
         }
         let is_right = may_ask_for_text && self.check_text(plugin, hashes).await?;
         identified.ok().filter(|_| is_right).map(Some).ok_or_else(|| login.reject(&response.user, identified).into())

@@ -100,7 +100,7 @@ fn the_command_line_clients_and_a_dump_with_its_restore() {
         };
         let (first, dump, checksum) = (logins(), server.file("dump.sql"), "CHECKSUM TABLE orders.t");
         server.sql(
-            "CREATE TABLE orders.t (id INT PRIMARY KEY, text TEXT CHARSET utf8mb4, bytes BLOB); INSERT INTO orders.t \
+            "USE orders; CREATE TABLE t (id INT PRIMARY KEY, text TEXT CHARSET utf8mb4, bytes BLOB); INSERT INTO t \
              WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 900) \
              SELECT i, REPEAT('it''s \\\\ é @a; KILL 1', 200), UNHEX(MD5(i)) FROM n",
         );

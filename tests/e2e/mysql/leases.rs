@@ -109,12 +109,17 @@ fn a_static_role_a_kv_secret_and_a_file_are_followed() {
 
 #[test]
 fn check_finds_objects_that_die_with_their_user_and_the_cure_works() {
-    let server = Mysql::start();
+    // The binary log is on by default on MySQL, and off on MariaDB.
+    let server = Mysql::start_with(if is_mariadb() { &[] } else { &["--log-bin=binlog"] });
     let vault = Vault::for_mysql(&server, 600, 600);
     let config = vault.table(json!({})) + &server.dynamic_pool("", "");
     let report = || String::from_utf8(check(&config, &["--connect"]).stdout).unwrap();
     if !is_mariadb() {
-        assert!(report().contains("warn  pool orders: definers: cannot create and use a view"));
+        let before = report();
+        assert!(
+            before.contains("cannot create and use a view") && before.contains("may create no trigger"),
+            "{before}"
+        );
         server.sql(&deployed("mysql/definer-mysql.sql"));
     }
     let clean = report();
@@ -138,6 +143,7 @@ fn check_finds_objects_that_die_with_their_user_and_the_cure_works() {
             "FAIL  pool orders: definers: these stop working when their dynamic user is dropped: view doomed\n"
         )
     );
+    assert!(report().contains("cannot be restored: view own\n"));
     let pooler = Pooler::start(&config);
     let mut client = pooler.try_mysql(Login::ORDERS).unwrap();
     assert_eq!(client.sql("INSERT INTO t VALUES (2); SELECT * FROM cured, own"), "4|4");

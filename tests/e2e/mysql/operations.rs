@@ -121,6 +121,18 @@ fn the_diagnosis_finds_a_wait_for_a_table() {
 }
 
 #[test]
+fn the_advice_for_a_leak_is_a_command_of_the_mysql_client() {
+    let server = Mysql::start();
+    let pooler = server.pooler(&format!("leak_threshold = '100ms'\n{}", users(&["shop"])));
+    let mut client = pooler.mysql();
+    client.sql("BEGIN");
+    pooler.wait_for_diagnosis("leak");
+    let command = format!("mysql -h127.0.0.1 -P{} -u ops -p leasepool -e 'KILL_CLIENT 1'", pooler.mysql_port());
+    let status = pooler.status().to_string();
+    assert!(status.contains(&command), "{status}");
+}
+
+#[test]
 fn a_budget_and_an_open_address_are_refused() {
     let pool = "[pools.shop]\nurl = 'mysql://app@db/shop'\n";
     for (more, expected) in [

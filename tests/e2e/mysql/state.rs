@@ -22,7 +22,10 @@ fn settings_databases_and_insert_ids_follow_their_clients() {
     let scripts: [(Login, &[&str]); 6] = [
         (Login::APP, &[]),
         (Login { database: "", collation: 255, ..Login::APP }, &["SET NAMES utf8mb4", "USE missing"]),
-        (Login { collation: 8, ..Login::APP }, &["SET autocommit = 0, sql_select_limit = 0", "USE other"]),
+        (
+            Login { collation: 8, ..Login::APP },
+            &["SET autocommit = 0, sql_select_limit = 0", "USE other", "SELECT LAST_INSERT_ID(5) LIMIT 1"],
+        ),
         (Login::APP, &["USE `é`", "SET NAMES latin1 COLLATE latin1_bin; SET character_set_results = NULL"]),
         (Login::APP, &["/*!40101 SET sql_mode = 'ANSI,NO_BACKSLASH_ESCAPES' */", "DO LAST_INSERT_ID(77)"]),
         (Login::APP, &["INSERT INTO t VALUES (NULL), (NULL)", "INSERT INTO t VALUES (50)", "SET time_zone = 'bad'"]),

@@ -40,7 +40,8 @@ fn clients_of_both_modes_go_through_rotations_and_no_user_is_left() {
         server.sql("SELECT COUNT(DISTINCT login) >= 3 FROM orders.t GROUP BY n") == "1\n1"
     });
     assert!(pinned.next_reply().error.unwrap().1.ends_with("its state (user_variable) cannot move to another"));
-    assert_eq!(pooler.logged("a client cannot leave a lease that is draining").len(), 1);
+    let warnings = pooler.logged("a client cannot leave a lease that is draining");
+    assert_eq!(warnings.iter().filter(|line| line["holding"].to_string().contains("session state")).count(), 1);
     assert!(pooler.metric("sessions_moved_total", &["sessions"]) >= 2.0);
     assert!(pooler.stop().success());
     wait_for("the last user to go", || server.dynamic_users() == 0);

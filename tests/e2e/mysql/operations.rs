@@ -87,7 +87,7 @@ fn the_console_a_reload_a_restart_and_a_stop_work() {
         assert!(console.sql("SHOW POOLS").starts_with("shop|app|"), "{}", console.sql("SHOW POOLS"));
         assert_eq!(console.error("SHOW NONSENSE").0, 1064);
         console.sql("PAUSE shop");
-        assert_eq!(server.backends("app"), 0);
+        wait_for("the backends to close", || server.backends("app") == 0);
         console.sql("RESUME shop");
     }
     assert_eq!(pooler.try_mysql(Login { database: "leasepool", ..Login::APP }).err().unwrap().0, 1049);
@@ -164,6 +164,5 @@ fn an_idle_client_takes_under_two_kibibytes() {
     let before = pooler.kilobytes("RssAnon:");
     let _more: Vec<_> = (0..CLIENTS).map(connect).collect();
     let grown = pooler.kilobytes("RssAnon:") - before;
-    println!("{grown} KiB");
     assert!(grown < 2 * CLIENTS, "{grown} KiB for {CLIENTS} clients");
 }

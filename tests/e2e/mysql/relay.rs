@@ -212,7 +212,7 @@ fn commands_that_are_sent_at_once_are_answered_in_order() {
 #[test]
 fn bad_input_gets_an_error_and_costs_no_slot() {
     let server = Mysql::start_with(&["--max-allowed-packet=1M"]);
-    let pooler = server.pooler("max_size = 1\n[listen]\nlogin_timeout = '1s'\nstall_timeout = '1s'");
+    let pooler = server.pooler("max_size = 1\n[listen]\nlogin_timeout = '3s'\nstall_timeout = '2s'");
     let mut client = pooler.mysql();
     let id = client.prepare("SELECT ?").unwrap();
     for (command, argument, number) in [

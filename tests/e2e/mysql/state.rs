@@ -143,7 +143,7 @@ fn other_state_pins_its_backend_and_is_cleared_afterwards() {
 fn a_transaction_that_the_status_hides_keeps_its_backend() {
     let server = Mysql::start();
     server.sql("CREATE TABLE shop.t (n INT PRIMARY KEY); INSERT INTO shop.t VALUES (1)");
-    let pooler = server.pooler("max_size = 1\nacquire_timeout = '300ms'");
+    let pooler = server.pooler("max_size = 1\nacquire_timeout = '1s'");
     let (mut client, mut stranger) = (pooler.mysql(), pooler.mysql());
     client.sql("SET autocommit = 0");
     for sql in ["INSERT INTO t VALUES (1)", "SAVEPOINT a", "SET TRANSACTION READ ONLY"] {

@@ -102,11 +102,14 @@ fn the_command_line_clients_and_a_dump_with_its_restore() {
         server.sql(
             "USE orders; CREATE TABLE t (id INT PRIMARY KEY, text TEXT CHARSET utf8mb4, bytes BLOB); INSERT INTO t \
              WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 900) \
-             SELECT i, REPEAT('it''s \\\\ é @a; KILL 1', 200), UNHEX(MD5(i)) FROM n",
+             SELECT i, REPEAT('it''s \\\\ é @a; KILL 1', 200), UNHEX(SHA2(i, 256)) FROM n",
         );
         let expected = server.sql(checksum);
         wait_for("a rotation", || {
-            run(connect(own_tool("mysqldump")).arg("--no-tablespaces").arg("-r").arg(&dump));
+            run(connect(own_tool("mysqldump"))
+                .args(["--no-tablespaces", "--loose-set-gtid-purged=OFF"])
+                .arg("-r")
+                .arg(&dump));
             server.sql("DELETE FROM orders.t");
             run(connect(own_tool("mysql")).stdin(File::open(&dump).unwrap()));
             assert_eq!(server.sql(checksum), expected);

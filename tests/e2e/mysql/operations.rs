@@ -55,7 +55,7 @@ fn a_vanished_clients_query_is_killed_and_timeouts_hold() {
     let pooler = server.pooler("max_size = 1");
     let mut client = pooler.mysql();
     client.sql("BEGIN; INSERT INTO t VALUES (3)");
-    let busy = "SELECT BENCHMARK(10000000000, MD5(n)) FROM t";
+    let busy = "SELECT BENCHMARK(10000000000, SHA2(n, 256)) FROM t";
     client.send(COM_QUERY, busy);
     server.wait_until_running(busy, 1);
     drop(client);

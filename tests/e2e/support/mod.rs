@@ -81,10 +81,12 @@ pub fn wait_within(limit: Duration, what: &str, mut condition: impl FnMut() -> b
 }
 
 /// Returns a port below the ephemeral range, so that no outgoing connection takes it first.
+///
+/// The port after it is never given out, since Vault takes that too, for its cluster listener.
 pub fn free_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     loop {
-        let port = 20_000 + ((std::process::id() % 12 * 1000 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 12_000) as u16;
+        let port = 20_000 + ((std::process::id() % 12 * 1000 + TAKEN.fetch_add(2, Ordering::Relaxed)) % 12_000) as u16;
         if TcpListener::bind(("127.0.0.1", port)).is_ok() {
             return port;
         }

@@ -67,8 +67,6 @@ impl Vault {
             .arg(format!("-dev-listen-address=127.0.0.1:{port}"))
             .arg("-config")
             .arg(folder.path().join("extra.hcl"));
-        // Vault also uses the next port, for its cluster listener.
-        free_port();
         let process = Process::spawn(
             command.env("HOME", folder.path()).stdout(log.try_clone().unwrap()).stderr(log),
             Signal::KILL,

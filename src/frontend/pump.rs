@@ -8,6 +8,9 @@ use std::{
 
 use crate::net::{Link, Pipe, Scratch, consume, with_scratch};
 
+/// After this many turns of a relay, other clients run. It is more than a query needs, and under a megabyte of a bulk
+/// transfer.
+pub const MAX_TURNS: usize = 6;
 /// A client that has no backend gets this much buffered, in each direction.
 pub const MAX_BYTES_WITHOUT_BACKEND: usize = 32 * 1024;
 /// How far the pump reads past a request that has to wait, to notice a client that vanishes meanwhile.

@@ -1,5 +1,7 @@
 //! Which kind of server a pool wants. This file does no I/O.
 
+use std::time::Duration;
+
 /// What a server says about itself.
 #[derive(Debug, Clone, Copy)]
 pub struct ServerRole {
@@ -20,6 +22,11 @@ pub enum Target {
 }
 
 impl Target {
+    /// Returns how often a pool that wants one kind of server makes sure that it still has it.
+    pub fn check_interval(self) -> Option<Duration> {
+        (self != Self::Any).then_some(Duration::from_secs(1))
+    }
+
     /// Says why a server with this role will not do, if it will not.
     #[inline]
     pub fn mismatch(self, ServerRole { is_standby, is_read_only }: ServerRole) -> Option<&'static str> {

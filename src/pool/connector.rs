@@ -10,6 +10,12 @@ use crate::{
     net::Endpoint,
 };
 
+/// How long a server may take to answer a check.
+pub const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a server may take to close its end, with nothing running and with a query to stop.
+pub const QUIET_CLOSE: Duration = Duration::from_secs(5);
+pub const BUSY_CLOSE: Duration = Duration::from_secs(30);
+
 /// Opens, maintains and closes the connections of one pool.
 pub trait Connector: Send + Sync + 'static {
     type Connection: PooledConnection;

@@ -44,7 +44,7 @@ mod waiters;
 use std::{sync::Arc, time::Instant};
 
 pub use borrower::{Activity, Borrower, ClientIdentity, ClientProgress, ClientState, Usage};
-pub use connector::{ConnectionInfo, Connector, LockWaits, PooledConnection};
+pub use connector::{BUSY_CLOSE, CHECK_TIMEOUT, ConnectionInfo, Connector, LockWaits, PooledConnection, QUIET_CLOSE};
 pub use diagnosis::{CHECK, Condition, Diagnosis, Finding, Product, SAMPLE_INTERVAL};
 pub use ending::Ending;
 pub use error::BorrowError;

@@ -34,6 +34,12 @@ impl Overdue {
 }
 
 impl ClientTimeouts {
+    /// Whether a query has gone on for too long after the cancel that `query_timeout` sent it.
+    pub fn has_outlived_cancel(&self, activity: &Activity) -> bool {
+        const CANCEL_GRACE: Duration = Duration::from_secs(2);
+        activity.request >= self.query_timeout.map(|limit| limit + CANCEL_GRACE)
+    }
+
     /// Returns each limit that applies to `activity`, with the time left. That is zero once the limit has passed.
     pub fn countdowns(&self, activity: &Activity) -> impl Iterator<Item = (Overdue, Duration)> + use<> {
         let lasted = |state| (activity.state == state).then_some(activity.lasted);

@@ -178,7 +178,6 @@ fn a_kubernetes_login_survives_a_temporary_refusal() {
 /// Starts Vault with the `cert` method. Also returns the port of its TLS listener, certified for `vault.test`.
 fn vault_with_tls(postgres: &Postgres, authority: &Authority) -> (Vault, u16) {
     let port = free_port();
-    free_port();
     let (certificate, key) = authority.issue(authority.folder.path(), "vault", "vault.test");
     let listener = format!(
         "listener \"tcp\" {{\naddress = \"127.0.0.1:{port}\"\ntls_cert_file = {certificate:?}\ntls_key_file = {key:?}\n}}"

@@ -1,7 +1,8 @@
 //! `leasepool check --connect`: tries each step that a pool depends on, and says how to mend those that fail.
 //!
 //! [`check_connections`] logs in to Vault, and then checks each pool's policy, credentials and lease. `postgres`
-//! and `mysql` check its login and role, and `capacity` adds up what the pools ask of each server. Each step adds a line to the [`Report`].
+//! and `mysql` check its login and role, and `capacity` adds up what the pools ask of each server. Each step
+//! adds a line to the [`Report`].
 
 mod capacity;
 mod mysql;

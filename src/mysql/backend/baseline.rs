@@ -5,16 +5,17 @@ use std::{io, sync::Arc};
 use super::{
     Backend,
     dial::MyDialer,
-    query::{QueryError, is_on, number, select},
+    query::{QueryError, number, select},
 };
 use crate::{
     frontend::BackendProfile,
     hosts::Found,
     mysql::{
-        state::{Database, Defaults, LOGIN_COLLATION, Product, Settings, Value, Variables, literal},
+        state::{Database, Defaults, LOGIN_COLLATION, Product, Settings, Value, Variables, is_on, literal},
         tracker::ServerSession,
         wire::command,
     },
+    pool::QUIET_CLOSE,
 };
 
 impl Backend {
@@ -74,7 +75,7 @@ impl Backend {
     pub(super) async fn leave_database(&mut self) -> Result<(), QueryError> {
         self.server.is_broken = true;
         let login = self.way.change_user(&mut self.link, &mut self.greeting);
-        tokio::time::timeout(super::QUIET_CLOSE, login).await?.map_err(io::Error::other)?;
+        tokio::time::timeout(QUIET_CLOSE, login).await?.map_err(io::Error::other)?;
         self.restore().await.map(drop)
     }
 

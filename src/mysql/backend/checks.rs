@@ -2,11 +2,11 @@
 
 use super::{
     Backend, QueryError,
-    query::{is_on, number, select},
+    query::{number, select},
 };
 use crate::{
     hosts::Target,
-    mysql::state::{Product, Value, literal},
+    mysql::state::{Product, Value, is_on, literal},
     pool::LockWaits,
 };
 

@@ -6,7 +6,6 @@ use std::{
         Arc,
         atomic::{AtomicU32, AtomicU64, Ordering},
     },
-    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -23,10 +22,8 @@ use crate::{
     hosts::{ConnectError, ConnectErrorKind, Dialer, HostHistory, Search},
     mysql::{state::Defaults, wire::Capabilities},
     net::Endpoint,
-    pool::{Connector, LockWaits, Maintenance, Product, Variant},
+    pool::{CHECK_TIMEOUT, Connector, LockWaits, Maintenance, Product, Variant},
 };
-
-const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct MyConnector {
     profile: Mutex<BackendProfile>,

@@ -18,7 +18,7 @@ use crate::{
     credentials::Conninfo,
     hosts::{ConnectError, ConnectErrorKind, Dialer, SearchRules, ServerRole, Target},
     mysql::{
-        state::LOGIN_COLLATION,
+        state::{LOGIN_COLLATION, is_on},
         url::socket_path,
         wire::{
             self, Capabilities, MyError, Violation, code, command,
@@ -141,7 +141,7 @@ impl Dialer for MyDialer {
         if search_rules(&self.conninfo).target != Target::Any {
             let sql = query::select(["@@GLOBAL.read_only"]);
             let row = query::exchange(&mut session.link, command::QUERY, sql.as_bytes()).await?.into_row();
-            session.is_read_only = row.iter().any(query::is_on);
+            session.is_read_only = row.iter().any(is_on);
         }
         Ok(session)
     }

@@ -34,14 +34,9 @@ use crate::{
     frontend::BackendProfile,
     hosts::{LoadToken, ServerRole, Target},
     net::Link,
-    pool::{ConnectionInfo, PooledConnection, Variant},
+    pool::{BUSY_CLOSE, ConnectionInfo, PooledConnection, QUIET_CLOSE, Variant},
 };
 
-/// How long a server may take to close its end, with nothing running and with a query to stop.
-const QUIET_CLOSE: Duration = Duration::from_secs(5);
-const BUSY_CLOSE: Duration = Duration::from_secs(30);
-/// How often a pool that wants one kind of server makes sure that it still has it.
-const ROLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub const NO_BUDGETS: &str =
     "budgets are not supported for MariaDB and MySQL; remove it, and divide `max_size` instead";
 
@@ -87,7 +82,7 @@ impl PooledConnection for Backend {
             server: self.way.endpoint.clone(),
             local: self.link.stream.local_address(),
             tls: self.link.stream.describe_tls(),
-            role_check_interval: (self.target != Target::Any).then_some(ROLE_CHECK_INTERVAL),
+            role_check_interval: self.target.check_interval(),
             may_rebalance: self.may_rebalance,
             may_be_superseded: self.target == Target::ReadWrite && !self.may_rebalance,
         }

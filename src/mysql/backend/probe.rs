@@ -2,11 +2,11 @@
 
 use super::{
     Backend, QueryError,
-    query::{is_on, number, select},
+    query::{number, select},
 };
 use crate::mysql::{
     sql,
-    state::{Variables, literal},
+    state::{Variables, is_on, literal},
     tracker::{Findings, Unread},
 };
 

@@ -5,7 +5,6 @@ use std::{io, time::Duration};
 use tokio::time::{error::Elapsed, timeout};
 
 use super::Backend;
-pub use crate::mysql::state::is_on;
 use crate::{
     mysql::{
         state::Value,

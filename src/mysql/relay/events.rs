@@ -1,6 +1,6 @@
 //! What a client's task does off the path of its queries: set-up, probes, resets, kills and timeouts.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tracing::warn;
 
@@ -12,15 +12,11 @@ use crate::{
         MyPool,
         backend::{QueryError, variant_of},
         sql::Kill,
-        state::Database,
         tracker::{Scope, SetUp},
         wire::{MyError, code},
     },
     pool::{CloseReason, Ending, Overdue, PoolHandle, PooledConnection, Signal},
 };
-
-/// How long a query may outlive the KILL QUERY that `query_timeout` sent it.
-const CANCEL_GRACE: Duration = Duration::from_secs(2);
 
 impl Relay<'_> {
     pub(super) async fn handle(&mut self, event: Event) -> Result<(), Disconnect> {
@@ -43,10 +39,6 @@ impl Relay<'_> {
             Event::RetirementTick => self.handle_retirement_tick(),
         }
         Ok(())
-    }
-
-    fn discard(&mut self, reason: CloseReason) {
-        self.take_loan().into_iter().for_each(|loan| loan.discard(reason));
     }
 
     async fn reopen(&mut self, wants_database: bool) {
@@ -76,8 +68,7 @@ impl Relay<'_> {
             self.session.plan_again();
             return self.probe(scope).await;
         }
-        let leaves_database = needed.settings.as_ref().is_some_and(|wanted| wanted.database == Database::None);
-        if loan.has_init_connect && leaves_database && loan.server.settings.database != Database::None {
+        if loan.has_init_connect && needed.leaves_database {
             self.reopen(false).await;
             return Ok(());
         }
@@ -139,7 +130,7 @@ impl Relay<'_> {
         }
         self.session.plan_again();
         if self.wants_to_leave() {
-            self.leave("its backend is being retired");
+            self.leave();
         }
         Ok(())
     }
@@ -216,7 +207,7 @@ impl Relay<'_> {
             let (ending, key) = match (overdue, &mut self.loan) {
                 (Overdue::IdleInTransaction, _) => (Ending::IdleInTransaction, "idle_in_transaction_timeout"),
                 (Overdue::ClientIdle, _) => (Ending::ClientIdle, "client_idle_timeout"),
-                (Overdue::Query, _) if activity.request >= timeouts.query_timeout.map(|limit| limit + CANCEL_GRACE) => {
+                (Overdue::Query, _) if timeouts.has_outlived_cancel(&activity) => {
                     (Ending::QueryTimeout, "query_timeout: the query did not stop when killed")
                 }
                 (Overdue::Query, Some(loan)) if loan.server.is_running() => {

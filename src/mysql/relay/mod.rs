@@ -29,7 +29,7 @@ use super::{
 use crate::{
     frontend::{
         Frontend, LeakWatch, RegisteredClient, StallTimer,
-        pump::{self, ClientLink, RequestSink, Stop},
+        pump::{self, ClientLink, MAX_TURNS, RequestSink, Stop},
     },
     net::{Link, Pipe, Scratch, with_scratch},
     pool::{
@@ -37,9 +37,6 @@ use crate::{
         QueueTicket, Signal,
     },
 };
-
-/// After this many turns, other clients run. It is more than a query needs, and under a megabyte of a bulk transfer.
-const MAX_TURNS: usize = 6;
 
 pub struct Relay<'r> {
     frontend: &'r Frontend,

@@ -77,7 +77,7 @@ impl<'r> Relay<'r> {
         match needs_news || self.wants_to_leave() {
             true if server.linger.is_some() => drop(self.linger.get_or_insert_with(Ticker::start)),
             true if needs_news || !server.unread.is_empty() => return Err(Event::Settle),
-            true => self.leave("its backend is being retired"),
+            true => self.leave(),
             false if server.is_in_transaction() => {}
             false => self.stay()?,
         }
@@ -86,12 +86,12 @@ impl<'r> Relay<'r> {
 
     /// Gives up a backend that is free and has nothing unread. A session keeps its place in the pool.
     #[inline]
-    pub(super) fn leave(&mut self, why: &str) {
+    pub(super) fn leave(&mut self) {
         let Some(mut loan) = self.take_loan() else { return };
         loan.server.finish();
         loan.has_served = true;
         if self.session.rules.mode == Mode::Session {
-            self.pool.moves.count(self.pool.name(), why);
+            self.pool.moves.count(self.pool.name(), "its backend is being retired");
             if loan.status() != LoanStatus::Good {
                 return self.ticket = Some(loan.exchange(self.borrower));
             }
@@ -127,7 +127,7 @@ impl<'r> Relay<'r> {
         if self.session.rules.mode == Mode::Session {
             self.pool.moves.count(self.pool.name(), "its backend was lost");
         }
-        self.take_loan().into_iter().for_each(|loan| loan.discard(CloseReason::Broken));
+        self.discard(CloseReason::Broken);
         self.client.may_resume = true;
         Ok(())
     }
@@ -136,6 +136,10 @@ impl<'r> Relay<'r> {
     pub(super) fn take_loan(&mut self) -> Option<Loan<'r, MyConnector>> {
         (self.is_pinned, self.linger, self.retirement) = (false, None, None);
         self.loan.take()
+    }
+
+    pub(super) fn discard(&mut self, reason: CloseReason) {
+        self.take_loan().into_iter().for_each(|loan| loan.discard(reason));
     }
 
     pub(super) fn handle_linger_tick(&mut self) {

@@ -19,6 +19,8 @@ pub struct SetUp {
     /// If this is set, the other fields are not, since the findings may change them.
     pub probe: Option<Scope>,
     pub settings: Option<Arc<Settings>>,
+    /// The settings have no database, and the backend has one.
+    pub leaves_database: bool,
     pub multi_statements: Option<bool>,
     pub insert_id: Option<u64>,
     pub clear_leftovers: bool,
@@ -55,6 +57,7 @@ impl SetUp {
             reset: false,
             probe: None,
             settings,
+            leaves_database,
             multi_statements: (depends_on_option && multi_statements != server.has_multi_statements)
                 .then_some(multi_statements),
             insert_id: Some(client.insert_id).filter(|id| needs_insert_id && *id != 0 && !server.has_clients_insert_id),

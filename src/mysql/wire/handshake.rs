@@ -1,6 +1,6 @@
 //! The packets of a login, which leasepool both reads and writes, since it is a server and a client.
 
-use super::{Capabilities, Fields, Status, Violation, command, write_counted, write_length};
+use super::{Capabilities, Fields, Status, Violation, command, write_counted};
 
 pub const NATIVE_PASSWORD: &[u8] = b"mysql_native_password";
 pub const CACHING_SHA2: &[u8] = b"caching_sha2_password";
@@ -145,7 +145,6 @@ impl Response {
         out.extend([&self.plugin[..], &[0]].concat());
         let mut attributes = Vec::new();
         [b"program_name", self.program.as_bytes()].iter().for_each(|text| write_counted(&mut attributes, text));
-        write_length(out, attributes.len());
-        out.extend(attributes);
+        write_counted(out, &attributes);
     }
 }

@@ -15,7 +15,6 @@ use tokio::{task::JoinSet, time::timeout};
 use super::{
     Backend, BackendKind, BackendProfile, ScriptError,
     dial::{self, PgDialer},
-    maintenance::CHECK_TIMEOUT,
     startup,
 };
 use crate::{
@@ -23,7 +22,7 @@ use crate::{
     credentials::Conninfo,
     hosts::{ConnectError, ConnectErrorKind, HostHistory, Search, Target},
     net::{Endpoint, TcpOptions},
-    pool::{Connector, LockWaits, Maintenance, PooledConnection, Product},
+    pool::{CHECK_TIMEOUT, Connector, LockWaits, Maintenance, PooledConnection, Product},
     postgres::{socket_path, state::Parameters},
 };
 

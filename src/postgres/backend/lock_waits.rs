@@ -2,8 +2,8 @@
 
 use tokio::time::timeout;
 
-use super::{Backend, ScriptError, maintenance::CHECK_TIMEOUT};
-use crate::pool::LockWaits;
+use super::{Backend, ScriptError};
+use crate::pool::{CHECK_TIMEOUT, LockWaits};
 
 /// A deadlock is a chain with no head, and the server ends it by itself.
 const LONGEST_CHAIN: usize = 16;

@@ -5,14 +5,15 @@ use std::{io, sync::Arc, time::Duration};
 use tokio::time::{error::Elapsed, timeout};
 
 use super::Backend;
-use crate::postgres::{
-    state::{InternalName, Settings},
-    wire::{self, Fields, MAX_INSPECTED_BYTES, PgError, Script, Violation, error_field, sqlstate, write},
+use crate::{
+    pool::CHECK_TIMEOUT,
+    postgres::{
+        state::{InternalName, Settings},
+        wire::{self, Fields, MAX_INSPECTED_BYTES, PgError, Script, Violation, error_field, sqlstate, write},
+    },
 };
 
 const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(10);
-/// This timeout is short, because a client may be waiting for the check, and a healthy server answers at once.
-pub(super) const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 /// A cancelled script is tried up to this many times. A client's short `statement_timeout` or late cancel request can
 /// hit a script, though rarely twice.
 const ATTEMPTS: usize = 20;

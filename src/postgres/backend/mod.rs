@@ -42,14 +42,9 @@ use super::{
 use crate::{
     hosts::{Found, LoadToken, ServerRole, Target},
     net::Link,
-    pool::{ConnectionInfo, PooledConnection, Variant},
+    pool::{BUSY_CLOSE, ConnectionInfo, PooledConnection, QUIET_CLOSE, Variant},
 };
 
-/// How long a server may take to close its end, with nothing running and with a query to stop.
-const QUIET_CLOSE: Duration = Duration::from_secs(5);
-const BUSY_CLOSE: Duration = Duration::from_secs(30);
-/// How often a pool that wants one kind of server makes sure that it still has it.
-const ROLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const FIRST_RECANCEL: Duration = Duration::from_millis(100);
 const LONGEST_RECANCEL: Duration = Duration::from_secs(2);
 
@@ -110,7 +105,7 @@ impl PooledConnection for Backend {
             server: self.transport.endpoint.clone(),
             local: self.link.stream.local_address(),
             tls: self.link.stream.describe_tls(),
-            role_check_interval: (self.target != Target::Any).then_some(ROLE_CHECK_INTERVAL),
+            role_check_interval: self.target.check_interval(),
             may_rebalance: self.may_rebalance,
             may_be_superseded: matches!(self.target, Target::ReadWrite | Target::Primary) && !self.may_rebalance,
         }

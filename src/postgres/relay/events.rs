@@ -1,6 +1,6 @@
 //! What a client's task does off the path of its queries: probes, set-up, cancels and timeouts.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tracing::warn;
 
@@ -15,9 +15,6 @@ use crate::{
         wire::{PgError, sqlstate},
     },
 };
-
-/// How long a query may outlive the cancel that `query_timeout` sent it.
-const CANCEL_GRACE: Duration = Duration::from_secs(2);
 
 impl Relay<'_> {
     pub(super) async fn handle(&mut self, event: Event) -> Result<(), Disconnect> {
@@ -85,7 +82,7 @@ impl Relay<'_> {
                     pool.count_timeout(overdue);
                     return Err(fatal(Ending::ClientIdle, sqlstate::IDLE_SESSION_TIMEOUT, "client_idle_timeout"));
                 }
-                (Overdue::Query, _) if activity.request >= timeouts.query_timeout.map(|limit| limit + CANCEL_GRACE) => {
+                (Overdue::Query, _) if timeouts.has_outlived_cancel(&activity) => {
                     let why = "query_timeout: the query did not stop when cancelled";
                     return Err(fatal(Ending::QueryTimeout, sqlstate::QUERY_CANCELED, why));
                 }

@@ -36,7 +36,7 @@ use super::{
 use crate::{
     frontend::{
         LeakWatch, Mode, StallTimer,
-        pump::{self, ClientLink, MAX_BYTES_WITHOUT_BACKEND, RequestSink, Stop},
+        pump::{self, ClientLink, MAX_BYTES_WITHOUT_BACKEND, MAX_TURNS, RequestSink, Stop},
     },
     net::{Link, Pipe, Scratch, with_scratch},
     pool::{
@@ -44,9 +44,6 @@ use crate::{
         QueueTicket, Signal,
     },
 };
-
-/// After this many turns, other clients run. It is more than a query needs, and under a megabyte of a bulk transfer.
-const MAX_TURNS: usize = 6;
 
 pub struct Relay<'r> {
     pool: &'r PgPool,

@@ -28,6 +28,7 @@ mod rules;
 pub mod scram;
 mod scramble;
 mod stall;
+pub mod stored_code;
 #[cfg(test)]
 mod tests;
 mod text_store;

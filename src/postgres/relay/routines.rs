@@ -1,9 +1,9 @@
 //! Keeps a client's scan in step with what its pool knows of stored code, and lends its backend for the polls.
 
 use super::{BackendState, Relay};
-use crate::postgres::{
-    backend::ScriptError,
-    routines::{MAX_AGE, Need, POLL_INTERVAL},
+use crate::{
+    frontend::stored_code::{MAX_AGE, POLL_INTERVAL},
+    postgres::{backend::ScriptError, routines::Need},
 };
 
 /// How far one client has kept up with its pool's routines.

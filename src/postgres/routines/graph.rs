@@ -1,11 +1,14 @@
 //! Follows the uses between definitions, to find all the code that leads to session state. It does no I/O.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::{borrow::Cow, collections::BTreeSet};
 
 use super::definition::{Definition, Reach, keys_of_word};
 use crate::{
-    frontend::SuspectRoutine,
-    postgres::sql::{Effects, Flags, KeyMap, MAX_SETTINGS, Name, Suspects, Use},
+    frontend::{
+        SuspectRoutine,
+        stored_code::{Reached, Spread, StoredCode, spread_effects},
+    },
+    postgres::sql::{Effects, Flags, Key, MAX_SETTINGS, Name, Suspects, Use},
 };
 
 /// What each flag says of a routine, for the console.
@@ -31,14 +34,11 @@ pub struct Findings {
     pub unmatched: Vec<String>,
 }
 
-/// One definition's effects with those of all that it uses, and the first suspect that it was found to use.
-type Reached = (Effects, Option<usize>);
-
 pub fn find_suspects(definitions: &[&Definition]) -> Findings {
-    let (reached, by_key) = spread_effects(definitions);
+    let Spread { reached, by_key } = spread_effects(definitions);
     let mut findings = Findings { suspects: Suspects { by_key, ..Suspects::default() }, ..Findings::default() };
     let (mut all, mut custom) = (Flags::empty(), BTreeSet::new());
-    for (definition, (effects, cause)) in
+    for (definition, Reached { effects, cause }) in
         definitions.iter().zip(&reached).filter_map(|(own, all)| Some((own, all.as_deref()?)))
     {
         all |= effects.flags;
@@ -81,32 +81,37 @@ pub fn anything<'n>(settings: impl IntoIterator<Item = &'n Name>) -> Effects {
     Effects { settings: custom.take(MAX_SETTINGS / 2).cloned().collect(), ..Flags::ANYTHING.into() }
 }
 
-/// Effects only grow, and a definition is visited again only when they do. So cycles end.
-fn spread_effects(definitions: &[&Definition]) -> (Vec<Option<Box<Reached>>>, KeyMap<Effects>) {
-    let own = |definition: &&Definition| definition.effects.as_deref().map(|own| Box::new((own.clone(), None)));
-    let mut reached: Vec<_> = definitions.iter().map(own).collect();
-    let mut changed: VecDeque<_> = (0..definitions.len()).filter(|index| reached[*index].is_some()).collect();
-    let mut by_key = KeyMap::<Effects>::default();
-    let users = if changed.is_empty() { KeyMap::default() } else { index_users(definitions) };
-    while let Some(index) = changed.pop_front() {
-        let effects = reached[index].as_ref().map(|found| found.0.clone()).unwrap_or_default();
-        let is_notable = describe(&effects).is_some();
-        let if_called = without_blind_pins(&effects);
-        for key in definitions[index].keys() {
-            let effects = if key == key.used_as(Use::Attribute) { &if_called } else { &effects };
-            if !by_key.entry(key).or_default().include(effects) {
-                continue;
-            }
-            for &user in users.get(&key).into_iter().flatten() {
-                let (known, cause) = &mut **reached[user].get_or_insert_default();
-                if known.include(effects) {
-                    *cause = cause.or(is_notable.then_some(index));
-                    changed.push_back(user);
-                }
-            }
+impl StoredCode for Definition {
+    type Key = Key;
+    type Effects = Effects;
+
+    fn effects(&self) -> Option<&Effects> {
+        self.effects.as_deref()
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        self.keys()
+    }
+
+    fn uses(&self) -> &[Key] {
+        &self.uses
+    }
+
+    fn include(known: &mut Effects, more: &Effects) -> bool {
+        known.include(more)
+    }
+
+    fn through(key: Key, effects: &Effects) -> Cow<'_, Effects> {
+        if key == key.used_as(Use::Attribute) {
+            Cow::Owned(without_blind_pins(effects))
+        } else {
+            Cow::Borrowed(effects)
         }
     }
-    (reached, by_key)
+
+    fn is_notable(effects: &Effects) -> bool {
+        describe(effects).is_some()
+    }
 }
 
 /// Some effects pin a client with no probe to confirm them. A column that only has a routine's name must not do that.
@@ -116,18 +121,6 @@ fn without_blind_pins(effects: &Effects) -> Effects {
         effects.flags = (effects.flags - blind) | Flags::ANYTHING;
     }
     effects
-}
-
-/// Maps each key that some definition has to the definitions that use it.
-fn index_users(definitions: &[&Definition]) -> KeyMap<Vec<usize>> {
-    let mut users: KeyMap<Vec<usize>> =
-        definitions.iter().flat_map(|definition| definition.keys()).map(|key| (key, Vec::new())).collect();
-    for (index, definition) in definitions.iter().enumerate() {
-        for key in &definition.uses {
-            users.get_mut(key).into_iter().for_each(|users| users.push(index));
-        }
-    }
-    users
 }
 
 fn describe(effects: &Effects) -> Option<String> {

@@ -37,16 +37,13 @@ use super::{
     sql::{Effects, Name, Suspects},
 };
 use crate::{
-    frontend::SuspectRoutine,
+    frontend::{
+        SuspectRoutine,
+        stored_code::{MAX_AGE, MAX_WAIT, POLL_INTERVAL, PollClock},
+    },
     pool::{Borrower, CloseReason, Pool, PoolHandle},
 };
 
-/// A poll is due this long after the last one. It then runs when a transaction ends, where no client waits for it.
-pub const POLL_INTERVAL: Duration = Duration::from_secs(4);
-/// No statement is sent on the strength of an older poll. This is the window for DDL that is made elsewhere.
-pub const MAX_AGE: Duration = Duration::from_secs(5);
-/// How long a client waits for another client's poll, before it goes on and suspects everything.
-const MAX_WAIT: Duration = Duration::from_millis(250);
 /// More rows than this are read in the background.
 const MAX_INLINE_ROWS: u32 = 3000;
 /// When the pool has no backend for a background read, a client lends its own for this long at a time.
@@ -76,9 +73,7 @@ pub struct Routines {
     known: Mutex<Known>,
     /// Grows whenever the suspects change. Each turn of each relay reads it.
     version: AtomicU64,
-    created_at: Instant,
-    /// When the last poll began, in milliseconds after `created_at` less [`MAX_AGE`]. So zero is always too old.
-    polled_at: AtomicU64,
+    clock: PollClock,
     /// The operator has declared every routine harmless.
     is_off: AtomicBool,
 }
@@ -111,8 +106,7 @@ impl Routines {
             catalog: Arc::default(),
             known: Mutex::new(Known { suspects, ..Known::default() }),
             version: AtomicU64::new(0),
-            created_at: Instant::now(),
-            polled_at: AtomicU64::new(0),
+            clock: PollClock::default(),
             is_off: AtomicBool::new(false),
         })
     }
@@ -123,7 +117,7 @@ impl Routines {
         if known.harmless != names {
             (known.harmless, known.is_outdated) = (names.to_vec(), true);
             self.is_off.store(names.iter().any(|name| name == "*"), Ordering::Relaxed);
-            self.polled_at.store(0, Ordering::Release);
+            self.clock.expire();
             if self.is_off.load(Ordering::Relaxed) {
                 self.publish(&mut known, graph::find_suspects(&[]));
             }
@@ -153,14 +147,7 @@ impl Routines {
 
     #[inline]
     pub fn is_older_than(&self, age: Duration) -> bool {
-        self.clock() >= self.polled_at.load(Ordering::Acquire) + age.as_millis() as u64
-            && !self.is_off.load(Ordering::Relaxed)
-    }
-
-    #[inline]
-    fn clock(&self) -> u64 {
-        let elapsed = self.created_at.elapsed() + MAX_AGE;
-        elapsed.as_secs() * 1000 + u64::from(elapsed.subsec_millis())
+        self.clock.is_older_than(age) && !self.is_off.load(Ordering::Relaxed)
     }
 
     /// Brings the suspects up to date on a backend that is outside any transaction. Returns false if they may still be
@@ -177,9 +164,9 @@ impl Routines {
         let wait = if need == Need::Poll || is_reading { Duration::ZERO } else { MAX_WAIT };
         let (began, outcome) = match self.lock_catalog(wait).await {
             Some(_) if need != Need::AfterDdl && !self.is_older_than(POLL_INTERVAL) => return Ok(true),
-            Some(catalog) => (self.clock(), self.catch_up(catalog, backend, need == Need::AfterDdl).await),
+            Some(catalog) => (self.clock.now(), self.catch_up(catalog, backend, need == Need::AfterDdl).await),
             None if need == Need::AfterDdl => {
-                self.polled_at.store(0, Ordering::Release);
+                self.clock.expire();
                 self.known.lock().discovering = None;
                 (0, self.suspect_everything(backend, NEWEST_ROUTINES).await)
             }
@@ -193,7 +180,7 @@ impl Routines {
             Err(error) => self.handle_failure(&error),
             Ok(()) => {}
         }
-        self.polled_at.fetch_max(began, Ordering::Release);
+        self.clock.note_poll(began);
         Ok(true)
     }
 

@@ -27,7 +27,7 @@ use classifier::{Classifier, Scanned};
 pub use currval::SequenceName;
 pub use effects::{Effects, Flags, IDENTITIES, LITERAL_SETTINGS, MAX_SETTINGS, Name, NameUse};
 pub use lexer::{Dialect, Scanner};
-pub use names::{Key, KeyMap, Suspects, Use};
+pub use names::{Key, Suspects, Use};
 pub use plain::{is_deallocate_all, is_plain_begin, is_plain_end, starts_with_query};
 pub use redact::redact;
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::{
-    sql::{self, Dialect, DoubleByte, Kill, Scanner},
-    state::{Database, Defaults, LOGIN_COLLATION, Product, Settings},
-    tracker::{self, ClientSession, Findings, Interrupt, ServerSession, SetUp},
+    sql::{self, Dialect, Effects, Encoding, Kill, Origin, Scan, Scanner, Suspects},
+    state::{Database, Defaults, LOGIN_COLLATION, Product, Settings, variables::SQL_MODE},
+    tracker::{self, ClientSession, Interrupt, NextTransaction, ServerSession, SetUp, Topics},
     url::MYSQL,
     wire::{
         Capabilities, HEADER_BYTES, Header, Status,
@@ -40,13 +40,15 @@ pub fn handshake(input: &[u8]) {
 /// The first byte picks the dialect, and the size of the pieces in which the rest is scanned.
 pub fn sql(input: &[u8]) {
     let Some((&choice, text)) = input.split_first() else { return };
-    let double_byte =
-        [DoubleByte::No, DoubleByte::No, DoubleByte::ShiftJis, DoubleByte::Chinese][usize::from(choice & 3)];
-    let dialect = Dialect { no_backslash_escapes: choice & 4 != 0, ansi_quotes: choice & 8 != 0, double_byte };
-    let mut scanner = Scanner::new(dialect);
-    text.chunks(usize::from(choice >> 4) + 1).for_each(|piece| scanner.feed(piece));
-    assert_eq!(scanner.finish(), sql::scan(text, dialect));
-    Kill::parse(text);
+    let encoding = [Encoding::Utf8, Encoding::Other, Encoding::ShiftJis, Encoding::Chinese][usize::from(choice & 3)];
+    let (no_backslash_escapes, ansi_quotes, is_mariadb) = (choice & 4 != 0, choice & 8 != 0, choice & 16 != 0);
+    let (dialect, none) =
+        (Dialect { no_backslash_escapes, ansi_quotes, encoding, is_mariadb, version: 80_400 }, Suspects::default());
+    let mut scanner = Scanner::new(dialect, Origin::Prepare);
+    text.chunks(usize::from(choice >> 5) + 1).for_each(|piece| scanner.feed(piece, &none));
+    assert_eq!(scanner.finish(&none), Scan { question: None, ..sql::scan(text, dialect, Origin::Prepare, &none) });
+    sql::scan_body(text, dialect).0.into_code();
+    Kill::parse(text, dialect);
     assert!(!sql::without_literals(text).contains(['\'', '"']));
 }
 
@@ -78,8 +80,7 @@ pub fn conversation(input: &[u8]) {
 }
 
 fn defaults() -> Defaults {
-    let (status, collations) = (Status::SERVER_STATUS_AUTOCOMMIT, vec![8, LOGIN_COLLATION]);
-    Defaults { version: String::new(), collation: 8, product: Product::MySql, status, values: Vec::new(), collations }
+    Defaults { collations: vec![8, LOGIN_COLLATION], ..Defaults::new("8.4.0", 8, Status::SERVER_STATUS_AUTOCOMMIT) }
 }
 
 /// A client that always has its backend. Each round trip of leasepool's own succeeds at once.
@@ -151,20 +152,33 @@ impl Pair {
     }
 
     fn set_up(&mut self) {
-        let (needed, server) = (SetUp::of(&mut self.client, &mut self.server), &mut self.server);
-        if let Some(scope) = needed.probe {
-            let unread = server.unread.take(scope);
-            let values = unread.variables.each().map(|variable| (variable, Some(b"ANSI_QUOTES"[..].into()))).collect();
-            let database = unread.database.then(|| Database::Other(self.client.queries.to_le_bytes().into()));
-            let findings = Findings { values, database, insert_id: Some(7), has_suspect_call: false };
-            server.handle_findings(&mut self.client, Some(findings), &defaults());
-            self.client.plan_again();
-        }
-        server.settings = needed.settings.unwrap_or(server.settings.clone());
-        server.has_multi_statements = needed.multi_statements.unwrap_or(server.has_multi_statements);
-        server.has_clients_insert_id |= needed.insert_id.is_some();
-        if needed.clear_leftovers {
-            server.handle_cleared_leftovers();
+        let (client, server) = (&mut self.client, &mut self.server);
+        match SetUp::of(client, server) {
+            Some(SetUp::Probe(topics)) => {
+                let database = Database::Other(client.queries.to_le_bytes().into());
+                if server.unread.take(Topics::DATABASE, topics) {
+                    server.learn(client, &defaults(), |settings| settings.database = database.clone());
+                }
+                if server.unread.take(Topics::VARIABLES, topics) {
+                    let modes = Some(b"ANSI_QUOTES"[..].into());
+                    server.learn(client, &defaults(), |settings| {
+                        drop(settings.values.insert(SQL_MODE.into(), modes.clone()))
+                    });
+                }
+                if server.unread.take(Topics::INSERT_ID, topics) {
+                    server.handle_insert_id(client, 7);
+                }
+                (server.unread.topics, server.shown) = (server.unread.topics - topics, Effects::empty());
+                *client.copies() = Default::default();
+                client.plan_again();
+            }
+            Some(SetUp::Settings(settings)) => server.settings = settings,
+            Some(SetUp::MultiStatements(is_wanted)) => server.has_multi_statements = is_wanted,
+            Some(SetUp::InsertId(_)) => server.has_clients_insert_id = true,
+            Some(SetUp::Show(shown)) => server.shown = shown,
+            Some(SetUp::CountTransactions) => server.next_transaction = NextTransaction::Counted(0),
+            Some(SetUp::ClearLeftovers) => server.handle_cleared_leftovers(),
+            Some(SetUp::Reset | SetUp::Poll) | None => {}
         }
     }
 }

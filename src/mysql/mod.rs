@@ -12,7 +12,7 @@
 //!    statements that may leave state behind, and `state` to remember settings and prepared statements.
 //! 4. `backend` logs in to the server, and runs leasepool's own SQL: set-up, probes, resets and checks.
 //!
-//! `wire` frames and encodes the packets for all of them.
+//! `wire` frames and encodes the packets for all of them, and `routines` tells the scan which stored code is suspect.
 
 mod backend;
 mod console;
@@ -21,6 +21,7 @@ pub mod fuzzing;
 mod login;
 mod pool;
 mod relay;
+mod routines;
 mod server;
 mod sql;
 mod state;

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 use super::{
     backend::MyConnector,
+    routines::Routines,
     sql::PIN_REASONS,
     state::{Defaults, Settings},
     wire::MyError,
@@ -21,8 +22,8 @@ const SETTINGS_KEPT: usize = 16;
 pub struct MyPool {
     pub backends: Arc<Pool<MyConnector>>,
     pub(super) moves: SessionMoves,
+    pub(super) routines: Routines,
     rules: Mutex<SessionRules>,
-    harmless_routines: Mutex<Arc<[String]>>,
     recent_settings: Mutex<VecDeque<Arc<Settings>>>,
 }
 
@@ -32,7 +33,7 @@ impl MyPool {
             backends,
             moves: SessionMoves::default(),
             rules: Mutex::new(rules),
-            harmless_routines: Mutex::default(),
+            routines: Routines::default(),
             recent_settings: Mutex::default(),
         })
     }
@@ -42,16 +43,21 @@ impl MyPool {
         self.backends.name()
     }
 
-    pub(super) fn rules(&self) -> SessionRules {
+    fn rules(&self) -> SessionRules {
         *self.rules.lock()
     }
 
-    pub(super) fn harmless_routines(&self) -> Arc<[String]> {
-        self.harmless_routines.lock().clone()
+    /// The server limits the statements of all its connections together, so the backends' copies take half at most.
+    pub(super) fn rules_for(&self, defaults: &Defaults) -> SessionRules {
+        let (rules, share) = (self.rules(), defaults.max_statements / 2 / self.backends.max_size().max(1));
+        SessionRules { statements_per_backend: rules.statements_per_backend.min(share.max(1)), ..rules }
     }
 
     /// Has clients with equal settings share one copy, which saves memory and makes them quick to compare.
     pub(super) fn share_settings(&self, settings: &mut Arc<Settings>) {
+        if !settings.user_variables.is_empty() {
+            return;
+        }
         let mut recent = self.recent_settings.lock();
         match recent.iter().find(|known| *known == settings) {
             Some(known) => *settings = known.clone(),
@@ -89,7 +95,8 @@ impl ProtocolPool for MyPool {
     }
 
     fn set_rules(&self, rules: SessionRules, harmless_routines: &[String]) {
-        (*self.rules.lock(), *self.harmless_routines.lock()) = (rules, harmless_routines.into());
+        *self.rules.lock() = rules;
+        self.routines.set_harmless(harmless_routines);
     }
 
     fn set_profile(&self, profile: BackendProfile) {
@@ -100,9 +107,8 @@ impl ProtocolPool for MyPool {
         0
     }
 
-    /// A procedure is looked at after each call, so there is no list of them.
     fn suspect_routines(&self) -> Vec<SuspectRoutine> {
-        Vec::new()
+        self.routines.report()
     }
 
     fn report(&self, scrape: &mut Scrape, clients: &[Arc<Borrower>]) {

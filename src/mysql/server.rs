@@ -157,7 +157,7 @@ impl MyServer {
         let database = if response.database.is_empty() { Database::None } else { Database::OfPool };
         let settings = Settings::new(database, collation, capabilities.contains(Capabilities::CLIENT_IGNORE_SPACE));
         let (ids, texts) = ((registration.borrower.id, registration.user_id), frontend.statement_texts.clone());
-        let mut session = ClientSession::new(ids, pool.rules(), capabilities, settings, &defaults, texts);
+        let mut session = ClientSession::new(ids, pool.rules_for(&defaults), capabilities, settings, &defaults, texts);
         pool.share_settings(&mut session.settings);
         Some((pool, registration, handshake, Box::new((link, session))))
     }

@@ -154,6 +154,14 @@ impl<'p, C: Connector> Loan<'p, C> {
         self.due_for_retirement().is_some()
     }
 
+    /// Whether the pool has a use for the connection, or would close it.
+    pub fn is_wanted(&self) -> bool {
+        let ledger = &self.pool.state.lock().ledger;
+        ledger.waiting() > 0
+            || ledger.is_paused()
+            || ledger.slots()[self.slot].due_for_retirement(Instant::now()).is_some()
+    }
+
     /// Returns when the connection's lease will end, if that has been replaced.
     pub fn drains_until(&self) -> Option<Instant> {
         self.pool.state.lock().ledger.slots()[self.slot].validity.drains_until

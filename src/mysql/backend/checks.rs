@@ -2,11 +2,11 @@
 
 use super::{
     Backend, QueryError,
-    query::{number, select},
+    query::{rows_if_allowed, select},
 };
 use crate::{
     hosts::Target,
-    mysql::state::{Product, Value, is_on, literal},
+    mysql::state::{Product, Value, is_on, literal, number, quote},
     pool::LockWaits,
 };
 
@@ -15,14 +15,6 @@ const NO_SUCH_GRANT: u16 = 1141;
 /// A deadlock is a chain with no head, and the server ends it by itself.
 const LONGEST_CHAIN: usize = 16;
 const MAX_OBJECTS_SHOWN: usize = 5;
-
-/// An SQL error is an answer too, and counts as no rows.
-fn rows_if_allowed(outcome: Result<super::query::Answer, QueryError>) -> Result<Vec<Vec<Value>>, QueryError> {
-    match outcome {
-        Err(QueryError::Sql(_)) => Ok(Vec::new()),
-        outcome => outcome.map(|answer| answer.rows),
-    }
-}
 
 impl Backend {
     /// Returns the connection's own user if that is among `logins` and has been dropped.
@@ -104,7 +96,7 @@ impl Backend {
 
     /// Whether the session may make `role` the definer of a view. The view is dropped again.
     pub async fn may_define_as(&mut self, role: &str) -> Result<(), QueryError> {
-        let (view, role) = (format!("leasepool_check_{:08x}", fastrand::u32(..)), super::baseline::quote(role));
+        let (view, role) = (format!("leasepool_check_{:08x}", fastrand::u32(..)), quote(role));
         self.query(&format!("CREATE DEFINER = {role} VIEW {view} AS SELECT 1")).await?;
         let outcome = self.query(&format!("SELECT * FROM {view}")).await;
         self.query(&format!("DROP VIEW {view}")).await?;

@@ -4,24 +4,27 @@
 //! `auth` logs in. `baseline` then gives the session the pool's role, settings and database.
 //!
 //! While a client has the backend, the relay uses its `link` directly. In between, leasepool runs SQL of its own
-//! through `query`: `set_up` prepares the backend for a client, `probe` reads what the client has changed, and `checks`
-//! asks what the pool and its operator want to know.
+//! through `query`: `set_up` prepares the backend for a client, and `checks` asks what the pool and its operator want to
+//! know. `probe` reads what a client has changed, which is its `variables`, its `holds` and its `leftovers`.
 
 mod auth;
 mod baseline;
 mod checks;
 mod connector;
 mod dial;
+mod holds;
+mod leftovers;
 mod probe;
 mod query;
 mod set_up;
+mod variables;
 
 use std::{sync::Arc, task::Waker, time::Duration};
 
 pub use connector::MyConnector;
 use dial::Way;
 pub use dial::{TlsSettings, variant_of};
-pub use query::QueryError;
+pub use query::{QueryError, rows_if_allowed};
 use tokio::{io::AsyncWriteExt, time::timeout};
 
 use super::{
@@ -51,7 +54,7 @@ pub struct Backend {
     profile: BackendProfile,
     /// The database that the pool's clients start in.
     database: String,
-    /// The roles and the global variables that it had when it was new.
+    /// The roles and the common global variables that it had when it was new.
     baseline: Vec<Value>,
     /// The server has an `init_connect`, which a reset or a change of user would undo.
     pub has_init_connect: bool,

@@ -1,56 +1,51 @@
 //! Reads what a client may have changed on its backend.
 
-use super::{
-    Backend, QueryError,
-    query::{number, select},
-};
+use super::{Backend, QueryError, baseline::role_sql};
 use crate::mysql::{
-    sql,
-    state::{Variables, is_on, literal},
-    tracker::{Findings, Unread},
+    sql::Effects,
+    state::is_on,
+    tracker::{ClientSession, Topics},
 };
 
 impl Backend {
-    /// `harmless` names the procedures that need not be looked into.
-    pub async fn probe(&mut self, unread: &Unread, harmless: &[String]) -> Result<Findings, QueryError> {
-        let product = self.defaults.product;
-        let (variables, wants_database, wants_insert_id) =
-            (unread.variables & Variables::of(product), unread.database, unread.insert_id);
-        let is_harmless = |name: &[u8]| harmless.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(name));
-        let calls: Vec<_> = unread.calls.iter().filter(|name| !is_harmless(name)).cloned().collect();
-        // The insert id is set back to zero, so that the next client's own can be told from this one.
-        let insert_id = if wants_insert_id { ["LAST_INSERT_ID()", "LAST_INSERT_ID(0)"] } else { ["0", "0"] };
-        let fixed = ["@@GLOBAL.read_only", "DATABASE()"].into_iter().chain(insert_id).map(str::to_owned);
-        let sql = select(fixed.chain(variables.each().map(|variable| format!("@@SESSION.{}", variable.name(product)))));
-        let mut row = self.query(&sql).await?.into_row().into_iter();
-        let [read_only, database, insert_id, _] = [(); 4].map(|()| row.next().flatten());
-        self.is_read_only = is_on(&read_only);
-        let mut findings = Findings {
-            values: variables.each().zip(row).collect(),
-            database: wants_database.then(|| self.database_named(database)),
-            insert_id: number(&insert_id).filter(|_| wants_insert_id),
-            has_suspect_call: false,
-        };
-        for name in calls {
-            findings.has_suspect_call = findings.has_suspect_call || self.is_suspect(&name).await?;
+    /// Reads those of the `wanted` topics that are unread. After an SQL error, the client's state is not known.
+    pub async fn probe(&mut self, client: &mut ClientSession, wanted: Topics) -> Result<(), QueryError> {
+        self.save_leftovers(client).await?;
+        // Until dynamic SQL has been read, it is not known what else has changed.
+        if self.server.unread.take(Topics::EXPRESSIONS, wanted) {
+            self.evaluate_expressions(client).await?;
         }
-        Ok(findings)
-    }
-
-    /// Looks at every procedure of this name, whatever its database. One that may not be read is suspect.
-    async fn is_suspect(&mut self, procedure: &[u8]) -> Result<bool, QueryError> {
-        if !procedure.is_ascii() {
-            return Ok(true);
+        if self.server.unread.take(Topics::VARIABLES, wanted) {
+            self.read_variables(client).await?;
         }
-        let sql = format!(
-            "SELECT CAST(IF(routine_body = 'SQL', routine_definition, NULL) AS BINARY) FROM information_schema.routines \
-             WHERE routine_type = 'PROCEDURE' AND routine_name = {} LIMIT 1000000",
-            literal(Some(procedure))
-        );
-        let bodies: Vec<_> = self.query(&sql).await?.rows.into_iter().flatten().collect();
-        Ok(bodies.is_empty()
-            || bodies
-                .iter()
-                .any(|body| body.as_deref().is_none_or(|body| body.is_empty() || sql::is_suspect_body(body))))
+        if self.server.unread.take(Topics::GUARDS, wanted) || !self.server.shown.is_empty() {
+            self.show(Effects::empty()).await?;
+        }
+        if self.server.unread.take(Topics::DATABASE, wanted) {
+            let name = self.value("DATABASE()").await?;
+            let database = self.database_named(name);
+            self.server.learn(client, &self.defaults, |settings| settings.database = database.clone());
+        }
+        if self.server.unread.take(Topics::ROLE, wanted) {
+            let role = role_sql(self.value("CURRENT_ROLE()").await?, self.defaults.product);
+            let role = Some(role).filter(|role| *role != self.defaults.role);
+            self.server.learn(client, &self.defaults, |settings| settings.role = role.clone());
+        }
+        if self.server.unread.take(Topics::USER_VARIABLES, wanted) {
+            self.read_user_variables(client).await?;
+        }
+        if self.server.unread.take(Topics::NEXT_TRANSACTION, wanted) {
+            self.check_next_transaction().await?;
+        }
+        if self.server.unread.take(Topics::HOLDS, wanted) {
+            self.check_holds().await?;
+        }
+        if self.server.unread.take(Topics::READ_ONLY, wanted) {
+            self.is_read_only = is_on(&self.value("@@GLOBAL.read_only").await?);
+        }
+        if self.server.unread.take(Topics::INSERT_ID, wanted) {
+            self.read_insert_id(client).await?;
+        }
+        Ok(())
     }
 }

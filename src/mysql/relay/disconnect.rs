@@ -22,6 +22,8 @@ pub enum Disconnect {
     Vanished,
     /// The connection goes on with a new login, which this payload starts.
     ChangeUser(Box<[u8]>),
+    /// The client's own `wait_timeout` has passed.
+    Idle,
     /// leasepool ends the client with this error.
     Fatal(Ending, MyError),
 }
@@ -72,6 +74,16 @@ impl Relay<'_> {
                 }
                 self.client.link.hang_up().await;
             }
+            Disconnect::Idle => {
+                let error =
+                    code::CLIENT_INTERACTION_TIMEOUT.with("the client was idle for longer than its wait_timeout");
+                self.pool.backends.note_ended(self.borrower, Ending::ClientIdle, &error.text);
+                // MariaDB only hangs up.
+                if !self.session.dialect.is_mariadb {
+                    self.session.write_fatal(&error, &mut self.client.link.outbox);
+                }
+                self.client.link.hang_up().await;
+            }
             Disconnect::Goodbye if self.client.link.is_congested() => {
                 drop(timeout(LINGER, self.client.link.flush()).await)
             }
@@ -91,7 +103,9 @@ impl Relay<'_> {
             loan.discard(CloseReason::Abandoned);
         } else if server.is_tainted() {
             loan.discard(CloseReason::Tainted);
-        } else if !(server.is_free() && server.unread.is_empty()) || is_session && server.is_started() {
+        } else if !(server.is_free() && server.unread.is_empty() && server.shown.is_empty())
+            || is_session && server.is_started()
+        {
             loan.release_for_reset();
         } else {
             loan.server.finish();

@@ -1,8 +1,6 @@
-//! What a client's task does off the path of its queries: set-up, probes, resets, kills and timeouts.
+//! What a client's task does off the path of its queries: resets, kills, evictions and timeouts.
 
 use std::time::Instant;
-
-use tracing::warn;
 
 use super::{Disconnect, Event, Relay};
 use crate::{
@@ -10,9 +8,9 @@ use crate::{
     frontend::{ClientError, RegisteredClient},
     mysql::{
         MyPool,
-        backend::{QueryError, variant_of},
+        backend::variant_of,
         sql::Kill,
-        tracker::{Scope, SetUp},
+        tracker::Topics,
         wire::{MyError, code},
     },
     pool::{CloseReason, Ending, Overdue, PoolHandle, PooledConnection, Signal},
@@ -22,13 +20,19 @@ impl Relay<'_> {
     pub(super) async fn handle(&mut self, event: Event) -> Result<(), Disconnect> {
         let holds_up_client = matches!(event, Event::Reopen | Event::SetUp | Event::Settle | Event::Reset);
         let _own_request = holds_up_client.then(|| self.borrower.begin_own_request());
+        if let Some(loan) = &mut self.loan
+            && let Err(error) = loan.finish_read_back(&mut self.session).await
+            && !matches!(event, Event::Disconnect(_))
+        {
+            return Err(Disconnect::lost(&error));
+        }
         match event {
             Event::Disconnect(end) => return Err(*end),
             Event::Reopen => self.reopen(true).await,
             Event::SetUp => self.set_up().await?,
             Event::Settle => self.settle().await?,
             Event::Evicted(reason) => self.handle_eviction(reason).await?,
-            Event::Reset => self.reset().await,
+            Event::Reset => self.reset().await?,
             Event::Kill(kill) => {
                 let outcome = self.kill(kill);
                 self.session.answer(outcome.as_ref().copied(), &mut self.client.link.outbox);
@@ -41,7 +45,7 @@ impl Relay<'_> {
         Ok(())
     }
 
-    async fn reopen(&mut self, wants_database: bool) {
+    pub(super) async fn reopen(&mut self, wants_database: bool) {
         let (connector, variant) = (&self.pool.backends.connector, variant_of(self.session.capabilities));
         let Some(loan) = &mut self.loan else { return };
         // A recall of the old connection is one of its slot, so it holds for the new one too.
@@ -58,81 +62,6 @@ impl Relay<'_> {
                 );
             }
         }
-    }
-
-    /// Does the next step of what the waiting request needs. The tracker asks again if there is more.
-    async fn set_up(&mut self) -> Result<(), Disconnect> {
-        let Some(loan) = &mut self.loan else { return Ok(()) };
-        let needed = SetUp::of(&mut self.session, &mut loan.server);
-        if let Some(scope) = needed.probe {
-            self.session.plan_again();
-            return self.probe(scope).await;
-        }
-        if loan.has_init_connect && needed.leaves_database {
-            self.reopen(false).await;
-            return Ok(());
-        }
-        let (is_started, has_served) = (loan.server.is_started(), loan.has_served);
-        let is_reset = needed.reset;
-        match if is_reset { loan.reset().await } else { loan.set_up(needed).await } {
-            Ok(()) if is_reset && loan.is_outdated() => self.discard(CloseReason::Reconnect),
-            Ok(()) => {}
-            Err(QueryError::Sql(mut error)) if !is_reset => {
-                error.text = format!("cannot restore this session on another backend: {}", error.text);
-                self.session.refuse(error);
-            }
-            // Nothing of the client's was sent, so another backend will do.
-            Err(_) if !is_started && has_served => self.discard(CloseReason::Broken),
-            Err(error) => {
-                loan.server.is_broken = true;
-                return Err(Disconnect::lost(&error));
-            }
-        }
-        Ok(())
-    }
-
-    async fn probe(&mut self, scope: Scope) -> Result<(), Disconnect> {
-        let Some(backend) = self.loan.as_deref_mut() else { return Ok(()) };
-        let unread = backend.server.unread.take(scope);
-        if unread.is_empty() {
-            return Ok(());
-        }
-        let findings = match backend.probe(&unread, &self.pool.harmless_routines()).await {
-            Ok(findings) => Some(findings),
-            Err(QueryError::Broken(error)) => return Err(Disconnect::lost(&error)),
-            Err(QueryError::Sql(error)) => {
-                warn!(pool = self.pool.name(), %error, "cannot read a client's state, so it keeps its backend");
-                None
-            }
-        };
-        backend.server.handle_findings(&mut self.session, findings, &backend.defaults);
-        if unread.has_settings() {
-            self.pool.share_settings(&mut self.session.settings);
-        }
-        Ok(())
-    }
-
-    async fn ask_for_status(&mut self) -> Result<(), Disconnect> {
-        let Some(loan) = self.loan.as_mut().filter(|loan| loan.server.needs_status()) else { return Ok(()) };
-        let (status, marks_change) = loan.ping().await.map_err(|error| Disconnect::lost(&error))?;
-        loan.server.handle_status(&mut self.session, status, marks_change);
-        Ok(())
-    }
-
-    async fn settle(&mut self) -> Result<(), Disconnect> {
-        self.ask_for_status().await?;
-        let may_be_demoted = self.server().is_some_and(|server| server.unread.read_only && !server.is_in_transaction());
-        if may_be_demoted {
-            self.probe(Scope::Settings).await?;
-        }
-        if self.wants_to_leave() {
-            self.probe(Scope::All).await?;
-        }
-        self.session.plan_again();
-        if self.wants_to_leave() {
-            self.leave();
-        }
-        Ok(())
     }
 
     /// Moves the client if it has nothing that cannot move, and ends it otherwise.
@@ -154,23 +83,23 @@ impl Relay<'_> {
     }
 
     /// The client gets its OK only once its transaction is rolled back and its locks are free.
-    async fn reset(&mut self) {
+    async fn reset(&mut self) -> Result<(), Disconnect> {
+        let outlasts_reset = Topics::DATABASE | Topics::ROLE;
+        if self.server().is_some_and(|server| server.unread.has(outlasts_reset)) {
+            self.probe(outlasts_reset).await?;
+        }
         let known = self.pool.backends.connector.defaults();
         if let Some(backend) = self.loan.as_deref_mut().filter(|backend| backend.server.is_started()) {
-            let has_database = backend.server.unread.database;
             let is_reset = backend.reset().await.is_ok();
-            if is_reset && has_database {
-                std::sync::Arc::make_mut(&mut self.session.settings).database =
-                    backend.server.settings.database.clone();
-            }
             if !is_reset || backend.is_outdated() {
                 self.discard(if is_reset { CloseReason::Tainted } else { CloseReason::Broken });
             }
         }
         self.loan.iter().for_each(|loan| loan.unpin());
-        self.is_pinned = false;
+        self.pin = None;
         known.iter().for_each(|defaults| self.session.reset(defaults));
         self.session.answer(Ok(()), &mut self.client.link.outbox);
+        Ok(())
     }
 
     /// The victim's own task does the rest, since only it knows what runs where.

@@ -4,10 +4,13 @@
 //! pumps requests to the backend. A turn neither allocates nor awaits.
 //!
 //! Anything rarer ends the turn with an [`Event`], which `events` handles in a boxed future. So an idle client's task
-//! stays small. `release` decides what becomes of an idle backend, and `disconnect` ends the client.
+//! stays small. `probes` has the round trips of leasepool's own, `release` decides what becomes of an idle backend,
+//! and `disconnect` ends the client.
 
 mod disconnect;
 mod events;
+mod idle;
+mod probes;
 mod release;
 
 use std::{
@@ -17,6 +20,7 @@ use std::{
 };
 
 pub use disconnect::Disconnect;
+use idle::IdleTimer;
 use release::Ticker;
 
 use super::{
@@ -49,8 +53,13 @@ pub struct Relay<'r> {
     ticket: Option<QueueTicket<'r, MyConnector>>,
     /// The signals that could not be acted on yet.
     signals: Signal,
-    /// The pool has been told of the pin.
-    is_pinned: bool,
+    /// The pin that the pool has been told of.
+    pin: Option<&'static str>,
+    /// When the client logged in, on the clock of the pool's routines.
+    logged_in_at: u64,
+    /// The number of the query before which it has last polled the catalog.
+    polled_before: u64,
+    idle: Option<Box<IdleTimer>>,
     /// These run while the client lingers on its backend, and while it stays on one that has been recalled.
     linger: Option<Ticker>,
     retirement: Option<Ticker>,
@@ -83,8 +92,9 @@ impl<'r> Relay<'r> {
         frontend: &'r Frontend,
         pool: &'r MyPool,
         client: &'r RegisteredClient,
-        (link, session): (Link, ClientSession),
+        (link, mut session): (Link, ClientSession),
     ) -> Self {
+        session.suspects = pool.routines.suspects();
         Self {
             frontend,
             pool,
@@ -95,7 +105,10 @@ impl<'r> Relay<'r> {
             loan: None,
             ticket: None,
             signals: Signal::empty(),
-            is_pinned: false,
+            pin: None,
+            logged_in_at: pool.routines.now(),
+            polled_before: 0,
+            idle: None,
             linger: None,
             retirement: None,
             leak: LeakWatch::default(),
@@ -132,6 +145,11 @@ impl<'r> Relay<'r> {
                 self.note_activity();
                 if let Some(tick) = self.poll_tickers(cx) {
                     return Poll::Ready(Some(tick));
+                }
+                if self.session.wait_timeout > 0
+                    && let Poll::Ready(end) = self.poll_wait_timeout(cx)
+                {
+                    return Poll::Ready(Some(end.into()));
                 }
                 let stalled = self.stall.poll(cx, &self.client.link, self.stalled_at());
                 stalled
@@ -207,6 +225,9 @@ impl<'r> Relay<'r> {
             |pipe: &mut Pipe| tracker::handle_server(&mut self.session, &mut backend.server, pipe, &mut to_server);
         let pumped = pump::replies(&mut backend.link, &mut self.client, cx, scratch, handle);
         backend.link.outbox.append(&mut to_server);
+        if std::mem::take(&mut self.session.has_run_ddl) {
+            self.pool.routines.note_ddl();
+        }
         if let Some(error) = backend.server.take_failure() {
             self.pool.backends.note_failed_request(&error.text);
         }
@@ -281,6 +302,7 @@ impl RequestSink for Relay<'_> {
 
     fn handle_requests(&mut self, pipe: &mut Pipe) -> Result<(), Event> {
         let variant = variant_of(self.session.capabilities);
+        self.keep_up_with_routines();
         loop {
             if self.loan.as_ref().is_some_and(|loan| loan.variant() != variant) {
                 return Err(Event::Reopen);

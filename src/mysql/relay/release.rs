@@ -12,11 +12,15 @@ use tokio::time::{Sleep, sleep};
 use super::{Disconnect, Event, Relay};
 use crate::{
     frontend::{Mode, pump::Stop},
-    mysql::{MyConnector, tracker::Linger, wire::code},
+    mysql::{
+        MyConnector,
+        tracker::{Linger, Topics},
+        wire::code,
+    },
     pool::{CloseReason, Ending, Loan, LoanStatus, PooledConnection},
 };
 
-/// A client lingers for this long even if others wait, and a ticker first fires after it.
+/// A client that lingers looks this often whether others have begun to wait.
 const LINGER_TICK: Duration = Duration::from_millis(50);
 const LONGEST_LINGER: Duration = Duration::from_secs(1);
 /// A transaction is left this long, or a quarter of the lease's rest, before the operator is warned of it.
@@ -73,15 +77,39 @@ impl<'r> Relay<'r> {
         if is_about_to_send {
             return Ok(());
         }
-        let needs_news = server.needs_status() || server.unread.read_only && !server.is_in_transaction();
+        let needs_news = server.needs_status() || !server.shown.is_empty() || !self.pressing_topics().is_empty();
         match needs_news || self.wants_to_leave() {
-            true if server.linger.is_some() => drop(self.linger.get_or_insert_with(Ticker::start)),
-            true if needs_news || !server.unread.is_empty() => return Err(Event::Settle),
+            true if server.linger.is_some() && self.may_linger() => drop(self.linger.get_or_insert_with(Ticker::start)),
+            true if needs_news || self.session.has_unsaved_leftovers() => return Err(self.stop_lingering()),
+            true if server.unread.topics == Topics::INSERT_ID => self.read_back(),
+            true if !server.unread.is_empty() => return Err(self.stop_lingering()),
             true => self.leave(),
             false if server.is_in_transaction() => {}
             false => self.stay()?,
         }
         Ok(())
+    }
+
+    /// A backend that has a short `wait_timeout` must get its own back at once.
+    fn may_linger(&self) -> bool {
+        self.server().is_some_and(|server| {
+            let is_worth_it =
+                server.linger == Some(Linger::Surely) || self.linger.is_some() || !self.pool.backends.has_waiters();
+            is_worth_it && !server.unread.has(Topics::GUARDS)
+        })
+    }
+
+    fn stop_lingering(&mut self) -> Event {
+        self.loan.iter_mut().for_each(|loan| loan.server.linger = None);
+        self.linger = None;
+        Event::Settle
+    }
+
+    fn read_back(&mut self) {
+        let Some(loan) = &mut self.loan else { return };
+        let (may_be_followed, backend) = (self.signals.is_empty() && !loan.is_wanted(), &mut **loan);
+        backend.server.linger = None;
+        backend.server.begin_read_back(may_be_followed, &mut backend.link.outbox);
     }
 
     /// Gives up a backend that is free and has nothing unread. A session keeps its place in the pool.
@@ -108,10 +136,8 @@ impl<'r> Relay<'r> {
         {
             return Err(Event::Evicted(CloseReason::WrongServer));
         }
-        if self.session.rules.mode == Mode::Session || std::mem::replace(&mut self.is_pinned, true) {
-            return Ok(());
-        }
-        let Some(reason) = loan.server.pin_reason() else { return Ok(()) };
+        let reason = loan.server.pin_reason().filter(|_| self.session.rules.mode == Mode::Transaction);
+        let Some(reason) = reason.filter(|reason| self.pin.replace(reason) != Some(reason)) else { return Ok(()) };
         let too_many = |limit| code::CON_COUNT.with(self.pool.backends.explain_max_pinned(reason, limit));
         loan.pin(reason).map_err(|limit| Disconnect::Fatal(Ending::MaxPinned, too_many(limit)).into())
     }
@@ -134,7 +160,7 @@ impl<'r> Relay<'r> {
 
     #[inline]
     pub(super) fn take_loan(&mut self) -> Option<Loan<'r, MyConnector>> {
-        (self.is_pinned, self.linger, self.retirement) = (false, None, None);
+        (self.pin, self.linger, self.retirement) = (None, None, None);
         self.loan.take()
     }
 
@@ -160,7 +186,7 @@ impl<'r> Relay<'r> {
         let patience = loan.drains_until().map(|end| PATIENCE.min(end.saturating_duration_since(since) / 4));
         let holding = match patience {
             Some(_) if !may_move => "its session, which move_sessions = false keeps in place",
-            Some(_) if loan.server.is_pinned() => "session state that cannot move, such as a user variable or a lock",
+            Some(_) if loan.server.is_pinned() => "session state that cannot move, such as a temporary table or a lock",
             Some(patience) if since.elapsed() >= patience => "a long transaction or query",
             _ => return,
         };

@@ -1,18 +1,28 @@
-//! Finds out what a request's SQL may leave on a backend, without parsing it. It does no I/O.
+//! Finds out what SQL may leave on a backend, without parsing it. It does no I/O.
 //!
 //! A [`Scanner`] takes the text in pieces of any size. Its `lexer` drops strings and comments, and its `classifier`
-//! turns the remaining words into a [`Scan`]. When in doubt, it reports more than the SQL does.
+//! turns the remaining words into a [`Scan`]. When in doubt, it reports more than the SQL does, and a probe then asks
+//! the server about the [`Traces`].
 
 mod classifier;
 mod effects;
+mod expression;
 mod lexer;
+mod names;
+mod question;
 #[cfg(test)]
 mod tests;
+mod traces;
 
 use classifier::Classifier;
+pub use classifier::Origin;
 pub use effects::{Effects, PIN_REASONS, Scan};
-pub use lexer::{Dialect, DoubleByte};
+pub use expression::Expression;
+pub use lexer::{Dialect, Encoding};
 use lexer::{Lexer, Token};
+pub use names::{Key, Suspects, Use};
+pub use question::{Count, Question};
+pub use traces::{Hold, MAX_NAMES, Step, Table, Traces};
 
 #[derive(Debug)]
 pub struct Scanner {
@@ -21,12 +31,13 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    pub fn new(dialect: Dialect) -> Self {
-        Self { lexer: Lexer::new(dialect), classifier: Classifier::default() }
+    #[inline]
+    pub fn new(dialect: Dialect, origin: Origin) -> Self {
+        Self { lexer: Lexer::new(dialect), classifier: Classifier::new(dialect, origin) }
     }
 
-    pub fn feed(&mut self, text: &[u8]) {
-        self.lexer.feed(text, &mut |token| self.classifier.handle(token));
+    pub fn feed(&mut self, text: &[u8], suspects: &Suspects) {
+        self.lexer.feed(text, &mut |token: Token, text: &[u8]| self.classifier.handle(token, text, suspects));
     }
 
     /// Returns what the text so far does.
@@ -34,22 +45,48 @@ impl Scanner {
         self.classifier.scan.effects
     }
 
-    pub fn finish(mut self) -> Scan {
-        self.feed(b"\n");
-        self.classifier.handle(Token::Symbol(b';'));
-        // The server may have read it otherwise, as it does a quote in a comment for a later version.
-        self.classifier
-            .scan
-            .effects
-            .set(Effects::OTHER, self.effects().contains(Effects::OTHER) || self.lexer.is_in_quotes());
-        self.classifier.scan
+    #[inline]
+    pub fn finish(&mut self, suspects: &Suspects) -> Scan {
+        self.feed(b"\n", suspects);
+        self.classifier.finish(suspects);
+        // Unless that is a syntax error, the server has read it otherwise, as after a SET of `sql_mode`.
+        if self.lexer.is_in_quotes() {
+            self.classifier.scan.effects |= Effects::OTHER;
+        }
+        std::mem::take(&mut self.classifier.scan)
     }
 }
 
-pub fn scan(text: &[u8], dialect: Dialect) -> Scan {
-    let mut scanner = Scanner::new(dialect);
-    scanner.feed(text);
-    scanner.finish()
+#[inline]
+pub fn scan(text: &[u8], dialect: Dialect, origin: Origin, suspects: &Suspects) -> Scan {
+    let mut scanner = Scanner::new(dialect, origin);
+    scanner.feed(text, suspects);
+    let scan = scanner.finish(suspects);
+    Scan { question: Question::of(&scan, text, dialect), ..scan }
+}
+
+/// Returns what a body does by itself, and the keys that it uses.
+pub fn scan_body(text: &[u8], dialect: Dialect) -> (Scan, Vec<Key>) {
+    let (mut scanner, none) = (Scanner::new(dialect, Origin::Body), Suspects::default());
+    scanner.feed(text, &none);
+    (scanner.finish(&none), scanner.classifier.uses.into_iter().collect())
+}
+
+/// Lists the tokens of a short statement. Anything in quotes is a lone quote.
+fn words(text: &[u8], dialect: Dialect) -> Vec<String> {
+    let (mut lexer, mut words) = (Lexer::new(dialect), Vec::new());
+    for part in [text, b"\n"] {
+        lexer.feed(part, &mut |token: Token, _: &[u8]| {
+            words.extend(match token {
+                Token::Word(word) => Some(String::from_utf8_lossy(word).into_owned()),
+                Token::Symbol(symbol) => (symbol != b';').then(|| char::from(symbol).into()),
+                Token::SystemVariable => Some("@@".into()),
+                _ => Some("'".into()),
+            });
+            false
+        });
+    }
+    words
 }
 
 /// A KILL of one connection, or of its query.
@@ -61,15 +98,8 @@ pub struct Kill {
 
 impl Kill {
     /// Returns `None` unless the whole text is one KILL of a number.
-    pub fn parse(text: &[u8]) -> Option<Self> {
-        let (mut lexer, mut words) = (Lexer::new(Dialect::default()), Vec::new());
-        for part in [text, b"\n"] {
-            lexer.feed(part, &mut |token| match token {
-                Token::Word(word) => words.push(String::from_utf8_lossy(word).into_owned()),
-                Token::Symbol(b';') => {}
-                _ => words.push(String::new()),
-            });
-        }
+    pub fn parse(text: &[u8], dialect: Dialect) -> Option<Self> {
+        let words = words(text, dialect);
         let words: Vec<_> = words.iter().map(String::as_str).filter(|word| !["hard", "soft"].contains(word)).collect();
         match words[..] {
             ["kill", id] | ["kill", "connection", id] => Some(Self { id: id.parse().ok()?, is_of_query: false }),
@@ -77,27 +107,6 @@ impl Kill {
             _ => None,
         }
     }
-}
-
-/// Whether a procedure's body may leave state that the server does not report.
-///
-/// Strings are searched too, since MySQL shows a body without the escapes in them.
-pub fn is_suspect_body(body: &[u8]) -> bool {
-    const WORDS: [&str; 9] =
-        ["call", "execute", "get_lock", "next", "nextval", "prepare", "savepoint", "temporary", "xa"];
-    let body = String::from_utf8_lossy(body).to_lowercase().replace("@@", " @@ ");
-    let words: Vec<_> = body
-        .split(|next: char| !(next.is_alphanumeric() || "_@".contains(next)))
-        .filter(|word| !word.is_empty())
-        .collect();
-    let is_suspect =
-        |word: &&str| WORDS.contains(word) || word.contains('@') && *word != "@@" || word.starts_with("service_get_");
-    // MariaDB does not report what holds only for the next transaction.
-    let sets_next = |pair: &[&str]| {
-        pair == ["set", "transaction"]
-            || pair[0] == "@@" && ["transaction_", "tx_"].iter().any(|prefix| pair[1].starts_with(prefix))
-    };
-    words.iter().any(is_suspect) || words.windows(2).any(sets_next)
 }
 
 /// Returns the start of a statement, up to its first string or comment, and with `?` for each number.

@@ -1,79 +1,152 @@
 use super::*;
-use crate::mysql::state::Variables;
+use crate::mysql::state::Database;
 
-fn pins(sql: &str) -> Effects {
-    scan(sql.as_bytes(), Dialect::default()).effects & Effects::PINS
+const MYSQL: Dialect = Dialect {
+    no_backslash_escapes: false,
+    ansi_quotes: false,
+    encoding: Encoding::Utf8,
+    is_mariadb: false,
+    version: 80_402,
+};
+const MARIADB: Dialect = Dialect { is_mariadb: true, version: 101_119, ..MYSQL };
+
+fn scan_in(dialect: Dialect, sql: impl AsRef<[u8]>) -> Scan {
+    scan(sql.as_ref(), dialect, Origin::Query, &Suspects::default())
 }
 
-const STATEFUL: &[(&str, Effects)] = &[
-    ("select@a:=1", Effects::USER_VARIABLE),
-    ("SELECT 2 INTO @`b`", Effects::USER_VARIABLE),
-    ("set names utf8mb4, @x = 1", Effects::USER_VARIABLE),
-    ("SET sql_mode = concat(@@sql_mode, ',X'), wait_timeout = 5", Effects::SETTING),
-    ("set role other", Effects::SETTING),
-    ("create /*!32302 TEMPORARY */ table t select 1", Effects::TEMP),
-    ("CREATE OR REPLACE TEMPORARY TABLE t(n int)", Effects::TEMP),
-    ("select 1--1, `Get_Lock` /* */ ('k', 0)", Effects::LOCK),
-    ("do 'it''s \\'', get_lock('k', 0)", Effects::LOCK),
-    ("select 1; -- note\n /*M!100100 lock tables t read */", Effects::LOCK),
-    ("flush tables with read lock", Effects::LOCK.union(Effects::TAINT)),
-    ("#\nprepare q from 'select 1'", Effects::PREPARED),
-    ("commit and no chain release", Effects::OTHER.union(Effects::TAINT)),
-    ("handler t open", Effects::HANDLER),
-    ("xa start 'x'", Effects::XA.union(Effects::TAINT)),
-    ("select next value for s", Effects::SEQUENCE),
-    ("begin not atomic do 1; end", Effects::ROUTINE),
-    ("call `a``b`()", Effects::ROUTINE),
-    ("/*!999999 it's */ do 1", Effects::OTHER),
+/// Lists the state in a scan. A hold that begins has a plus, and one that ends a minus.
+fn summary(scan: &Scan) -> String {
+    let traces = scan.traces.clone().unwrap_or_default();
+    let table = |(database, name): &Table| match database {
+        Some(Database::Other(database)) => format!("{}.{name}", database.escape_ascii()),
+        _ => name.to_string(),
+    };
+    let hold =
+        |hold: &Hold| if let Hold::Table(name) = hold { table(name) } else { format!("{hold:?}").replace('"', "") };
+    let expression = |expression: &Expression| {
+        expression.bind(|index| Some(format!("?{index}"))).unwrap().sql().unwrap().replace(' ', "")
+    };
+    let mut parts: Vec<_> = (scan.effects & Effects::PINS).iter_names().map(|(name, _)| name.to_owned()).collect();
+    parts.extend(traces.variables.iter().map(ToString::to_string));
+    parts.extend(traces.user_variables.iter().map(|name| format!("@{name}")));
+    parts.extend(traces.opened.iter().map(|opened| format!("+{}", hold(opened))));
+    parts.extend(traces.steps.iter().map(|step| format!("{}{}", if step.opens { '+' } else { '-' }, hold(&step.hold))));
+    parts.extend(traces.renamed.iter().map(|name| format!("to:{}", table(name))));
+    parts.extend(traces.locks.iter().map(|name| format!("lock:{}", expression(name))));
+    parts.extend(traces.sources.iter().map(|text| format!("run:{}", expression(text))));
+    parts.join(" ")
+}
+
+const STATEFUL: &[(&str, &str)] = &[
+    ("select@a:=1, @b, @c.D := 2", "@a @c.d"),
+    ("SELECT 2, 3 INTO @`b``c`, @'É' FROM t WHERE x = @read", "@b`c @é"),
+    ("set @x := @y, names utf8mb4", "character_set_client character_set_results collation_connection @x"),
+    ("SET sql_mode = concat(@@sql_mode, ',X'), @@Session.`wait_timeout` = 5, GLOBAL a = 1", "sql_mode wait_timeout"),
+    ("set local tx_isolation = 1, max_join_size = 2", "max_join_size sql_big_selects transaction_isolation"),
+    ("set insert_id = 5", "SETTING"),
+    ("call p(@out); get diagnostics @n = number; load data infile 'f' into table t (@c)", "@c @n @out"),
+    ("create /*!32302 TEMPORARY */ table `My T` select 1", "+My T"),
+    ("USE b; CREATE OR REPLACE TEMPORARY TABLE IF NOT EXISTS a.T(n int); create temporary table u like t", "+a.T +b.u"),
+    ("alter table t add n int, rename as a.u; rename table x to y, v to `w`", "to:w to:y to:a.u"),
+    ("select 1--1, `Get_Lock` /* */ ('k', 0)", "lock:_utf8mb4x'6b'"),
+    (
+        "do ?, get_lock(concat(database(), _utf8'\\n''a', ?, @n), 0)",
+        "lock:concat(database(),_utf8mb4x'0a2761',?1,@`n`)",
+    ),
+    ("select get_lock(name, 0) from t", "+UnnamedLock"),
+    ("do get_lock(uuid(), 0); select release_all_locks()", "+UnnamedLock -UnnamedLock"),
+    ("do get_lock(@n, 0); set @n = 1", "@n +UnnamedLock"),
+    ("select 1; -- note\n /*M!100100 lock tables t read */; begin", "+Tables -Tables"),
+    ("flush tables with read lock; unlock tables", "+Flush -Tables -Flush"),
+    ("#\nprepare `Q` from @s; execute q using @p; drop prepare q", "@p +Prepared(q) -Prepared(q) run:@`s`"),
+    ("prepare q from @s; set @s = null", "ROUTINE @s +Prepared(q)"),
+    ("execute immediate f()", "ROUTINE"),
+    ("commit and chain release", "OTHER TAINT"),
+    (
+        "handler a.t open; handler t open as h; handler h read first; handler h close",
+        "+Handler(t) +Handler(h) -Handler(h)",
+    ),
+    ("xa start 'x'; xa end 'x'; xa commit 'x'", "+Xa -Xa"),
+    ("begin not atomic if 1 then set @a = 1; else create temporary table t select 1; end if; end", "@a +t"),
+    ("set statement max_statement_time = 1 for select @a := 1", "@a"),
+    ("create procedure p() begin if 1 then do get_lock(x, 0); end if; end; set @after = 1", "@after"),
+    ("do 'it''s", "OTHER"),
 ];
 
 #[test]
 fn each_kind_of_state_is_found() {
-    STATEFUL.iter().for_each(|(sql, expected)| assert_eq!(pins(sql), *expected, "{sql}"));
+    STATEFUL.iter().for_each(|(sql, expected)| assert_eq!(summary(&scan_in(MARIADB, sql)), *expected, "{sql}"));
 }
 
 #[test]
-fn names_strings_and_comments_pin_nothing() {
+fn names_strings_and_comments_leave_nothing() {
     for sql in [
-        "select 'create temporary table x', \"a@b\" /* lock tables */, @@version -- get_lock(",
+        "select 'create temporary table x', \"a@b\" /* lock tables */, @@version, @read -- get_lock(",
         "select handler, prepare, xa, get_lock, t.kill, temporary from t lock in share mode",
         "update t set wait_timeout = 1, value = 2",
         "grant select on a.* to 'u'@'%'",
         "drop temporary table t",
-        "flush tables; begin work; commit",
-        "/*!40101 SET NAMES utf8 */; SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED, READ ONLY",
+        "flush tables; begin work; commit no release",
+        "set global profiling = 1; set password = 'x'",
+        "select release_all_locks() from t",
+        "create definer = a@b trigger g before insert on t for each row begin set @a = 1; kill 1; end",
     ] {
-        assert_eq!(pins(sql), Effects::empty(), "{sql}");
-        assert!(!scan(sql.as_bytes(), Dialect::default()).effects.contains(Effects::KILL), "{sql}");
+        let scan = scan_in(MYSQL, sql);
+        assert_eq!((summary(&scan), scan.effects & (Effects::KILL | Effects::UNBALANCED)), Default::default(), "{sql}");
     }
 }
 
 #[test]
-fn a_set_names_its_variables_in_every_spelling() {
-    let found =
-        scan(b"SET @@Session.time_zone = if(1, 2, 3), LOCAL `autocommit` = 0, NAMES latin1;", Dialect::default());
-    let expected = Variables::named(b"time_zone") | Variables::named(b"autocommit") | Variables::OF_CHARACTER_SET;
-    assert_eq!((found.variables, found.followed, found.effects & Effects::PINS), (expected, 1, Effects::empty()));
-    assert!(!found.effects.contains(Effects::SEVERAL));
+fn a_body_is_read_wherever_a_statement_can_start() {
+    for (body, expected) in [
+        ("CREATE TRIGGER g BEFORE UPDATE ON t FOR EACH ROW SET @a = 1", "@a"),
+        (
+            "CREATE PROCEDURE p(s CHAR CHARACTER SET utf8, k SET('a')) PREPARE q FROM 'do 1'",
+            "+Prepared(q) run:_utf8mb4x'646f2031'",
+        ),
+        (
+            "BEGIN DECLARE EXIT HANDLER FOR SQLEXCEPTION GET DIAGNOSTICS @n = NUMBER; UPDATE t SET time_zone = 1; END",
+            "@n",
+        ),
+        ("IF EXISTS (SELECT 1 FROM t FOR UPDATE) THEN SET @a = CASE WHEN 1 THEN 2 END, @b = 3; END IF", "@a @b"),
+        ("IF REPLACE(a, 'b', 'c') THEN CREATE TEMPORARY TABLE t SELECT 1; END IF", "+t"),
+        (
+            "BEGIN SET insert_id = 1, resource = 2; SET @s = 'x'; PREPARE q FROM @s; DEALLOCATE PREPARE q; END",
+            "@s run:@`s`",
+        ),
+        ("l: WHILE 1 DO SET @s = 'x'; EXECUTE IMMEDIATE @s; END WHILE", "ROUTINE @s"),
+    ] {
+        assert_eq!(summary(&scan_body(body.as_bytes(), MARIADB).0.into_code()), expected, "{body}");
+    }
+}
+
+#[test]
+fn an_executable_comment_counts_only_on_a_server_that_runs_it() {
+    let sql =
+        "set /*!50000 @a = 1, */ /*!80000 @b = 1, */ /*M! @c = 1, */ /*!999999 it's */ /*!101100 @d = 1, */ @e = 1";
+    assert_eq!([MYSQL, MARIADB].map(|dialect| summary(&scan_in(dialect, sql))), ["@a @b @e", "@a @c @d @e"]);
 }
 
 #[test]
 fn the_dialect_decides_where_a_string_ends() {
-    let plain = Dialect::default();
     for (sql, dialect) in [
-        (&b"do '\\', @a := 1 -- '"[..], Dialect { no_backslash_escapes: true, ..plain }),
-        (b"select 1 \"\\\", @a := 1 -- \"", Dialect { ansi_quotes: true, ..plain }),
-        (b"do '\xBF\\', @a := 1 -- '", Dialect { double_byte: DoubleByte::Chinese, ..plain }),
-        (b"do '\x95\\', @a := 1 -- '", Dialect { double_byte: DoubleByte::ShiftJis, ..plain }),
+        (&b"do '\\', @a := 1 -- '"[..], Dialect { no_backslash_escapes: true, ..MYSQL }),
+        (b"select 1 \"\\\", @a := 1 -- \"", Dialect { ansi_quotes: true, ..MYSQL }),
+        (b"do '\xBF\\', @a := 1 -- '", Dialect { encoding: Encoding::Chinese, ..MYSQL }),
+        (b"do '\x95\\', @a := 1 -- '", Dialect { encoding: Encoding::ShiftJis, ..MYSQL }),
     ] {
-        let has_variable = |dialect| scan(sql, dialect).effects.contains(Effects::USER_VARIABLE);
-        assert!(has_variable(dialect) && !has_variable(plain), "{}", sql.escape_ascii());
+        assert_eq!(
+            [dialect, MYSQL].map(|dialect| summary(&scan_in(dialect, sql))),
+            ["@a", ""],
+            "{}",
+            sql.escape_ascii()
+        );
     }
 }
 
 #[test]
 fn only_the_first_statement_reads_leftovers() {
-    let reads = |sql: &str| scan(sql.as_bytes(), Dialect::default()).effects & Effects::READS_LEFTOVERS;
+    let reads = |sql: &str| scan_in(MYSQL, sql).effects & Effects::READS_LEFTOVERS;
     assert_eq!(reads("SHOW COUNT(*) WARNINGS"), Effects::READS_WARNINGS);
     assert_eq!(reads("select @@session.error_count, row_count ()"), Effects::READS_WARNINGS | Effects::READS_ROW_COUNT);
     assert_eq!(reads("insert into t values (1); select row_count(), found_rows()"), Effects::empty());
@@ -81,31 +154,47 @@ fn only_the_first_statement_reads_leftovers() {
 }
 
 #[test]
+fn only_a_statement_that_does_nothing_but_ask_is_a_question() {
+    let counts = Question::Counts([Some(Count::Rows), Some(Count::InsertId), None, None, None]);
+    assert_eq!(scan_in(MYSQL, "SELECT ROW_COUNT() AS `n`, @@identity i FROM DUAL;").question, Some(counts));
+    let some = Question::Conditions { only_errors: true, skipped: 2, most: 3 };
+    assert_eq!(scan_in(MYSQL, "show errors limit 3 offset 2").question, Some(some));
+    for other in
+        ["select row_count() + 1", "select last_insert_id(5)", "select found_rows() into @n", "show warnings; do 1"]
+    {
+        assert_eq!(scan_in(MYSQL, other).question, None, "{other}");
+    }
+}
+
+#[test]
 fn the_size_of_the_pieces_changes_nothing() {
     for (sql, _) in STATEFUL {
         for size in 1..4 {
-            let mut scanner = Scanner::new(Dialect::default());
-            sql.as_bytes().chunks(size).for_each(|piece| scanner.feed(piece));
-            assert_eq!(scanner.finish(), scan(sql.as_bytes(), Dialect::default()), "{sql}");
+            let (mut scanner, none) = (Scanner::new(MARIADB, Origin::Query), Suspects::default());
+            sql.as_bytes().chunks(size).for_each(|piece| scanner.feed(piece, &none));
+            assert_eq!(scanner.finish(&none), scan_in(MARIADB, sql), "{sql}");
         }
     }
 }
 
 #[test]
-fn calls_are_listed_without_their_databases() {
-    let calls = scan(b"CALL app.`Pay`(1); call b", Dialect::default()).calls;
-    assert_eq!(calls, [Box::from(&b"pay"[..]), Box::from(&b"b"[..])]);
-    assert!(is_suspect_body(b"BEGIN SELECT 1 INTO @a; END") && is_suspect_body(b"DO Get_Lock('k', 0)"));
-    assert!(is_suspect_body(b"SET\nTRANSACTION READ ONLY") && is_suspect_body(b"SET @@tx_isolation = 'SERIALIZABLE'"));
-    assert!(!is_suspect_body(b"BEGIN START TRANSACTION; SELECT @@version, recall, tx_id FROM t; END"));
+fn too_many_names_become_a_pin() {
+    let scan = scan_in(
+        MYSQL,
+        (0..3 * MAX_NAMES).fold("SET @a = 1".to_owned(), |sql, number| sql + &format!(", @v{number} = 1")),
+    );
+    assert_eq!(
+        (scan.effects & Effects::PINS, scan.traces.unwrap().user_variables.len()),
+        (Effects::USER_VARIABLE, MAX_NAMES)
+    );
 }
 
 #[test]
 fn only_a_kill_of_one_number_is_understood() {
-    assert_eq!(Kill::parse(b"/* x */ KILL QUERY 7;"), Some(Kill { id: 7, is_of_query: true }));
-    assert_eq!(Kill::parse(b"kill hard connection 8"), Some(Kill { id: 8, is_of_query: false }));
+    assert_eq!(Kill::parse(b"/* x */ KILL QUERY 7;", MYSQL), Some(Kill { id: 7, is_of_query: true }));
+    assert_eq!(Kill::parse(b"kill hard connection 8", MYSQL), Some(Kill { id: 8, is_of_query: false }));
     for other in ["kill 1 + 1", "kill 1; kill 2", "kill user app", "kill query id 3", "kill '4'", "kill -5"] {
-        assert_eq!(Kill::parse(other.as_bytes()), None, "{other}");
+        assert_eq!(Kill::parse(other.as_bytes(), MYSQL), None, "{other}");
     }
 }
 

@@ -1,7 +1,14 @@
 //! What a server gives a session that has set nothing.
 
-use super::{Value, Variables};
-use crate::mysql::wire::Status;
+use std::collections::BTreeMap;
+
+use mysql_common::collations::{Collation, CollationId};
+
+use super::{Name, Value};
+use crate::mysql::{
+    sql::{Dialect, Encoding},
+    wire::Status,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Product {
@@ -18,8 +25,12 @@ pub struct Defaults {
     pub collation: u8,
     pub product: Product,
     pub status: Status,
-    /// The value of each variable that follows its client.
-    pub values: Vec<(Variables, Value)>,
+    /// The common variables, those that the pool or `init_connect` sets, and others once they have been needed.
+    pub values: BTreeMap<Name, Value>,
+    /// What SET ROLE takes for the roles that a session starts with.
+    pub role: Name,
+    /// The server's `max_prepared_stmt_count`.
+    pub max_statements: usize,
     /// The collations that the server knows, by their numbers.
     pub collations: Vec<u16>,
 }
@@ -41,7 +52,28 @@ impl Defaults {
         [(); 3].map(|()| parts.next().and_then(|part| part.parse().ok()).unwrap_or(0))
     }
 
-    pub fn value(&self, variable: Variables) -> Option<&[u8]> {
-        self.values.iter().find(|(known, _)| *known == variable)?.1.as_deref()
+    /// Returns the defaults of which a greeting tells.
+    pub fn new(version: &str, collation: u8, status: Status) -> Self {
+        let (product, (values, role, collations)) = (Product::of_version(version), Default::default());
+        Self { version: version.to_owned(), collation, product, status, values, role, max_statements: 0, collations }
+    }
+
+    /// Returns a collation that both the server and leasepool know, and in which a client can write SQL.
+    pub fn collation(&self, id: u16) -> Option<Collation<'static>> {
+        let is_usable = |known: &Collation| !["ucs2", "utf16", "utf16le", "utf32"].contains(&known.charset());
+        let is_known = CollationId::from(id) != CollationId::UNKNOWN_COLLATION_ID && self.collations.contains(&id);
+        is_known.then(|| Collation::resolve(id.into())).filter(is_usable)
+    }
+
+    /// Returns how the server reads SQL in this `sql_mode`.
+    pub fn dialect(&self, modes: &[u8], encoding: Encoding) -> Dialect {
+        let has_mode = |mode: &[u8]| modes.split(|byte| *byte == b',').any(|set| set == mode);
+        Dialect {
+            no_backslash_escapes: has_mode(b"NO_BACKSLASH_ESCAPES"),
+            ansi_quotes: has_mode(b"ANSI_QUOTES"),
+            encoding,
+            is_mariadb: self.product != Product::MySql,
+            version: Self::release(&self.version).iter().fold(0, |number, part| number * 100 + part.min(&99)),
+        }
     }
 }

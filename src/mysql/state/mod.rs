@@ -1,6 +1,6 @@
 //! The session state that moves with a client from one backend to the next. It does no I/O.
 //!
-//! - [`Settings`] are a session's database, character set and system [`Variables`], where they differ from the
+//! - [`Settings`] are a session's database, role, user variables and system [`variables`], where they differ from the
 //!   server's [`Defaults`].
 //! - [`Statements`] are one client's prepared statements, and a [`StatementCache`] lists those on one backend.
 
@@ -8,10 +8,11 @@ mod cache;
 mod defaults;
 mod settings;
 mod statements;
-mod variables;
+mod values;
+pub mod variables;
 
 pub use cache::StatementCache;
 pub use defaults::{Defaults, Product};
 pub use settings::{Database, LOGIN_COLLATION, Settings};
 pub use statements::{Statement, Statements};
-pub use variables::{Value, Variables, is_on, literal};
+pub use values::{Name, TypedValue, Value, is_on, literal, number, quote, text_literal};

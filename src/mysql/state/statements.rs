@@ -1,13 +1,16 @@
 //! One client's prepared statements, under the ids that leasepool has given them.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
 
-use super::Settings;
+use super::{Name, Settings};
 use crate::{
     frontend::SharedText,
-    mysql::{sql::Scan, wire::MyError},
+    mysql::{
+        sql::{Dialect, Scan},
+        wire::MyError,
+    },
 };
 
 /// What remembering a statement costs, besides its text and the types of its parameters.
@@ -23,7 +26,10 @@ pub struct Statement {
     pub key: u128,
     /// The client's settings when it was prepared.
     pub settings: Arc<Settings>,
+    pub dialect: Dialect,
     pub scan: Scan,
+    /// The version of the suspects that `scan` is for.
+    pub scanned_for: u32,
     pub parameters: usize,
     /// The types that the client last sent. It may leave them out when it runs the statement again.
     pub types: Vec<u8>,
@@ -43,6 +49,11 @@ pub struct Statements {
 impl Statement {
     pub fn cost_of(text_bytes: usize, parameters: usize) -> usize {
         OVERHEAD_BYTES + text_bytes + 2 * parameters
+    }
+
+    /// Returns the user variables whose types it has kept from its prepare. Only MySQL does that.
+    pub fn mentioned(&self) -> Option<&BTreeSet<Name>> {
+        self.scan.traces.as_ref().filter(|_| !self.dialect.is_mariadb).map(|traces| &traces.mentioned)
     }
 
     fn cost(&self) -> usize {

@@ -1,141 +1,116 @@
-//! The system variables that follow their client. Setting any other pins the backend.
-//!
-//! Each of these can be read back, and has the same effect when it is set again on another connection.
+//! What is special about some system variables. Any other is read back after a SET, and set again on the next backend.
 
-use std::{
-    fmt::Write,
-    ops::{BitAnd, BitOr, BitOrAssign},
-};
+use super::{Product, Value, is_on};
 
-use super::Product;
+pub const CHARACTER_SET_CLIENT: &str = "character_set_client";
+pub const CHARACTER_SET_RESULTS: &str = "character_set_results";
+pub const COLLATION: &str = "collation_connection";
+pub const SQL_MODE: &str = "sql_mode";
+/// Reading it gives the time of day unless it has been set.
+pub const TIMESTAMP: &str = "timestamp";
+/// A backend has the client's value of these two only while a request reads it. Otherwise the server could end an idle
+/// backend early, or stop marking changes.
+pub const WAIT_TIMEOUT: &str = "wait_timeout";
+pub const TRACKER: &str = "session_track_state_change";
 
-#[derive(Clone, Copy, PartialEq)]
-enum On {
-    Both,
-    MySql,
-    MariaDb,
-}
+pub const OF_CHARACTER_SET: [&str; 3] = [CHARACTER_SET_CLIENT, CHARACTER_SET_RESULTS, COLLATION];
+pub const OF_TRANSACTIONS: [&str; 2] = ["transaction_isolation", "transaction_read_only"];
 
-/// The sets in [`Variables`] depend on the order of the first seven.
-const FOLLOWED: [(&str, On); 23] = [
-    ("character_set_client", On::Both),
-    ("character_set_results", On::Both),
-    ("collation_connection", On::Both),
-    ("sql_mode", On::Both),
-    ("transaction_isolation", On::Both),
-    ("transaction_read_only", On::Both),
-    ("autocommit", On::Both),
-    ("time_zone", On::Both),
-    ("foreign_key_checks", On::Both),
-    ("unique_checks", On::Both),
-    ("group_concat_max_len", On::Both),
-    ("sql_auto_is_null", On::Both),
-    ("sql_quote_show_create", On::Both),
-    ("sql_safe_updates", On::Both),
-    ("sql_select_limit", On::Both),
-    ("lock_wait_timeout", On::Both),
-    ("innodb_lock_wait_timeout", On::Both),
-    ("net_read_timeout", On::Both),
-    ("net_write_timeout", On::Both),
-    ("session_track_schema", On::Both),
-    ("session_track_system_variables", On::Both),
-    ("max_execution_time", On::MySql),
-    ("max_statement_time", On::MariaDb),
+/// Drivers and apps often set these. Each backend reads their defaults, and is replaced when a global value changes.
+pub const COMMON: [&str; 23] = [
+    CHARACTER_SET_CLIENT,
+    CHARACTER_SET_RESULTS,
+    COLLATION,
+    SQL_MODE,
+    "transaction_isolation",
+    "transaction_read_only",
+    "autocommit",
+    "time_zone",
+    "foreign_key_checks",
+    "group_concat_max_len",
+    "innodb_lock_wait_timeout",
+    "lock_wait_timeout",
+    "net_read_timeout",
+    "net_write_timeout",
+    "sql_auto_is_null",
+    "sql_quote_show_create",
+    "sql_safe_updates",
+    "sql_select_limit",
+    "unique_checks",
+    "session_track_schema",
+    "session_track_system_variables",
+    TRACKER,
+    WAIT_TIMEOUT,
 ];
 
-/// A variable's value as the server shows it. `None` is NULL.
-pub type Value = Option<Box<[u8]>>;
+/// A prepared statement keeps what these were when it was prepared.
+pub const OF_STATEMENTS: [&str; 11] = [
+    CHARACTER_SET_CLIENT,
+    COLLATION,
+    SQL_MODE,
+    "block_encryption_mode",
+    "default_collation_for_utf8mb4",
+    "div_precision_increment",
+    "explicit_defaults_for_timestamp",
+    "group_concat_max_len",
+    "lc_time_names",
+    "old_mode",
+    "optimizer_switch",
+];
 
-/// A set of the variables that follow their client.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Variables(u32);
+/// These can cut short or fail a query of the catalog.
+pub const LIMITS: [&str; 6] = [
+    "max_execution_time",
+    "max_join_size",
+    "max_session_mem_used",
+    "max_statement_time",
+    "sql_big_selects",
+    "sql_select_limit",
+];
 
-impl Variables {
-    pub const CHARACTER_SET_CLIENT: Self = Self(1);
-    pub const COLLATION: Self = Self(1 << 2);
-    pub const OF_CHARACTER_SET: Self = Self(0b111);
-    pub const SQL_MODE: Self = Self(1 << 3);
-    /// A prepared statement keeps the values that these had when it was prepared.
-    pub const OF_STATEMENTS: Self = Self(0b1101);
-    pub const OF_TRANSACTIONS: Self = Self(0b11 << 4);
-
-    /// Returns the empty set for a variable that does not follow its client.
-    pub fn named(name: &[u8]) -> Self {
-        let name = match name {
-            b"character_set_connection" => b"collation_connection",
-            b"tx_isolation" => &b"transaction_isolation"[..],
-            b"tx_read_only" => b"transaction_read_only",
-            _ => name,
-        };
-        Self(FOLLOWED.iter().position(|(known, _)| known.as_bytes() == name).map_or(0, |index| 1 << index))
-    }
-
-    /// Returns all that this product has.
-    pub fn of(product: Product) -> Self {
-        let own = if product == Product::MySql { On::MySql } else { On::MariaDb };
-        let present = FOLLOWED.iter().enumerate().filter(|(_, (_, on))| [On::Both, own].contains(on));
-        Self(present.map(|(index, _)| 1 << index).sum())
-    }
-
-    #[inline]
-    pub fn is_empty(self) -> bool {
-        self.0 == 0
-    }
-
-    pub fn contains(self, other: Self) -> bool {
-        self & other == other
-    }
-
-    /// Lists each variable as a set of one.
-    pub fn each(self) -> impl Iterator<Item = Self> {
-        (0..FOLLOWED.len()).map(|index| Self(1 << index)).filter(move |one| self.contains(*one))
-    }
-
-    /// Returns the name of the first variable in the set.
-    pub fn name(self, product: Product) -> String {
-        let name = FOLLOWED.get(self.0.trailing_zeros() as usize).map_or("", |(name, _)| name);
-        if product == Product::OldMariaDb { name.replace("transaction_", "tx_") } else { name.to_owned() }
+/// Returns one name for all the names of a variable.
+pub fn canonical(name: &str) -> &str {
+    match name {
+        "character_set_connection" => COLLATION,
+        "tx_isolation" => OF_TRANSACTIONS[0],
+        "tx_read_only" => OF_TRANSACTIONS[1],
+        _ => name,
     }
 }
 
-impl BitOr for Variables {
-    type Output = Self;
+/// Returns SQL for a variable. `scope` is SESSION or GLOBAL.
+pub fn sql(scope: &str, name: &str, product: Product) -> String {
+    let is_renamed = product == Product::OldMariaDb && OF_TRANSACTIONS.contains(&name);
+    format!("@@{scope}.{}", super::quote(&if is_renamed { name.replace("transaction_", "tx_") } else { name.into() }))
+}
 
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+/// Lists the variables that a SET of this one changes.
+pub fn changed_with(name: &str) -> impl Iterator<Item = &str> {
+    std::iter::once(name).chain((name == "max_join_size").then_some("sql_big_selects"))
+}
+
+/// Whether a variable cannot be read back, changes by itself, or collects something that stays on its backend.
+pub fn cannot_move(name: &str) -> bool {
+    const NAMES: [&str; 8] = [
+        "character_set_database",
+        "collation_database",
+        "gtid_next",
+        "gtid_seq_no",
+        "insert_id",
+        "optimizer_trace",
+        "profiling",
+        "wsrep_gtid_seq_no",
+    ];
+    NAMES.contains(&name) || ["debug", "pseudo_", "rand_seed"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Whether a variable ties its client to the backend for as long as it has this value.
+pub fn pins(name: &str, value: &Value) -> bool {
+    match name {
+        // Any query may then read the insert id, and only once.
+        "sql_auto_is_null" => is_on(value),
+        // The next COMMIT closes the connection.
+        "completion_type" => value.as_deref() == Some(b"RELEASE"),
+        _ => false,
     }
-}
-
-impl BitOrAssign for Variables {
-    fn bitor_assign(&mut self, other: Self) {
-        self.0 |= other.0;
-    }
-}
-
-impl BitAnd for Variables {
-    type Output = Self;
-
-    fn bitand(self, other: Self) -> Self {
-        Self(self.0 & other.0)
-    }
-}
-
-/// Returns SQL for a value. Text is in hexadecimal, which means the same in every `sql_mode` and character set.
-pub fn literal(value: Option<&[u8]>) -> String {
-    let Some(value) = value else { return "NULL".to_owned() };
-    let is_number = |text: &&str| {
-        text.bytes().all(|byte| byte.is_ascii_digit() || b"-.".contains(&byte)) && text.parse::<f64>().is_ok()
-    };
-    str::from_utf8(value).ok().filter(is_number).map(str::to_owned).unwrap_or_else(|| {
-        let hex = value.iter().fold(String::new(), |mut hex, byte| {
-            write!(hex, "{byte:02x}").ok();
-            hex
-        });
-        format!("_utf8mb4 x'{hex}'")
-    })
-}
-
-/// MariaDB shows a boolean as text in some places, and as a number in others.
-pub fn is_on(value: &Value) -> bool {
-    !matches!(value.as_deref(), None | Some(b"" | b"0" | b"OFF"))
 }

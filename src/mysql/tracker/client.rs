@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Interrupt, Kind, Request, framing::Incoming, leftovers::ClientLeftovers};
+use super::{Interrupt, Kind, Request, copies::Copies, framing::Incoming, leftovers::ClientLeftovers};
 use crate::{
     frontend::{SessionRules, StatementTextStore},
     mysql::{
-        sql::{Dialect, Effects},
+        sql::{Dialect, Effects, Suspects},
         state::{Defaults, Product, Settings, Statements},
         wire::{Capabilities, HEADER_BYTES, Header, MyError, Status, command, marker, write_eof, write_ok},
     },
@@ -28,7 +28,17 @@ pub struct ClientSession {
     /// COM_SET_OPTION changes `CLIENT_MULTI_STATEMENTS` here.
     pub capabilities: Capabilities,
     pub settings: Arc<Settings>,
-    pub(super) dialect: Dialect,
+    // These three follow from the settings.
+    pub dialect: Dialect,
+    pub(super) hidden: Effects,
+    /// In seconds. It is zero unless the client has set it.
+    pub wait_timeout: u32,
+    pub suspects: Arc<Suspects>,
+    /// The relay sets this while a poll of the catalog is due.
+    pub needs_poll: bool,
+    /// It may have changed the catalog since the relay last looked.
+    pub has_run_ddl: bool,
+    pub(super) has_drawn: bool,
     /// The client's `LAST_INSERT_ID()`, as it was last read back.
     pub insert_id: u64,
     pub queries: u64,
@@ -87,7 +97,13 @@ impl ClientSession {
             rules,
             capabilities,
             dialect: settings.dialect(defaults),
+            hidden: settings.hidden(defaults),
+            wait_timeout: 0,
             settings: Arc::new(settings),
+            suspects: Arc::default(),
+            needs_poll: false,
+            has_run_ddl: false,
+            has_drawn: false,
             insert_id: 0,
             queries: 0,
             transactions: 0,
@@ -104,6 +120,22 @@ impl ClientSession {
     #[inline]
     pub(super) fn has(&self, capability: Capabilities) -> bool {
         self.capabilities.contains(capability)
+    }
+
+    /// Call it after a change of `settings`.
+    pub fn adopt_settings(&mut self, defaults: &Defaults) {
+        (self.dialect, self.hidden) = (self.settings.dialect(defaults), self.settings.hidden(defaults));
+        self.wait_timeout = self.settings.wait_timeout().unwrap_or(0);
+    }
+
+    #[inline]
+    pub fn copies(&mut self) -> &mut Copies {
+        &mut self.leftovers.copies
+    }
+
+    #[inline]
+    pub fn has_unsaved_leftovers(&self) -> bool {
+        self.leftovers.copies.are_on_backend()
     }
 
     #[inline]
@@ -191,12 +223,14 @@ impl ClientSession {
         self.sequence
     }
 
-    /// Forgets what COM_RESET_CONNECTION clears. MariaDB goes back to the login's character set, and MySQL to its own.
+    /// Forgets what COM_RESET_CONNECTION clears, which is all but the database and the role. MariaDB goes back to the
+    /// login's character set, and MySQL to its own.
     pub fn reset(&mut self, defaults: &Defaults) {
         let collation = if defaults.product == Product::MySql { 0 } else { self.settings.collation };
         let settings = Settings::new(self.settings.database.clone(), collation, false);
-        (self.dialect, self.settings) = (settings.dialect(defaults), Arc::new(settings));
-        (self.insert_id, self.leftovers) = (0, ClientLeftovers::default());
+        self.settings = Arc::new(Settings { role: self.settings.role.clone(), ..settings });
+        self.adopt_settings(defaults);
+        (self.insert_id, self.has_drawn, self.leftovers) = (0, false, ClientLeftovers::default());
         self.statements.clear();
         self.set_status(defaults.status);
     }

@@ -1,21 +1,23 @@
 //! Guards what a statement leaves for the next to read: its warnings, `ROW_COUNT()` and `FOUND_ROWS()`.
 //!
-//! These cannot be set on another backend. So a client gets its own if its backend still has them, and otherwise an
-//! error. It never gets a stranger's.
+//! These cannot be set on another backend. So a client gets its own from its backend if that still has them, or else
+//! from a copy if it asks a plain question, or else an error. It never gets a stranger's.
 
-use crate::mysql::sql::Effects;
+use super::copies::{Copies, Saved};
+use crate::mysql::sql::{Count, Effects, Question, Scan};
 
 /// The owner of leftovers that no client may read.
 const NOBODY: u64 = u64::MAX;
 
-/// The ids of the backends on which the client's last statement ran, and its last that gave rows. Zero is none.
 #[derive(Debug, Default)]
 pub struct ClientLeftovers {
+    // The backends that have its last count of changed rows, its last of found rows, and its warnings. Zero is none.
     statement_on: u64,
     rows_on: u64,
-    has_warnings: bool,
-    /// It has asked for its warnings before, so it will again.
-    reads_warnings: bool,
+    warnings_on: u64,
+    pub copies: Copies,
+    /// It has read these in a way that needs the backend, so it will again.
+    reads_in_place: Effects,
 }
 
 /// The ids of the clients whose leftovers the backend has. Zero stands for leasepool's own SQL.
@@ -23,16 +25,15 @@ pub struct ClientLeftovers {
 pub struct ServerLeftovers {
     statement_of: u64,
     rows_of: u64,
-    /// MariaDB keeps warnings through statements that use no table.
+    /// Zero says that there are none. MariaDB keeps warnings through statements that use no table.
     warnings_of: u64,
 }
 
 /// Why a client keeps an idle backend for a moment.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Linger {
-    /// It may ask for its warnings.
+    /// It may ask for something that only this backend has.
     InCase,
-    /// It is sure to ask for its warnings or for its count of rows.
     Surely,
 }
 
@@ -41,8 +42,20 @@ pub enum Reading {
     Allowed,
     /// The client has nothing to read, and must not find a stranger's.
     AfterClearing,
+    FromCopy(Question),
     /// This names what is lost.
     Lost(&'static str),
+}
+
+/// What a reply has shown of its request.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Shown {
+    pub has_rows: bool,
+    pub has_warnings: bool,
+    // These three are of its last result. `rows` is `None` unless they have all passed.
+    pub rows: Option<u64>,
+    pub row_count: i64,
+    pub warnings: u16,
 }
 
 /// One client on one backend.
@@ -51,14 +64,47 @@ pub struct Leftovers<'a> {
     pub server: (u64, &'a mut ServerLeftovers),
 }
 
+#[inline]
+fn clears_warnings(effects: Effects, is_mariadb: bool) -> bool {
+    match is_mariadb {
+        true => effects.intersects(Effects::USES_TABLES | Effects::CODE),
+        false => effects & (Effects::DIAGNOSES | Effects::SEVERAL) != Effects::DIAGNOSES,
+    }
+}
+
+#[inline]
+fn counts_rows(effects: Effects) -> bool {
+    effects.intersects(Effects::SELECTS | Effects::USES_TABLES | Effects::CODE)
+}
+
+impl ClientLeftovers {
+    /// Spares the copy of what a statement is about to replace.
+    #[inline]
+    pub fn expect(&mut self, effects: Effects, is_mariadb: bool) {
+        if self.copies.are_on_backend() && !effects.intersects(Effects::READS_LEFTOVERS | Effects::READS_LATER) {
+            if clears_warnings(effects, is_mariadb) {
+                self.copies.warnings = Saved::default();
+            }
+            if counts_rows(effects) {
+                self.copies.found_rows = Saved::Lost;
+            }
+        }
+    }
+
+    /// Any command that gets an OK sets `ROW_COUNT()` to zero.
+    pub fn handle_own_ok(&mut self) {
+        (self.statement_on, self.copies.row_count) = (NOBODY, 0);
+    }
+}
+
 impl Leftovers<'_> {
     #[inline]
-    pub fn record(self, effects: Effects, has_rows: bool, has_warnings: bool) -> Option<Linger> {
+    pub fn record(mut self, effects: Effects, shown: Shown, is_mariadb: bool) -> Option<Linger> {
+        self.record_warnings(effects, shown, is_mariadb);
         let Self { client: (client_id, client), server: (server_id, server) } = self;
-        (client.statement_on, server.statement_of) = (server_id, client_id);
+        (client.statement_on, server.statement_of, client.copies.row_count) = (server_id, client_id, shown.row_count);
         // SHOW WARNINGS keeps the count of rows, and some statements that give no rows change it.
-        let is_reading = effects.contains(Effects::READS_WARNINGS);
-        if has_rows && !is_reading {
+        if shown.has_rows && counts_rows(effects) {
             (client.rows_on, server.rows_of) = (server_id, client_id);
         } else if server.rows_of == 0 {
             // The count is no stranger's, but nor is it one that the client had before.
@@ -66,47 +112,73 @@ impl Leftovers<'_> {
         } else if server.rows_of != client_id {
             server.rows_of = NOBODY;
         }
-        if has_warnings {
-            server.warnings_of = client_id;
+        if counts_rows(effects) {
+            let is_plain = effects & (Effects::SELECTS | Effects::LIMITS | Effects::SEVERAL) == Effects::SELECTS;
+            client.copies.found_rows = match shown.rows {
+                _ if effects.contains(Effects::COUNTS_ROWS) => Saved::OnBackend(0),
+                Some(rows) if is_plain => Saved::Copied(rows),
+                _ => Saved::Lost,
+            };
         }
-        client.has_warnings = has_warnings || client.has_warnings && is_reading;
-        let is_sure = effects.contains(Effects::COUNTS_ROWS) || has_warnings && client.reads_warnings;
-        (is_sure || has_warnings)
-            .then_some(if is_sure { Linger::Surely } else { Linger::InCase })
-            .filter(|_| !is_reading)
+        let is_wanted = |read, is_left: bool| is_left && client.reads_in_place.contains(read);
+        match effects.contains(Effects::DIAGNOSES) {
+            true => None,
+            _ if effects.contains(Effects::COUNTS_ROWS) || is_wanted(Effects::READS_WARNINGS, shown.has_warnings) => {
+                Some(Linger::Surely)
+            }
+            _ if is_wanted(Effects::READS_ROW_COUNT, shown.row_count > 0) => Some(Linger::Surely),
+            _ => shown.has_warnings.then_some(Linger::InCase),
+        }
     }
 
-    pub fn judge(self, effects: Effects) -> Reading {
+    #[inline]
+    pub fn record_warnings(&mut self, effects: Effects, shown: Shown, is_mariadb: bool) {
         let Self { client: (client_id, client), server: (server_id, server) } = self;
-        client.reads_warnings |= effects.contains(Effects::READS_WARNINGS);
-        let has_strangers = [server.warnings_of, server.rows_of].iter().any(|owner| ![0, client_id].contains(owner));
-        let unless_read = if effects.contains(Effects::READS_LATER) && has_strangers {
-            Reading::AfterClearing
-        } else {
-            Reading::Allowed
-        };
-        let has_statement = (client.statement_on, server.statement_of) == (server_id, client_id);
-        let has_rows = (client.rows_on, server.rows_of) == (server_id, client_id);
-        let has_warnings = !client.has_warnings && [0, client_id].contains(&server.warnings_of)
-            || client.has_warnings && has_statement;
-        [
-            (Effects::READS_WARNINGS, "warnings", has_warnings, client.has_warnings, true),
-            (
-                Effects::READS_ROW_COUNT,
-                "ROW_COUNT()",
-                has_statement,
-                client.statement_on != 0,
-                server.statement_of != 0,
-            ),
-            (Effects::READS_FOUND_ROWS, "FOUND_ROWS()", has_rows, client.rows_on != 0, server.rows_of != 0),
-        ]
-        .into_iter()
-        .filter(|(read, _, is_own, ..)| effects.contains(*read) && !is_own)
-        .fold(unless_read, |so_far, (_, what, _, had_any, is_strangers)| match so_far {
-            _ if had_any => Reading::Lost(what),
-            Reading::Allowed if is_strangers => Reading::AfterClearing,
-            _ => so_far,
-        })
+        if shown.has_warnings {
+            (client.warnings_on, server.warnings_of) = (*server_id, *client_id);
+            client.copies.warnings = Saved::OnBackend(shown.warnings);
+        } else if clears_warnings(effects, is_mariadb) {
+            (client.warnings_on, client.copies.warnings) = (*server_id, Saved::default());
+        }
+    }
+
+    /// Returns the kinds of leftovers that the backend has for the client.
+    pub fn own(&self) -> Effects {
+        let Self { client: (client_id, client), server: (server_id, server) } = self;
+        let both = (*server_id, *client_id);
+        let have_no_warnings = client.copies.warnings == Saved::default() && server.warnings_of == 0;
+        let mut own = Effects::empty();
+        own.set(Effects::READS_WARNINGS, have_no_warnings || (client.warnings_on, server.warnings_of) == both);
+        own.set(Effects::READS_ROW_COUNT, (client.statement_on, server.statement_of) == both);
+        own.set(Effects::READS_FOUND_ROWS, (client.rows_on, server.rows_of) == both);
+        own
+    }
+
+    pub fn judge(self, scan: &Scan, knows_insert_id: bool) -> Reading {
+        let missing = (scan.effects & Effects::READS_LEFTOVERS) - self.own();
+        let Self { client: (client_id, client), server: (_, server) } = self;
+        let asks_for_id = scan.question.is_some_and(|question| question.asks_for(Count::InsertId));
+        match scan.question.filter(|question| client.copies.can_answer(*question) && (knows_insert_id || !asks_for_id))
+        {
+            Some(question) if asks_for_id || !missing.is_empty() => return Reading::FromCopy(question),
+            None if scan.question.is_none() => client.reads_in_place |= scan.effects & Effects::READS_LEFTOVERS,
+            _ => {}
+        }
+        let had = [
+            (Effects::READS_WARNINGS, "warnings", client.copies.warnings != Saved::default()),
+            (Effects::READS_ROW_COUNT, "ROW_COUNT()", client.statement_on != 0),
+            (Effects::READS_FOUND_ROWS, "FOUND_ROWS()", client.rows_on != 0),
+        ];
+        if let Some((_, what, _)) = had.into_iter().find(|(read, _, had_any)| missing.contains(*read) && *had_any) {
+            return Reading::Lost(what);
+        }
+        let is_foreign = |owner| ![0, client_id].contains(&owner);
+        let must_clear = missing.contains(Effects::READS_WARNINGS)
+            || missing.contains(Effects::READS_ROW_COUNT) && server.statement_of != 0
+            || missing.contains(Effects::READS_FOUND_ROWS) && server.rows_of != 0
+            || scan.effects.contains(Effects::READS_LATER)
+                && (is_foreign(server.warnings_of) || is_foreign(server.rows_of));
+        if must_clear { Reading::AfterClearing } else { Reading::Allowed }
     }
 }
 
@@ -114,13 +186,23 @@ impl ServerLeftovers {
     /// Even a prepare or a ping replaces some of what the last statement has left.
     #[inline]
     pub fn handle_request_of(&mut self, client_id: u64) {
-        if ![0, client_id].contains(&self.statement_of) {
-            self.statement_of = NOBODY;
+        for owner in [&mut self.statement_of, &mut self.warnings_of] {
+            if ![0, client_id].contains(owner) {
+                *owner = NOBODY;
+            }
         }
     }
 
-    /// leasepool's own SQL has replaced all but the warnings.
-    pub fn overwrite(&mut self) {
+    /// leasepool's own SQL has replaced the counts, and may or may not have cleared the warnings.
+    pub fn overwrite(&mut self, has_warnings: bool) {
         (self.statement_of, self.rows_of) = (0, 0);
+        if has_warnings || self.warnings_of != 0 {
+            self.warnings_of = NOBODY;
+        }
+    }
+
+    /// A ping or a SHOW WARNINGS has replaced only `ROW_COUNT()`.
+    pub fn overwrite_row_count(&mut self) {
+        self.statement_of = NOBODY;
     }
 }

@@ -9,15 +9,19 @@
 //! 1. `plan` reads its head, and either answers it or makes a [`Request`] of it.
 //! 2. `requests` asks for a backend, and for what `set_up` finds that it needs. It then sends the request on.
 //! 3. `replies` passes the reply back in the form that the client's capabilities call for.
-//! 4. `outcome` records what the request has left on the backend.
+//! 4. `outcome` records what the request has left on the backend, in `holds`, `unread` and `leftovers`.
 //!
 //! What takes a round trip of leasepool's own is an [`Interrupt`], which the relay carries out.
 
 mod client;
+mod copies;
 mod framing;
+mod holds;
 mod leftovers;
 mod outcome;
+mod parameters;
 mod plan;
+mod read_back;
 mod replies;
 mod requests;
 mod server;
@@ -27,12 +31,14 @@ mod tests;
 mod unread;
 
 pub use client::ClientSession;
+pub use copies::{Saved, Warnings};
 pub use leftovers::Linger;
+pub use read_back::READ_INSERT_ID;
 pub use replies::handle_server;
 pub use requests::handle_client;
-pub use server::ServerSession;
+pub use server::{NextTransaction, ServerSession};
 pub use set_up::SetUp;
-pub use unread::{Findings, Scope, Unread};
+pub use unread::{Topics, Unread};
 
 use super::{
     sql::{Kill, Scan},

@@ -1,13 +1,22 @@
 //! Reads the head of a command, and decides whether it needs a backend.
 
-use super::{ClientSession, HEAD_BYTES, Interrupt, Kind, Request, ServerSession, client::Answer};
+use super::{ClientSession, HEAD_BYTES, Interrupt, Kind, Request, ServerSession, client::Answer, parameters};
 use crate::mysql::{
-    sql::{self, Effects, Kill, Scan, Scanner},
+    sql::{self, Effects, Kill, Origin, Scan, Scanner},
     wire::{Capabilities, Fields, MyError, Violation, code, command},
 };
 
 /// The command, the statement's id, the flags and the iteration count.
 const EXECUTE_HEADER_BYTES: usize = 10;
+
+/// The backend must be ready for whatever the rest of a large request may hold.
+const OF_UNREAD_SQL: Effects = Effects::SEVERAL
+    .union(Effects::NEEDS_DATABASE)
+    .union(Effects::RUNS)
+    .union(Effects::INSERT_ID)
+    .union(Effects::READS_LATER)
+    .union(Effects::WAIT_TIMEOUT)
+    .union(Effects::USER_VARIABLES);
 
 pub enum Plan {
     NeedsBytes,
@@ -54,7 +63,10 @@ pub fn plan(client: &mut ClientSession, server: Option<&mut ServerSession>, arri
         }
         command::QUIT => Ok(Plan::Quit),
         command::PING if is_held => Ok(other(Effects::empty())),
-        command::PING => Ok(Plan::Answer(Answer::Ok)),
+        command::PING => {
+            client.leftovers.handle_own_ok();
+            Ok(Plan::Answer(Answer::Ok))
+        }
         command::INIT_DB => Ok(Request::plan(Kind::Other, 0, Scan { followed: 1, ..Effects::CHANGES_DATABASE.into() })),
         command::REFRESH | command::PROCESS_INFO => Ok(other(Effects::empty())),
         command::FIELD_LIST => Ok(Request::plan(Kind::FieldList, 0, Effects::NEEDS_DATABASE.into())),
@@ -88,28 +100,26 @@ fn set_option(client: &mut ClientSession, option: u16) -> Plan {
 
 #[inline]
 fn plan_sql(client: &mut ClientSession, command: u8, text: &[u8], is_large: bool) -> Plan {
-    let mut scan = if is_large {
-        let mut scanner = Scanner::new(client.dialect);
-        scanner.feed(text);
-        // The backend must be ready for whatever the rest may hold.
-        (scanner.effects() | Effects::SEVERAL | Effects::NEEDS_DATABASE | Effects::INSERT_ID | Effects::READS_LATER)
-            .into()
-    } else {
-        sql::scan(text, client.dialect)
-    };
     let kind = if command == command::QUERY { Kind::Query } else { Kind::Prepare };
+    let mut scan = if is_large {
+        let mut scanner = Scanner::new(client.dialect, Origin::Query);
+        scanner.feed(text, &client.suspects);
+        (scanner.effects() | OF_UNREAD_SQL).into()
+    } else {
+        sql::scan(text, client.dialect, Origin::Query, &client.suspects)
+    };
     if kind == Kind::Prepare {
         client.statements.begin_prepare();
     }
     // All clients share one account on the server, so the server would let them kill each other.
     if scan.effects.contains(Effects::KILL) {
-        let kill = Kill::parse(text).filter(|_| kind == Kind::Query && !is_large);
+        let kill = Kill::parse(text, client.dialect).filter(|_| kind == Kind::Query && !is_large);
         return Plan::Answer(
             kill.map_or_else(|| unsupported_kill().into(), |kill| Answer::Interrupt(Interrupt::Kill(kill))),
         );
     }
     if kind == Kind::Prepare {
-        scan = Effects::NEEDS_DATABASE.into();
+        scan = (scan.effects & Effects::USER_VARIABLES | Effects::NEEDS_DATABASE).into();
     }
     Plan::Request(Request { kind, statement: 0, scan, is_large })
 }
@@ -144,12 +154,7 @@ fn plan_statement(
             match statement.failure.take() {
                 Some(error) => Plan::Answer(Answer::Error(error)),
                 None if statement.types.len() < types_bytes => return Err(Violation("the parameters have no types")),
-                None => {
-                    // The server goes to the statement's database and back, and marks that as a change.
-                    let is_elsewhere = statement.settings.database != client.settings.database;
-                    let followed = statement.scan.followed.saturating_add(is_elsewhere.into());
-                    Request::plan(Kind::Execute, id, Scan { followed, ..statement.scan.clone() })
-                }
+                None => plan_execute(client, id, arrived, length, is_held),
             }
         }
         command::STMT_SEND_LONG_DATA if statement.failure.is_some() => Plan::Answer(Answer::Nothing),
@@ -171,4 +176,29 @@ fn plan_statement(
             Plan::Answer(Answer::Nothing)
         }
     })
+}
+
+#[inline]
+fn plan_execute(client: &mut ClientSession, id: u32, arrived: &[u8], length: usize, is_held: bool) -> Plan {
+    let Some(statement) = client.statements.get_mut(id) else { return Plan::NeedsBytes };
+    if statement.scanned_for != client.suspects.version
+        && let Some(text) = &statement.text
+    {
+        statement.scan = sql::scan(text, statement.dialect, Origin::Prepare, &client.suspects);
+        statement.scanned_for = client.suspects.version;
+    }
+    let mut scan = statement.scan.clone();
+    scan.effects |= Effects::NEEDS_DATABASE;
+    // The server goes to the statement's database and back, and marks that as a change.
+    if statement.settings.database != client.settings.database {
+        scan.followed = scan.followed.saturating_add(1);
+        scan.effects |= Effects::CODE | Effects::ELSEWHERE;
+    }
+    // With a cursor, the rows come later.
+    scan.question = scan.question.filter(|_| arrived[5] == 0);
+    if scan.traces.as_ref().is_some_and(|traces| !traces.locks.is_empty()) {
+        let has_all_values = length <= HEAD_BYTES && !is_held;
+        parameters::bind(&mut scan, statement, has_all_values.then_some(arrived), client.dialect.encoding);
+    }
+    Request::plan(Kind::Execute, id, scan)
 }

@@ -3,13 +3,13 @@
 //! A backend always has `CLIENT_DEPRECATE_EOF` and `CLIENT_SESSION_TRACK`. For a client that lacks the first, EOF
 //! packets are added, and all packets after them are renumbered.
 
-use super::{ClientSession, Interrupt, Kind, ServerSession, client::Phase, outcome};
+use super::{ClientSession, Interrupt, Kind, Request, ServerSession, client::Phase, leftovers::Shown, outcome};
 use crate::{
     mysql::{
         sql::Effects,
         wire::{
             Capabilities, Fields, HEADER_BYTES, Header, MAX_PAYLOAD, MyError, OkPacket, Status, Violation, code,
-            marker, write_eof,
+            command, marker, write_command, write_eof, write_packet,
         },
     },
     net::Pipe,
@@ -29,8 +29,12 @@ pub struct Reply {
     /// The client gets none of it, because the request is leasepool's own, or its file was withheld.
     pub is_muted: bool,
     pub has_timed_out: bool,
-    pub has_rows: bool,
-    pub has_warnings: bool,
+    /// The client gets these in place of the server's rows.
+    pub own_rows: Option<Vec<Vec<u8>>>,
+    pub shown: Shown,
+    pub results: u32,
+    /// How many rows of the current result have passed.
+    pub rows: u64,
     /// How many of its results say that the session has changed.
     pub marks: u16,
 }
@@ -77,6 +81,12 @@ pub fn handle_server(
     pipe: &mut Pipe,
     to_server: &mut Vec<u8>,
 ) -> Result<(), Interrupt> {
+    if server.read_back.is_some() {
+        pipe.skip(server.take_read_back(client, pipe.rest())?);
+        if server.read_back.is_some() {
+            return Ok(());
+        }
+    }
     let mut turn = Turn { client, server, pipe };
     while turn.step(to_server)? {}
     Ok(())
@@ -121,12 +131,16 @@ impl Turn<'_, '_> {
 
     #[inline]
     fn begin_row(&mut self, header: Header, arrived: &[u8]) -> bool {
+        if self.server.reply.own_rows.is_some() {
+            return (arrived.len() >= header.length).then(|| self.skip(header)).is_some();
+        }
         if self.server.reply.next == Expected::FirstRow {
             let Some(status) = self.status_before_rows(header, arrived) else { return false };
             self.end_definitions(status);
         }
         self.renumber(header);
         let reply = &mut self.server.reply;
+        reply.rows += u64::from(!reply.is_continued);
         (reply.next, reply.left, reply.is_continued) = (Expected::Rows, header.length, header.length == MAX_PAYLOAD);
         true
     }
@@ -189,7 +203,14 @@ impl Turn<'_, '_> {
         let is_due =
             self.server.is_busy() && (self.server.reply.is_muted || matches!(self.client.phase, Phase::AwaitingReply));
         match (self.server.reply.next, payload[0]) {
-            (_, marker::ERR) => return self.handle_error(header, MyError::parse(payload)?, is_due),
+            (_, marker::ERR) => {
+                let error = MyError::parse(payload)?;
+                if error.code.0 == outcome::TOO_MANY_STATEMENTS && is_due && self.prepare_with_more_room(to_server) {
+                    self.skip(header);
+                } else {
+                    self.handle_error(header, error, is_due)?;
+                }
+            }
             _ if !is_due => return Err(Violation("the server sent a reply that was not due").into()),
             (Expected::Result, marker::OK | marker::EOF) | (Expected::FirstRow | Expected::Rows, _) => {
                 return Ok(self.handle_ok(header, payload)?);
@@ -198,7 +219,7 @@ impl Turn<'_, '_> {
             (Expected::Result, _) if self.server.reply.is_muted => return Err(Violation("a file gave rows").into()),
             (Expected::Result, _) => {
                 self.server.reply.next = Expected::Columns(Fields(payload).length()?);
-                self.server.reply.has_rows = true;
+                (self.server.reply.shown.has_rows, self.server.reply.rows) = (true, 0);
                 self.forward(header);
             }
             (Expected::Columns(left), _) => {
@@ -232,7 +253,7 @@ impl Turn<'_, '_> {
     fn handle_prepared(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
         let mut fields = Fields(payload);
         let (_, server_id, columns, parameters) = (fields.u8()?, fields.u32()?, fields.u16()?, fields.u16()?);
-        self.server.reply.has_warnings = fields.u8().and_then(|_| fields.u16()).is_ok_and(|count| count > 0);
+        self.server.reply.shown.has_warnings = fields.u8().and_then(|_| fields.u16()).is_ok_and(|count| count > 0);
         match outcome::record_prepare(self.client, self.server, server_id, parameters.into()) {
             Some(id) => {
                 self.renumber(header);
@@ -245,6 +266,17 @@ impl Turn<'_, '_> {
         }
         self.expect_definitions(parameters, columns);
         Ok(())
+    }
+
+    /// Closes the backend's other statements, and sends the client's prepare again. Returns false if that cannot help.
+    fn prepare_with_more_room(&mut self, to_server: &mut Vec<u8>) -> bool {
+        let ServerSession { text: Some(text), statements, .. } = self.server else { return false };
+        let has_made_room = statements.evict_down_to(0);
+        if has_made_room {
+            statements.write_closes(0, to_server);
+            write_command(to_server, command::STMT_PREPARE, text);
+        }
+        has_made_room
     }
 
     /// A client that has not offered its files is never asked for one. The server gets an empty file instead.
@@ -269,25 +301,33 @@ impl Turn<'_, '_> {
         if self.server.reply.next == Expected::FirstRow && !is_cursor {
             self.end_definitions(ok.status);
         }
+        for row in self.server.reply.own_rows.take().into_iter().flatten() {
+            write_packet(self.pipe.inject(), &mut self.client.sequence, |out| out.extend(row));
+            self.server.reply.rows += 1;
+        }
         let (client, is_marked) = (self.client.capabilities, ok.status.contains(Status::SERVER_SESSION_STATE_CHANGED));
         if payload[0] == marker::EOF && !client.contains(Capabilities::CLIENT_DEPRECATE_EOF) {
             self.skip(header);
             write_eof(self.pipe.inject(), &mut self.client.sequence, ok.status, ok.warnings);
-        } else if is_marked
-            && !(client.contains(Capabilities::CLIENT_SESSION_TRACK)
-                && self.server.pins.contains(Effects::TRACKS_CHANGES))
-        {
+        } else if is_marked && !self.wants_marks() {
             self.skip(header);
             ok.write_without_mark(self.pipe.inject(), &mut self.client.sequence, client);
         } else {
             self.forward(header);
         }
-        outcome::record_result(self.client, self.server, &ok);
+        outcome::record_result(self.client, self.server, &ok, payload[0] == marker::EOF);
         self.server.reply.next = Expected::Result;
         if !ok.status.contains(Status::SERVER_MORE_RESULTS_EXISTS) {
             self.finish(None);
         }
         Ok(())
+    }
+
+    /// A request that names the tracker runs with the client's own value of it.
+    fn wants_marks(&self) -> bool {
+        let is_own = |request: &Request| request.scan.effects.contains(Effects::TRACKER);
+        self.client.has(Capabilities::CLIENT_SESSION_TRACK)
+            && (!self.client.hidden.contains(Effects::TRACKER) || self.server.request.as_ref().is_some_and(is_own))
     }
 
     /// The client gets the error that a server gives it. If later statements of its request are running, that error

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     frontend::{Mode, pump::Stop},
     mysql::{
-        sql::{Effects, Scanner},
+        sql::{Effects, Origin, Scan, Scanner, Suspects},
         state::Statement,
         wire::{HEADER_BYTES, Header, MAX_PAYLOAD, code, command, write_command},
     },
@@ -33,7 +33,7 @@ pub fn handle_client(
             (Phase::AwaitingReply, _) if pipe.rest().is_empty() => Some(Stop::NeedsBytes),
             (Phase::AwaitingReply, _) => Some(Stop::NeedsReplies),
             (_, None) => Some(Stop::NeedsBackend),
-            (Phase::Planned(_), Some(server)) if server.is_busy() => Some(Stop::NeedsReplies),
+            (Phase::Planned(_), Some(server)) if server.request.is_some() => Some(Stop::NeedsReplies),
             (Phase::Planned(_), Some(server)) => start_request(client, server, pipe)?,
             (Phase::Sending, Some(server)) => send_request(client, server, pipe)?,
             (Phase::Uploading, Some(server)) => upload(client, server, pipe)?,
@@ -117,8 +117,12 @@ fn drop_command(client: &mut ClientSession, pipe: &mut Pipe, to_client: &mut Vec
 #[inline]
 fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &mut Pipe) -> Step {
     let Phase::Planned(Request { kind, statement: id, scan, .. }) = &client.phase else { return Ok(None) };
-    let (kind, id, effects) = (*kind, *id, scan.effects);
-    let reads_leftovers = effects.intersects(Effects::READS_LEFTOVERS);
+    let (kind, id, head) = (*kind, *id, Scan { question: scan.question, ..scan.effects.into() });
+    let recalled = scan.traces.as_ref().map_or(0, |traces| traces.recalled);
+    let reads_leftovers = head.effects.intersects(Effects::READS_LEFTOVERS) || recalled != 0;
+    if matches!(kind, Kind::Query | Kind::Execute) {
+        client.leftovers.expect(head.effects, client.dialect.is_mariadb);
+    }
     // A client may prepare the statement with which it reads them.
     if kind != Kind::Prepare
         && server.linger.take().is_some()
@@ -126,26 +130,37 @@ fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &
     {
         return Err(Interrupt::Settle);
     }
-    if SetUp::of(client, server) != SetUp::default() {
+    let needs_set_up = SetUp::of(client, server).is_some();
+    let statement = client.statements.get(id);
+    let server_id = statement.and_then(|statement| server.statements.find(id, statement));
+    if let Some(read_back) = &server.read_back {
+        let needs_more = needs_set_up || reads_leftovers || statement.is_some() && server_id.is_none();
+        if needs_more || head.effects.contains(Effects::INSERT_ID) || !read_back.may_be_followed {
+            return Ok(Some(Stop::NeedsReplies));
+        }
+    } else if needs_set_up {
         return Err(Interrupt::SetUp);
     }
     server.start(client);
-    let statement = client.statements.get(id);
-    let server_id = statement.and_then(|statement| server.statements.find(id, statement));
     if let (Some(statement), None) = (statement, server_id) {
         prepare_again(statement, id, client.rules.statements_per_backend, server, pipe)?;
         return Ok(Some(Stop::NeedsReplies));
     }
-    if effects.intersects(Effects::READS_LEFTOVERS | Effects::READS_SEQUENCE)
-        && let Some(what) = lost(client, server, effects)
-    {
-        client.refuse(code::NOT_SUPPORTED_YET.with(format!(
-            "leasepool no longer has this connection's {what}, since its backend has done other work; read that in \
-             a statement of its own, within the same transaction"
-        )));
-        return Ok(None);
+    let mut reply = Reply::to(kind);
+    match server.judge(client, &head) {
+        Reading::Lost(what) => return refuse_reading(client, what),
+        _ if recalled != 0 && lacks_sequence(client, server, head.effects, recalled) => {
+            return refuse_reading(client, "LASTVAL()");
+        }
+        Reading::FromCopy(question) => {
+            reply.own_rows = Some(client.leftovers.copies.answer(question, client.insert_id, kind == Kind::Execute));
+        }
+        Reading::Allowed | Reading::AfterClearing => {}
     }
-    let Phase::Planned(request) = std::mem::replace(&mut client.phase, Phase::Sending) else { return Ok(None) };
+    let Phase::Planned(mut request) = std::mem::replace(&mut client.phase, Phase::Sending) else { return Ok(None) };
+    if request.scan.question.is_some() {
+        request.scan.effects -= Effects::INSERT_ID;
+    }
     if kind == Kind::Prepare {
         server.statements.write_closes(client.rules.statements_per_backend - 1, pipe.inject());
     }
@@ -155,21 +170,24 @@ fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &
         Some(server_id) => send_statement_head(client, server, pipe, header, &request, server_id),
         None => send_head(client, server, pipe, header, &request),
     }
-    (server.reply, server.request) = (Reply::to(kind), Some(request));
+    (server.reply, server.request) = (reply, Some(request));
     Ok(None)
 }
 
-/// Names what the request reads and the backend does not have for this client.
+/// A column's default can draw from a sequence unseen, so after an insert the client is taken to have drawn.
 #[cold]
-fn lost(client: &mut ClientSession, server: &mut ServerSession, effects: Effects) -> Option<&'static str> {
-    // A column's default can draw from a sequence unseen, so the backend may have a stranger's last value.
-    let has_drawn = (server.pins | effects).contains(Effects::SEQUENCE)
-        || server.has_inserted
-        || effects.contains(Effects::INSERTS);
-    if effects.contains(Effects::READS_SEQUENCE) && !has_drawn && client.rules.mode == Mode::Transaction {
-        return Some("LASTVAL()");
-    }
-    if let Reading::Lost(what) = server.leftovers_of(client).judge(effects) { Some(what) } else { None }
+fn lacks_sequence(client: &ClientSession, server: &ServerSession, effects: Effects, recalled: u64) -> bool {
+    let has_drawn = recalled & !server.drawn == 0 || server.has_inserted || effects.contains(Effects::INSERTS);
+    !has_drawn && (client.rules.mode == Mode::Transaction || client.has_drawn)
+}
+
+#[cold]
+fn refuse_reading(client: &mut ClientSession, what: &str) -> Step {
+    client.refuse(code::NOT_SUPPORTED_YET.with(format!(
+        "leasepool no longer has this connection's {what}, since its backend has done other work; read that right \
+         after its statement, within the same transaction"
+    )));
+    Ok(None)
 }
 
 /// Prepares a client's statement on a backend that lacks it. The client sees nothing of that but an error.
@@ -182,6 +200,7 @@ fn prepare_again(
 ) -> Result<(), Interrupt> {
     let text = statement.text.as_deref().ok_or(Interrupt::ServerFault("a prepared statement is missing".into()))?;
     server.statements.write_closes(limit - 1, pipe.inject());
+    server.overwrite_leftovers(false);
     write_command(pipe.inject(), command::STMT_PREPARE, text);
     server.request = Some(Request { kind: Kind::Prepare, statement: id, scan: Default::default(), is_large: false });
     server.reply = Reply::to_own_prepare();
@@ -203,7 +222,9 @@ fn send_head(
         server.note_statement(&pipe.rest()[..client.incoming.left.min(pipe.rest().len())]);
     }
     if request.is_large || request.kind == Kind::Prepare {
-        server.scanner = Some(Box::new(Scanner::new(client.dialect)));
+        let origin = if request.kind == Kind::Prepare { Origin::Prepare } else { Origin::Query };
+        server.scanner = Some(Box::new(Scanner::new(client.dialect, origin)));
+        server.scanned_for = client.suspects.version;
     }
     let room = client.rules.statement_bytes_per_client.saturating_sub(client.statements.bytes());
     if request.kind == Kind::Prepare && header.length < MAX_PAYLOAD && Statement::cost_of(header.length, 0) <= room {
@@ -256,7 +277,7 @@ fn send_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &m
         let piece = take_payload(client, pipe);
         let is_at_end = client.incoming.is_at_end();
         if server.scanner.is_some() {
-            scan_piece(server, piece, is_at_end)?;
+            scan_piece(server, piece, is_at_end, &client.suspects)?;
         }
         server.outgoing.pass(pipe, piece.len());
         if is_at_end {
@@ -272,11 +293,11 @@ fn send_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &m
 }
 
 /// A KILL is found before the last of its request is sent, so the server never runs it.
-fn scan_piece(server: &mut ServerSession, piece: &[u8], is_at_end: bool) -> Result<(), Interrupt> {
-    server.scanner.iter_mut().for_each(|scanner| scanner.feed(piece));
+fn scan_piece(server: &mut ServerSession, piece: &[u8], is_at_end: bool, suspects: &Suspects) -> Result<(), Interrupt> {
+    server.scanner.iter_mut().for_each(|scanner| scanner.feed(piece, suspects));
     server.text.iter_mut().for_each(|text| text.extend_from_slice(piece));
-    if let (Some(scanner), Some(request)) = (server.scanner.take_if(|_| is_at_end), &mut server.request) {
-        request.scan = scanner.finish();
+    if let (Some(mut scanner), Some(request)) = (server.scanner.take_if(|_| is_at_end), &mut server.request) {
+        request.scan = scanner.finish(suspects);
         if request.scan.effects.contains(Effects::KILL) {
             return Err(Interrupt::Fatal(Ending::Protocol, Box::new(plan::unsupported_kill())));
         }

@@ -1,24 +1,34 @@
 //! What the tracker knows of one backend.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    ClientSession, Findings, Kind, Request, Unread,
+    ClientSession, Kind, Request, Topics, Unread,
     framing::Outgoing,
-    leftovers::{Leftovers, Linger, ServerLeftovers},
+    leftovers::{Leftovers, Linger, Reading, ServerLeftovers},
+    read_back::ReadBack,
     replies::Reply,
 };
 use crate::{
     frontend::Isolation,
     mysql::{
-        sql::{self, Effects, PIN_REASONS, Scanner},
-        state::{Defaults, Settings, StatementCache, Variables, is_on},
+        sql::{self, Effects, Hold, PIN_REASONS, Scan, Scanner},
+        state::{Database, Defaults, Settings, StatementCache},
         wire::{MyError, Status},
     },
 };
 
 /// This much of the last statement is kept, for the log line of a suspected leak.
 const STATEMENT_BYTES_KEPT: usize = 200;
+
+/// A SET TRANSACTION that no transaction has used yet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NextTransaction {
+    None,
+    Waiting,
+    /// The session had ended this many transactions before a statement that may have used it up.
+    Counted(u64),
+}
 
 pub struct ServerSession {
     pub(super) id: u64,
@@ -35,12 +45,28 @@ pub struct ServerSession {
     pub(super) status: Status,
     /// An error has no status, and may have begun or ended a transaction.
     pub(super) is_status_stale: bool,
-    /// It has a savepoint or a SET TRANSACTION, which the status does not show.
-    pub(super) awaits_transaction: bool,
+    /// MySQL marks a failed statement's change in the next OK.
+    pub(super) expects_mark: bool,
+    // The status shows neither of these two.
+    pub next_transaction: NextTransaction,
+    pub(super) has_savepoint: bool,
     pub(super) has_long_data: bool,
     /// Its client has inserted during this loan, which may have drawn from a sequence.
     pub(super) has_inserted: bool,
-    pub(super) pins: Effects,
+    /// The bits of the sequences that its client has drawn from during this loan.
+    pub(super) drawn: u64,
+    /// The kinds of the state whose end cannot be seen.
+    pub pins: Effects,
+    pub holds: BTreeSet<Hold>,
+    /// What the statements do that its client has prepared with SQL.
+    pub(super) dynamic: Scan,
+    /// Which of `wait_timeout` and the tracker have the client's value for now.
+    pub shown: Effects,
+    /// How many user variables have been set to NULL, since nothing but a reset removes one.
+    pub cleared_variables: usize,
+    /// How many discoveries of stored code had been made when it was last clean.
+    discoveries: u32,
+    pub(super) read_back: Option<ReadBack>,
     pub linger: Option<Linger>,
     pub unread: Unread,
     pub(super) statements: StatementCache,
@@ -51,6 +77,8 @@ pub struct ServerSession {
     /// These two follow a large request as it streams past. The text is that of a prepare.
     pub(super) scanner: Option<Box<Scanner>>,
     pub(super) text: Option<Vec<u8>>,
+    /// The version of the suspects when the scanner began.
+    pub(super) scanned_for: u32,
     last_statement: Vec<u8>,
     pub(super) failure: Option<Box<MyError>>,
 }
@@ -69,10 +97,19 @@ impl ServerSession {
             is_started: false,
             status,
             is_status_stale: false,
-            awaits_transaction: false,
+            expects_mark: false,
+            next_transaction: NextTransaction::None,
+            has_savepoint: false,
             has_long_data: false,
             has_inserted: false,
+            drawn: 0,
             pins: Effects::empty(),
+            holds: BTreeSet::new(),
+            dynamic: Scan::default(),
+            shown: Effects::empty(),
+            cleared_variables: 0,
+            discoveries: 0,
+            read_back: None,
             linger: None,
             unread: Unread::default(),
             statements: StatementCache::default(),
@@ -82,6 +119,7 @@ impl ServerSession {
             reply: Reply::default(),
             scanner: None,
             text: None,
+            scanned_for: 0,
             last_statement: Vec::new(),
             failure: None,
         }
@@ -101,6 +139,9 @@ impl ServerSession {
 
     #[inline]
     pub(super) fn start(&mut self, client: &ClientSession) {
+        if self.last_borrower.is_none() {
+            self.discoveries = client.suspects.discoveries;
+        }
         (self.is_started, self.last_borrower) = (true, Some((client.id, client.user)));
         self.leftovers.handle_request_of(client.id);
     }
@@ -108,19 +149,22 @@ impl ServerSession {
     /// Ends a loan, once the backend [`is_free`](Self::is_free) and nothing is unread.
     #[inline]
     pub fn finish(&mut self) {
-        (self.is_started, self.has_inserted, self.linger) = (false, false, None);
+        (self.is_started, self.has_inserted, self.drawn, self.linger) = (false, false, 0, None);
+        (self.dynamic, self.unread.has_run_code) = (Scan::default(), false);
     }
 
     #[inline]
     pub(super) fn needs_reset_for(&self, client: &ClientSession) -> bool {
         let is_strict = client.rules.isolation == Isolation::Strict;
-        self.last_borrower.is_some_and(|(id, user)| user != client.user || is_strict && id != client.id)
+        // Code that was not known may have left state.
+        let is_in_doubt = self.discoveries < client.suspects.discoveries && !self.is_started;
+        self.last_borrower.is_some_and(|(id, user)| user != client.user || is_strict && id != client.id || is_in_doubt)
     }
 
     /// Whether a request is being sent or answered.
     #[inline]
     pub fn is_busy(&self) -> bool {
-        self.request.is_some()
+        self.request.is_some() || self.read_back.is_some()
     }
 
     /// Whether the server may be running SQL, which a KILL QUERY would stop.
@@ -135,7 +179,10 @@ impl ServerSession {
 
     #[inline]
     pub fn is_in_transaction(&self) -> bool {
-        self.status.contains(Status::SERVER_STATUS_IN_TRANS) || self.awaits_transaction || self.has_long_data
+        self.status.contains(Status::SERVER_STATUS_IN_TRANS)
+            || self.next_transaction != NextTransaction::None
+            || self.has_savepoint
+            || self.has_long_data
     }
 
     #[inline]
@@ -145,7 +192,7 @@ impl ServerSession {
 
     #[inline]
     pub fn is_pinned(&self) -> bool {
-        !self.pins.is_empty() || self.statements.holds_any()
+        !(self.pins.is_empty() && self.holds.is_empty()) || self.statements.holds_any()
     }
 
     /// Whether nothing is known to tie its client to it.
@@ -156,31 +203,40 @@ impl ServerSession {
 
     /// Whether it has state that a reset may not clear.
     pub fn is_tainted(&self) -> bool {
-        self.pins.contains(Effects::TAINT)
+        self.kinds_held().contains(Effects::TAINT)
     }
 
     pub fn pin_reason(&self) -> Option<&'static str> {
-        let found = PIN_REASONS.iter().find(|(effects, _)| self.pins.intersects(*effects));
+        let held = self.kinds_held();
+        let found = PIN_REASONS.iter().find(|(kinds, _)| held.intersects(*kinds));
         found.map(|(_, reason)| *reason).or(self.statements.holds_any().then_some("prepared"))
     }
 
-    /// Takes the answer to the ping that follows an error. MySQL sends the failed statement's mark with it.
+    /// Takes the status that leasepool has asked for after an error.
     pub fn handle_status(&mut self, client: &mut ClientSession, status: Status, marks_change: bool) {
         self.set_status(status);
         client.set_status(status);
-        self.pins
-            .set(Effects::OTHER, self.pins.contains(Effects::OTHER) || marks_change && !self.unread.has_settings());
+        if !std::mem::take(&mut self.expects_mark) && marks_change {
+            self.pins |= Effects::OTHER;
+        }
     }
 
     #[inline]
     pub(super) fn set_status(&mut self, status: Status) {
         (self.status, self.is_status_stale) = (status, false);
-        self.awaits_transaction &= !status.contains(Status::SERVER_STATUS_IN_TRANS);
+        if status.contains(Status::SERVER_STATUS_IN_TRANS) {
+            self.next_transaction = NextTransaction::None;
+        }
+        self.has_savepoint &= !status.intersects(Status::SERVER_STATUS_IN_TRANS | Status::SERVER_STATUS_AUTOCOMMIT);
     }
 
-    /// Call it before leasepool runs SQL of its own.
-    pub fn overwrite_leftovers(&mut self) {
-        self.leftovers.overwrite();
+    /// Call it when leasepool runs SQL of its own.
+    pub fn overwrite_leftovers(&mut self, has_warnings: bool) {
+        self.leftovers.overwrite(has_warnings);
+    }
+
+    pub fn overwrite_row_count(&mut self) {
+        self.leftovers.overwrite_row_count();
     }
 
     pub fn handle_cleared_leftovers(&mut self) {
@@ -192,29 +248,40 @@ impl ServerSession {
         Leftovers { client: (client.id, &mut client.leftovers), server: (self.id, &mut self.leftovers) }
     }
 
-    /// Takes what a probe has read. `None` says that it failed, so the client must stay.
-    pub fn handle_findings(&mut self, client: &mut ClientSession, findings: Option<Findings>, defaults: &Defaults) {
-        let Some(findings) = findings else { return self.pins |= Effects::OTHER };
-        // With this on, any query may read the insert id.
-        if findings
-            .values
-            .iter()
-            .any(|(variable, value)| *variable == Variables::named(b"sql_auto_is_null") && is_on(value))
-        {
-            self.pins |= Effects::SETTING;
+    /// Decides how a request gets what it reads of an earlier statement.
+    #[inline]
+    pub(super) fn judge(&mut self, client: &mut ClientSession, scan: &Scan) -> Reading {
+        if scan.question.is_none() && !scan.effects.intersects(Effects::READS_LEFTOVERS | Effects::READS_LATER) {
+            return Reading::Allowed;
         }
-        if findings.database.is_some() || !findings.values.is_empty() {
-            for settings in [&mut client.settings, &mut self.settings].map(Arc::make_mut) {
-                findings.values.iter().for_each(|(variable, value)| settings.set(*variable, value.clone()));
-                findings.database.iter().for_each(|database| settings.database = database.clone());
-            }
-            client.dialect = client.settings.dialect(defaults);
+        let knows_insert_id = !self.unread.has(Topics::INSERT_ID) && self.read_back.is_none();
+        self.leftovers_of(client).judge(scan, knows_insert_id)
+    }
+
+    /// Returns the kinds of leftovers that it still has for the client.
+    pub fn own_leftovers(&mut self, client: &mut ClientSession) -> Effects {
+        self.leftovers_of(client).own()
+    }
+
+    /// Takes a change that a probe has found. The two sides may differ in other settings.
+    pub fn learn(&mut self, client: &mut ClientSession, defaults: &Defaults, change: impl Fn(&mut Settings)) {
+        if self.settings == client.settings {
+            // Without the backend's reference, the client's settings are often changed in place.
+            self.settings = Arc::new(Settings::new(Database::None, 0, false));
+            change(Arc::make_mut(&mut client.settings));
+            self.settings = client.settings.clone();
+        } else {
+            [&mut client.settings, &mut self.settings].map(Arc::make_mut).into_iter().for_each(change);
         }
-        if let Some(id) = findings.insert_id {
-            let is_clients = std::mem::take(&mut self.has_clients_insert_id);
-            client.insert_id = if id != 0 || is_clients { id } else { client.insert_id };
+        client.adopt_settings(defaults);
+    }
+
+    pub fn set_hold(&mut self, hold: Hold, is_held: bool) {
+        if is_held {
+            self.holds.insert(hold);
+        } else {
+            self.holds.remove(&hold);
         }
-        self.pins.set(Effects::ROUTINE, self.pins.contains(Effects::ROUTINE) || findings.has_suspect_call);
     }
 
     /// Has the running query's error say that `query_timeout` caused it. Returns false if that was done before.

@@ -2,68 +2,105 @@
 
 use std::sync::Arc;
 
-use super::{ClientSession, Kind, Request, Scope, ServerSession, client::Phase, leftovers::Reading};
+use super::{ClientSession, Kind, NextTransaction, Request, ServerSession, Topics, client::Phase, leftovers::Reading};
 use crate::{
     frontend::Mode,
     mysql::{
-        sql::Effects,
+        sql::{Effects, Scan},
         state::{Database, Settings, Statement},
-        wire::Capabilities,
+        wire::{Capabilities, Status},
     },
 };
 
-/// What a backend needs before it can take the waiting request, in this order.
-#[derive(Debug, Default, PartialEq)]
-pub struct SetUp {
-    pub reset: bool,
-    /// If this is set, the other fields are not, since the findings may change them.
-    pub probe: Option<Scope>,
-    pub settings: Option<Arc<Settings>>,
-    /// The settings have no database, and the backend has one.
-    pub leaves_database: bool,
-    pub multi_statements: Option<bool>,
-    pub insert_id: Option<u64>,
-    pub clear_leftovers: bool,
+/// The next thing that a backend needs. Each may change what else it needs.
+#[derive(Debug, PartialEq)]
+pub enum SetUp {
+    Reset,
+    /// With no topics, this only saves the client's leftovers.
+    Probe(Topics),
+    Poll,
+    Settings(Arc<Settings>),
+    MultiStatements(bool),
+    InsertId(u64),
+    /// These variables must have the client's own values.
+    Show(Effects),
+    CountTransactions,
+    ClearLeftovers,
 }
 
 impl SetUp {
-    /// Returns what the client's waiting request needs.
+    /// Returns `None` if the backend is ready.
     #[inline]
-    pub fn of(client: &mut ClientSession, server: &mut ServerSession) -> Self {
-        let Phase::Planned(Request { kind, statement, scan, .. }) = &client.phase else { return Self::default() };
-        let (kind, id, effects) = (*kind, *statement, scan.effects);
+    pub fn of(client: &mut ClientSession, server: &mut ServerSession) -> Option<Self> {
+        let Phase::Planned(Request { kind, statement: id, scan, .. }) = &client.phase else { return None };
+        let (kind, effects) = (*kind, scan.effects);
+        let head = Scan { question: scan.question, ..effects.into() };
         if server.needs_reset_for(client) {
-            return Self { reset: true, ..Self::default() };
+            return Some(Self::Reset);
         }
         // leasepool's own SQL would replace what such a request is about to read.
         let reads_leftovers = effects.intersects(Effects::READS_LEFTOVERS);
-        let statement = client.statements.get(id);
-        let unprepared = statement.filter(|statement| server.statements.find(id, statement).is_none());
+        let unprepared =
+            client.statements.get(*id).filter(|statement| server.statements.find(*id, statement).is_none());
         let settings = settings_for(client, server, unprepared, effects);
-        let has_database = server.settings.database != Database::None;
-        let leaves_database = has_database && settings.as_ref().is_some_and(|wanted| wanted.database == Database::None);
-        if server.unread.has_settings() && (!reads_leftovers || settings.is_some()) {
-            return Self { probe: Some(Scope::Settings), ..Self::default() };
+        let mut topics = if reads_leftovers && settings.is_none() { Topics::empty() } else { Topics::URGENT };
+        if effects.contains(Effects::USER_VARIABLES) && (kind == Kind::Prepare || unprepared.is_some()) {
+            topics |= Topics::USER_VARIABLES;
         }
-        if leaves_database && !server.unread.is_empty() {
-            return Self { probe: Some(Scope::All), ..Self::default() };
+        if settings
+            .as_ref()
+            .is_some_and(|wanted| wanted.database == Database::None && server.settings.database != Database::None)
+        {
+            topics = Topics::all();
+        }
+        if server.unread.has(topics) || unprepared.is_some() && client.has_unsaved_leftovers() {
+            return Some(Self::Probe(topics));
+        }
+        if client.needs_poll && !reads_leftovers && may_reach_code(effects, server) {
+            return Some(Self::Poll);
+        }
+        if let Some(settings) = settings {
+            return Some(Self::Settings(settings));
         }
         let multi_statements = client.has(Capabilities::CLIENT_MULTI_STATEMENTS);
-        let depends_on_option = kind == Kind::Query && effects.contains(Effects::SEVERAL);
-        // A session that has moved gets its id at once, since its functions and triggers may read that too.
-        let needs_insert_id = effects.contains(Effects::INSERT_ID) || client.rules.mode == Mode::Session;
-        let may_read = reads_leftovers || effects.contains(Effects::READS_LATER);
-        Self {
-            reset: false,
-            probe: None,
-            settings,
-            leaves_database,
-            multi_statements: (depends_on_option && multi_statements != server.has_multi_statements)
-                .then_some(multi_statements),
-            insert_id: Some(client.insert_id).filter(|id| needs_insert_id && *id != 0 && !server.has_clients_insert_id),
-            clear_leftovers: may_read && server.leftovers_of(client).judge(effects) == Reading::AfterClearing,
+        if kind == Kind::Query && effects.contains(Effects::SEVERAL) && multi_statements != server.has_multi_statements
+        {
+            return Some(Self::MultiStatements(multi_statements));
         }
+        Self::for_reading(client, server, &head)
     }
+
+    /// Returns what it needs for all that the request may read.
+    #[inline]
+    fn for_reading(client: &mut ClientSession, server: &mut ServerSession, scan: &Scan) -> Option<Self> {
+        let (effects, reading) = (scan.effects, server.judge(client, scan));
+        // A session that has moved gets its id at once, and then needs nothing more.
+        let wants_id = effects.contains(Effects::INSERT_ID) && !matches!(reading, Reading::FromCopy(_));
+        if (wants_id || client.rules.mode == Mode::Session) && client.insert_id != 0 && !server.has_clients_insert_id {
+            let may_be_answered = scan.question.is_some() && server.unread.has(Topics::INSERT_ID);
+            return Some(if may_be_answered {
+                Self::Probe(Topics::INSERT_ID)
+            } else {
+                Self::InsertId(client.insert_id)
+            });
+        }
+        if !server.shown.contains(effects & client.hidden) {
+            return Some(Self::Show(effects & client.hidden));
+        }
+        if server.next_transaction == NextTransaction::Waiting
+            && effects & (Effects::USES_TABLES | Effects::BEGINS) == Effects::USES_TABLES
+            && server.status.contains(Status::SERVER_STATUS_AUTOCOMMIT)
+        {
+            return Some(Self::CountTransactions);
+        }
+        (reading == Reading::AfterClearing).then_some(Self::ClearLeftovers)
+    }
+}
+
+/// A poll cannot run within a transaction, so it comes before that.
+#[inline]
+fn may_reach_code(effects: Effects, server: &ServerSession) -> bool {
+    effects.intersects(Effects::RUNS | Effects::UNLOCKS) && !server.is_in_transaction() && !server.needs_status()
 }
 
 /// Returns the settings that the backend must have next, unless it has them.
@@ -74,19 +111,15 @@ fn settings_for(
     unprepared: Option<&Statement>,
     effects: Effects,
 ) -> Option<Arc<Settings>> {
-    let for_statement = unprepared.filter(|statement| statement.settings != client.settings).map(|statement| {
-        let mut settings = client.settings.for_statement(&statement.settings);
-        if settings.database == Database::None {
-            settings.database = client.settings.database.clone();
-        }
-        Arc::new(settings)
-    });
+    let for_statement = unprepared
+        .filter(|statement| statement.settings != client.settings)
+        .map(|statement| Arc::new(client.settings.for_statement(&statement.settings, statement.mentioned())));
     let wanted = for_statement.as_ref().unwrap_or(&client.settings);
     if Arc::ptr_eq(wanted, &server.settings) {
         return None;
     }
     // Only a new login leaves a database, and that would cost the client its other state.
-    let needs_database = effects.intersects(Effects::NEEDS_DATABASE | Effects::PINS | Effects::AWAITS_TRANSACTION)
+    let needs_database = effects.intersects(Effects::NEEDS_DATABASE | Effects::PINS | Effects::NEXT_TRANSACTION)
         && (wanted.database != Database::None || server.is_free());
     match (wanted.has_variables_of(&server.settings), wanted.database == server.settings.database) {
         (true, has_database) if has_database || !needs_database => None,

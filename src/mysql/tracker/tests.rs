@@ -85,6 +85,21 @@ fn types_are_put_into_an_execute_of_any_size() {
 }
 
 #[test]
+fn a_request_follows_the_read_back_only_if_nobody_else_waits() {
+    for may_be_followed in [true, false] {
+        let (mut pair, request) = (Pair::new(Capabilities::empty()), frame(b"\x03do 1", &mut 0));
+        exchange(&mut pair, b"\x03insert", &[&[0, 1, 9, 2, 0, 0, 0]]);
+        pair.server.begin_read_back(may_be_followed, &mut Vec::new());
+        pair.feed(false, &request).unwrap();
+        assert_eq!(pair.to_server == request, may_be_followed);
+        let answer = frame_all(&[&[2], b"column", b"column", b"\x0242\x010", END], 1);
+        answer.chunks(3).for_each(|piece| pair.feed(true, piece).unwrap());
+        pair.feed(true, &frame_all(&[OK], 1)).unwrap();
+        assert_eq!((pair.client.insert_id, &pair.to_server, pair.to_client), (42, &request, frame_all(&[OK], 1)));
+    }
+}
+
+#[test]
 fn only_a_whole_packet_is_a_goodbye() {
     let (client, quit) = (Pair::new(Capabilities::empty()).client, frame(&[QUIT], &mut 0));
     let ends_like_quit = frame(&[&[QUERY], &quit[..]].concat(), &mut 0);
@@ -102,6 +117,10 @@ fn script(rng: &mut Rng) -> Vec<u8> {
         "select found_rows()",
         "call p()",
         "kill 1",
+        "select row_count(), last_insert_id()",
+        "set wait_timeout = 1, @a = get_lock(?, 0)",
+        "set transaction read only",
+        "select @@session_track_state_change from t",
         "do last_insert_id(); do 1",
     ];
     let mut script = vec![rng.u8(..)];

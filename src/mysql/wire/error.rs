@@ -37,6 +37,7 @@ pub mod code {
     pub const QUERY_INTERRUPTED: Code = Code(1317, *b"70100");
     pub const STMT_HAS_NO_OPEN_CURSOR: Code = Code(1421, *b"HY000");
     pub const SECURE_TRANSPORT_REQUIRED: Code = Code(3159, *b"HY000");
+    pub const CLIENT_INTERACTION_TIMEOUT: Code = Code(4031, *b"HY000");
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

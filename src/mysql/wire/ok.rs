@@ -7,6 +7,7 @@ const STATE_CHANGE: u8 = 2;
 
 /// An OK packet from a server that tracks the session. One that ends rows starts with [`marker::EOF`].
 pub struct OkPacket<'a> {
+    pub affected_rows: u64,
     pub insert_id: u64,
     pub status: Status,
     pub warnings: u16,
@@ -21,12 +22,12 @@ impl<'a> OkPacket<'a> {
     #[inline]
     pub fn parse(payload: &'a [u8]) -> Result<Self, Violation> {
         let mut fields = Fields(payload);
-        let insert_id = fields.u8().and_then(|_| fields.length()).and_then(|_| fields.length())?;
+        let (_, affected_rows, insert_id) = (fields.u8()?, fields.length()?, fields.length()?);
         let head = &payload[..payload.len() - fields.0.len()];
         let (status, warnings) = (Status::from_bits_retain(fields.u16()?), fields.u16()?);
         let has_changes = status.contains(Status::SERVER_SESSION_STATE_CHANGED) && !fields.0.is_empty();
         let mut next = || if has_changes && !fields.0.is_empty() { fields.counted() } else { Ok(&[][..]) };
-        Ok(Self { insert_id, status, warnings, head, info: next()?, changes: next()? })
+        Ok(Self { affected_rows, insert_id, status, warnings, head, info: next()?, changes: next()? })
     }
 
     /// Lists each entry whole, with its type first.

@@ -19,11 +19,14 @@ use crate::support::{
     wait_for,
 };
 
+/// With this, a pin would end its client.
+const NO_PINS: &str = "max_pinned = 0";
+
 /// `test` gets the pooler's port. The pool has four backends, and leases of `ttl` seconds.
-fn with_rotating_pool(ttl: u32, test: impl FnOnce(u16, &Pooler, &Mysql)) {
+fn with_rotating_pool(ttl: u32, keys: &str, test: impl FnOnce(u16, &Pooler, &Mysql)) {
     let server = Mysql::start();
     let vault = Vault::for_mysql(&server, ttl, ttl);
-    let pool = server.dynamic_pool("", "max_size = 4\nacquire_timeout = '30s'");
+    let pool = server.dynamic_pool("", &format!("max_size = 4\nacquire_timeout = '30s'\n{keys}"));
     let mut pooler = Pooler::start(&(vault.table(json!({})) + &users(&["orders"]) + &pool));
     test(pooler.mysql_port(), &pooler, &server);
     assert!(pooler.metric("credential_rotations_total", &[]) >= 1.0);
@@ -38,7 +41,7 @@ fn url(port: u16) -> String {
 }
 
 fn script(interpreter: &mut Command, name: &str) {
-    with_rotating_pool(8, |port, _, _| {
+    with_rotating_pool(8, NO_PINS, |port, _, _| {
         drop(run(interpreter.arg(project_file("tests/drivers").join(name)).arg(url(port))))
     });
 }
@@ -46,6 +49,16 @@ fn script(interpreter: &mut Command, name: &str) {
 #[test]
 fn pymysql() {
     script(tool("python").arg("-B"), "with_pymysql.py");
+}
+
+#[test]
+fn django() {
+    script(tool("python").arg("-B"), "with_django_on_mysql.py");
+}
+
+#[test]
+fn sqlalchemy_and_alembic() {
+    script(tool("python").arg("-B"), "with_sqlalchemy.py");
 }
 
 #[test]
@@ -62,7 +75,7 @@ fn node_mysql2() {
 
 #[test]
 fn mysql_async() {
-    with_rotating_pool(8, |port, _, _| {
+    with_rotating_pool(8, NO_PINS, |port, _, _| {
         let work = async {
             let (pool, mut logins) = (mysql_async::Pool::from_url(url(port))?, Vec::new());
             pool.get_conn().await?.query_drop("CREATE TABLE t (id INT AUTO_INCREMENT PRIMARY KEY, login TEXT)").await?;
@@ -85,7 +98,7 @@ fn mysql_async() {
 
 #[test]
 fn the_command_line_clients_and_a_dump_with_its_restore() {
-    with_rotating_pool(12, |port, _, server| {
+    with_rotating_pool(12, "", |port, _, server| {
         let connect = |mut program: Command| {
             program.args(["-h127.0.0.1", &format!("-P{port}"), "-uapp", "orders"]).env("MYSQL_PWD", PASSWORD);
             program
@@ -124,7 +137,7 @@ fn the_command_line_clients_and_a_dump_with_its_restore() {
 #[test]
 #[ignore = "needs sysbench"]
 fn sysbench() {
-    with_rotating_pool(12, |port, pooler, _| {
+    with_rotating_pool(12, NO_PINS, |port, pooler, _| {
         let sysbench = |arguments: &[&str]| {
             let place = [format!("--mysql-port={port}"), format!("--mysql-password={PASSWORD}")];
             let options = [

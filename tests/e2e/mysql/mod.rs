@@ -1,9 +1,13 @@
 //! The tests of MariaDB and MySQL. They run on MySQL, and `make test-mariadb` runs them on MariaDB.
 
 mod backend_login;
+mod differential;
 mod drivers;
 mod leases;
+mod leftovers;
 mod login;
 mod operations;
+mod pinning;
 mod relay;
+mod routines;
 mod state;

@@ -1,15 +1,10 @@
-//! State follows its client or pins its backend, and a stranger never finds it.
+//! State follows its client, and a stranger never finds it.
 
 use crate::support::{
     mysql::{Mysql, is_mariadb},
     mysql_wire::{Command::*, *},
-    pooler::{PASSWORD, Pooler},
-    wait_for,
+    pooler::PASSWORD,
 };
-
-fn wait_until_released(pooler: &Pooler) {
-    pooler.wait_for_metric("pool_connections", &["in_use"], 0);
-}
 
 #[test]
 fn settings_databases_and_insert_ids_follow_their_clients() {
@@ -75,7 +70,7 @@ fn a_statement_keeps_the_database_and_the_mode_of_its_prepare() {
     pooler.wait_for_metric("pinned_connections", &["prepared"], 1);
     assert_eq!(run(&mut client, too_long).rows.len(), 1);
     client.send(COM_STMT_CLOSE, too_long.to_le_bytes());
-    wait_until_released(&pooler);
+    pooler.wait_until_released();
 }
 
 #[test]
@@ -93,129 +88,12 @@ fn the_types_of_one_clients_parameters_do_not_change_anothers_rows() {
 }
 
 #[test]
-fn other_state_pins_its_backend_and_is_cleared_afterwards() {
-    let server = Mysql::start();
-    server.sql(
-        "USE shop; CREATE TABLE t (n INT); CREATE ROLE extra; GRANT extra TO app; \
-         CREATE DEFINER = app PROCEDURE quiet() SELECT 1 INTO @a; CREATE DEFINER = root@localhost PROCEDURE hidden() DO 1; \
-         CREATE DEFINER = root@localhost PROCEDURE trusted() DO 1; CREATE DEFINER = app PROCEDURE plain() SELECT 1; \
-         CREATE DEFINER = app FUNCTION loud() RETURNS INT NO SQL BEGIN SET @a = 1; RETURN 1; END",
-    );
-    let pooler = server.pooler("max_size = 1\nharmless_routines = ['trusted']");
-    let leftovers = "SELECT @a, @@wait_timeout, IS_FREE_LOCK('k'), CURRENT_ROLE(), (SELECT COUNT(*) FROM t)";
-    let clean = pooler.mysql().sql(leftovers);
-    for (sql, reason) in [
-        ("SELECT @a := 1", "user_variable"),
-        ("SET wait_timeout = 99", "setting"),
-        ("SET sql_auto_is_null = 1", "setting"),
-        ("SET ROLE extra", "setting"),
-        ("CREATE TEMPORARY TABLE t SELECT 1 n", "temp"),
-        ("DO GET_LOCK('k', 0)", "lock"),
-        ("LOCK TABLES t WRITE", "lock"),
-        ("PREPARE q FROM 'DO 1'", "prepared"),
-        ("HANDLER t OPEN", "handler"),
-        ("CALL quiet()", "routine"),
-        ("CALL hidden()", "routine"),
-        ("DO loud()", "other"),
-        (&format!("DO '{}', @a := 1", "x".repeat(100_000)), "user_variable"),
-    ] {
-        let mut client = pooler.mysql();
-        client.sql(sql);
-        pooler.wait_for_metric("pinned_connections", &[reason], 1);
-        if sql.len() % 2 == 0 {
-            assert_eq!(client.run(COM_RESET_CONNECTION, "").error, None);
-        } else {
-            client = pooler.mysql();
-        }
-        assert_eq!(pooler.mysql().sql(leftovers), clean, "{reason}");
-        assert_eq!(client.sql(leftovers), clean, "{reason}");
-    }
-    let mut client = pooler.mysql();
-    for sql in ["CALL plain()", "CALL shop.trusted", "SELECT 'a@b', @@version", "SET SESSION TRANSACTION READ ONLY"] {
-        client.sql(sql);
-        wait_until_released(&pooler);
-    }
-    assert_eq!(client.error("INSERT INTO t VALUES (1)").0, 1792);
-    pooler.mysql().sql("INSERT INTO t VALUES (1)");
-}
-
-#[test]
-fn a_transaction_that_the_status_hides_keeps_its_backend() {
-    let server = Mysql::start();
-    server.sql("CREATE TABLE shop.t (n INT PRIMARY KEY); INSERT INTO shop.t VALUES (1)");
-    let pooler = server.pooler("max_size = 1\nacquire_timeout = '1s'");
-    let (mut client, mut stranger) = (pooler.mysql(), pooler.mysql());
-    client.sql("SET autocommit = 0");
-    for sql in ["INSERT INTO t VALUES (1)", "SAVEPOINT a", "SET TRANSACTION READ ONLY"] {
-        client.try_sql(sql).ok();
-        let refusal = stranger.error("SELECT 1");
-        assert!(
-            refusal.0 == 1040 && refusal.1.starts_with("pool exhausted: no connection of pool \"shop\""),
-            "{sql}: {refusal:?}"
-        );
-        client.sql("ROLLBACK");
-        wait_for("the backend", || stranger.try_sql("UPDATE t SET n = 1").is_ok());
-    }
-    client.sql("BEGIN");
-    for sql in ["START TRANSACTION", "SET autocommit = 0"] {
-        let mut refused = pooler.mysql();
-        assert_eq!([refused.error(sql).0, refused.error("DO 1").0], [1040, 0]);
-    }
-    pooler.wait_for_metric("clients_ended_total", &["no_backend"], 2);
-}
-
-#[test]
-fn what_a_statement_leaves_goes_to_its_own_client_or_to_nobody() {
-    let server = Mysql::start();
-    server.sql("CREATE TABLE shop.t AS SELECT 1 n UNION SELECT 2 UNION SELECT 3");
-    let pooler = server.pooler("max_size = 1");
-    let (mut client, mut stranger) = (pooler.mysql(), pooler.mysql());
-    client.sql("SELECT CAST('private' AS SIGNED)");
-    assert!(client.sql("SHOW WARNINGS").contains("private"));
-    client.sql("SELECT SQL_CALC_FOUND_ROWS n FROM t LIMIT 1");
-    assert_eq!(client.sql("SELECT FOUND_ROWS()"), "3");
-    client.sql("SELECT CAST('private' AS SIGNED) FROM t");
-    assert_eq!(stranger.sql("SELECT FOUND_ROWS()"), "1");
-    stranger.sql("SELECT 1");
-    assert_eq!(stranger.sql("SHOW WARNINGS"), "");
-    for question in ["SHOW WARNINGS", "SELECT ROW_COUNT()", "SELECT FOUND_ROWS()"] {
-        assert!(client.error(question).1.contains("no longer has"));
-    }
-    let padding = " ".repeat(20_000);
-    for (script, expected) in [
-        (&["SHOW WARNINGS"][..], ""),
-        (&["DO 1; SHOW WARNINGS"], ""),
-        (&[&format!("{padding} SHOW WARNINGS")], ""),
-        (&["DO 1; SELECT FOUND_ROWS()"], "1"),
-        (&["SHOW WARNINGS", "SELECT FOUND_ROWS()"], "1"),
-    ] {
-        client.sql("SELECT CAST('private' AS SIGNED) FROM t; SELECT 1 UNION SELECT 2");
-        let mut newcomer = pooler.mysql();
-        assert_eq!(
-            script.iter().map(|sql| newcomer.sql(sql)).collect::<Vec<_>>().pop().unwrap(),
-            expected,
-            "{}",
-            script[0].trim()
-        );
-    }
-    client.sql("SELECT CAST('private' AS SIGNED)");
-    stranger.prepare("SELECT * FROM t").unwrap();
-    assert!(client.error("SHOW WARNINGS").1.contains("no longer has"));
-    if is_mariadb() {
-        server.sql("USE shop; CREATE SEQUENCE s; CREATE TABLE u (id INT DEFAULT NEXT VALUE FOR s)");
-        assert_eq!(client.sql("BEGIN; INSERT INTO u VALUES ()"), "");
-        assert_eq!(client.sql("SELECT PREVIOUS VALUE FOR s; COMMIT"), "1");
-        assert!(stranger.error("SELECT LASTVAL(s)").1.contains("no longer has"));
-    }
-}
-
-#[test]
 fn a_backend_is_reset_between_users_and_a_session_keeps_everything() {
     let server = Mysql::start_with(&["--init-connect=SET @from_server = 1"]);
     server.sql("CREATE DEFINER = app FUNCTION shop.silent() RETURNS INT NO SQL RETURN GET_LOCK('k', 0)");
     let users =
         ["app", "second"].map(|user| format!("[users.{user}]\npassword = '{PASSWORD}'\npools = ['shop']\n")).concat();
-    let pooler = server.pooler(&format!("max_size = 1\n{users}"));
+    let pooler = server.pooler(&format!("max_size = 1\nharmless_routines = ['silent']\n{users}"));
     pooler.mysql().sql("DO silent()");
     let mut second = pooler.try_mysql(Login { user: "second", ..Login::APP }).unwrap();
     assert_eq!(second.sql("SELECT IS_FREE_LOCK('k'), @from_server"), "1|1");
@@ -252,4 +130,114 @@ fn clients_with_other_flags_get_backends_of_their_own() {
     assert!(logins() - before < 10, "backends were opened again and again");
     server.sql("CREATE PROCEDURE shop.p() SELECT 1");
     assert_eq!(pooler.try_mysql(Login { flags: Flags::empty(), ..Login::APP }).unwrap().error("CALL p()").0, 1312);
+}
+
+#[test]
+fn every_variable_that_a_session_can_set_follows_it_or_pins() {
+    const TICKING: [&str; 6] =
+        ["timestamp", "pseudo_thread_id", "rand_seed1", "rand_seed2", "statement_id", "original_commit_timestamp"];
+    let server = Mysql::start_with(&["--init-connect=SET lc_time_names = 'sv_SE'"]);
+    let pooler = server.pooler("max_size = 1");
+    let list = |client: &mut Client| {
+        let shown = client.sql("SHOW SESSION VARIABLES");
+        let pairs = shown.lines().filter_map(|line| line.split_once('|')).filter(|(name, _)| !TICKING.contains(name));
+        pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect::<Vec<_>>()
+    };
+    let (mut stranger, mut followed) = (pooler.mysql(), 0);
+    let defaults = list(&mut stranger);
+    for (name, value) in &defaults {
+        let other = match (value.as_str(), value.parse::<u64>()) {
+            ("ON" | "OFF", _) => format!("{}", value == "OFF"),
+            (_, Ok(number)) if !name.contains("max_statement_time") => format!("{}", number / 2 + 4096),
+            ("sv_SE", _) => "'de_DE'".to_owned(),
+            _ => continue,
+        };
+        let (mut direct, show) = (server.direct(Login::APP), format!("SELECT @@SESSION.{name}"));
+        let set = format!("SET SESSION {name} = {other}");
+        if direct.try_sql(&set).is_err()
+            || name == "profiling"
+            || name == "sql_auto_is_null"
+            || name.starts_with("pseudo")
+            || name.ends_with("insert_id")
+        {
+            continue;
+        }
+        let (mut client, before) = (pooler.mysql(), stranger.sql(&show));
+        client.sql(&set);
+        assert_eq!((stranger.try_sql(&show), client.sql(&show)), (Ok(before), direct.sql(&show)), "{set}");
+        followed += 1;
+    }
+    assert!(followed > 80, "{followed}");
+    assert_eq!(list(&mut stranger), defaults);
+}
+
+#[test]
+fn a_client_gets_the_timeout_and_the_trackers_that_it_asks_for() {
+    let server = Mysql::start();
+    server.sql("CREATE TABLE shop.t (n INT)");
+    let pooler = server.pooler("max_size = 1");
+    let tracking = Login { flags: Login::APP.flags | Flags::CLIENT_SESSION_TRACK, ..Login::APP };
+    let play = |mut client: Client| {
+        [
+            "SET @a = 1",
+            "SET session_track_state_change = ON",
+            "SET @a = 2",
+            "SET session_track_state_change = 0",
+            "SET @a = 3",
+        ]
+        .into_iter()
+        .chain(["SET session_track_system_variables = 'sql_notes'", "SET sql_notes = 0", "SET time_zone = '+01:00'"])
+        .map(|sql| (pooler.mysql().sql("SELECT @a"), client.run(COM_QUERY, sql).packets))
+        .collect::<Vec<_>>()
+    };
+    assert_eq!(play(pooler.try_mysql(tracking).unwrap()), play(server.direct(tracking)));
+
+    let backend = pooler.mysql().sql("SELECT CONNECTION_ID()");
+    for (count, then) in [(1, "SELECT 1"), (2, "BEGIN")] {
+        let mut client = pooler.mysql();
+        assert_eq!(client.sql("SET wait_timeout = 2; SELECT @@wait_timeout"), "2");
+        client.sql(then);
+        pooler.wait_for_metric("clients_ended_total", &["client_idle"], count);
+        assert_eq!(client.error("SELECT 1").0, if is_mariadb() { 0 } else { 4031 });
+    }
+    assert_eq!(pooler.mysql().sql("SELECT CONNECTION_ID(), @@wait_timeout"), backend + "|28800");
+}
+
+#[test]
+fn the_servers_limit_of_statements_is_reached_only_by_those_in_use() {
+    let server = Mysql::start_with(&["--max-prepared-stmt-count=8"]);
+    let pooler = server.pooler("max_size = 2");
+    let (mut client, mut other, mut outsider) = (pooler.mysql(), pooler.mysql(), server.direct(Login::APP));
+    other.sql("BEGIN");
+    for number in 0..40 {
+        if number == 20 {
+            while outsider.prepare("DO 1").is_ok() {}
+            server.sql("SET GLOBAL max_prepared_stmt_count = 7");
+        }
+        for client in [&mut client, &mut other] {
+            let id = client.prepare(&format!("SELECT '{number}'")).unwrap();
+            assert_eq!(client.run(COM_STMT_EXECUTE, execute(id, false, &[])).rows.len(), 1);
+        }
+    }
+}
+
+#[test]
+fn a_client_may_go_on_or_leave_while_its_insert_id_is_read() {
+    let server = Mysql::start();
+    server.sql("CREATE TABLE shop.t (id INT AUTO_INCREMENT PRIMARY KEY)");
+    let pooler = server.pooler("max_size = 1");
+    let (mut client, mut stranger) = (pooler.mysql(), pooler.mysql());
+    for round in 1..=30 {
+        for _ in 0..10 {
+            client.sql("INSERT INTO t VALUES (NULL)");
+        }
+        let mut leaver = pooler.mysql();
+        leaver.sql(&format!("INSERT INTO t VALUES (-{round})"));
+        leaver.send(COM_QUIT, "");
+        assert_eq!(
+            [&mut stranger, &mut client].map(|one| one.sql("SELECT LAST_INSERT_ID() + 0")),
+            [0, 10 * round].map(|id| id.to_string())
+        );
+    }
+    assert_eq!(pooler.metric("connections_closed_total", &[]), 0.0);
 }

@@ -152,6 +152,13 @@ impl Mysql {
         self.log_in(Login { password: APP_PASSWORD, ..login }).unwrap()
     }
 
+    /// The server's errors then name the same host as for the pooler's backends.
+    pub fn direct_by_tcp(&self, login: Login) -> Client {
+        // Only a first login needs a secure connection.
+        self.direct(login);
+        Client::at_port(self.port, Login { password: APP_PASSWORD, ..login }).unwrap()
+    }
+
     /// Runs statements as root, and returns the last rows.
     #[track_caller]
     pub fn sql(&self, sql: &str) -> String {
@@ -196,6 +203,10 @@ impl Mysql {
 impl Pooler {
     pub fn try_mysql(&self, login: Login) -> Result<Client, super::mysql_wire::Error> {
         Client::at_port(self.mysql_port(), login)
+    }
+
+    pub fn wait_until_released(&self) {
+        self.wait_for_metric("pool_connections", &["in_use"], 0);
     }
 
     /// Connects as `app` to `shop`.

@@ -1,0 +1,170 @@
+//! Turns tokens into a [`Scan`].
+//!
+//! A reserved word or a function counts wherever it stands, and `anywhere` finds those. Any other keyword counts only
+//! at its place in a statement, since it may also be the name of a column. `statements` follows that place, with the
+//! help of `set` for SET, and of `clauses` for the short statements that name a hold.
+
+mod anywhere;
+mod clauses;
+mod set;
+mod statements;
+
+use std::collections::BTreeSet;
+
+use anywhere::Previous;
+use clauses::Part;
+use statements::Position;
+
+use super::{
+    Dialect, Effects, Encoding, Hold, Key, Scan, Step, Suspects, Traces, Use,
+    expression::{Progress, Purpose, Recorder},
+    lexer::Token,
+};
+use crate::mysql::state::{Database, Name};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Origin {
+    #[default]
+    Query,
+    Prepare,
+    /// The body of stored code, with or without its CREATE.
+    Body,
+}
+
+#[derive(Debug, Default)]
+pub struct Classifier {
+    pub scan: Scan,
+    /// The keys that a body uses. Those of a request are looked up at once instead.
+    pub uses: BTreeSet<Key>,
+    origin: Origin,
+    encoding: Encoding,
+    position: Position,
+    previous: Previous,
+    statement: Statement,
+    statements: u32,
+    parameters: u16,
+    /// In a body or in a compound statement of MariaDB's, a statement can start after THEN and the like.
+    is_in_program: bool,
+    /// The last USE in this text.
+    database: Option<Database>,
+    last_name: Option<Key>,
+    last_variable: Option<Name>,
+    clause: Vec<Part>,
+    recorder: Option<Box<Recorder>>,
+}
+
+#[derive(Debug, Default)]
+struct Statement {
+    /// How it uses the names in it, if it can run stored code at all.
+    reach: Option<Use>,
+    /// It writes only to the table that it names first.
+    is_insert: bool,
+    /// A SET in it belongs to its own syntax.
+    has_set_clause: bool,
+    /// It may write to any user variable that it names.
+    has_outputs: bool,
+    /// The keys whose effects have been added for it.
+    reached: BTreeSet<Key>,
+}
+
+impl Classifier {
+    #[inline]
+    pub fn new(dialect: Dialect, origin: Origin) -> Self {
+        Self { origin, encoding: dialect.encoding, is_in_program: origin == Origin::Body, ..Self::default() }
+    }
+
+    /// Returns whether it needs the exact text of the next token.
+    #[inline]
+    pub fn handle(&mut self, token: Token, text: &[u8], suspects: &Suspects) -> bool {
+        if self.recorder.is_some() {
+            self.record(token, text);
+        }
+        self.position = self.advance(token, text, suspects);
+        if !self.position.is_skipped() {
+            self.previous = self.handle_anywhere(token, suspects);
+        }
+        self.recorder.is_some() || matches!(self.position, Position::Clause(_))
+    }
+
+    #[inline]
+    pub fn finish(&mut self, suspects: &Suspects) {
+        self.handle(Token::Symbol(b';'), &[], suspects);
+        if self.position != Position::Start {
+            self.scan.effects |= Effects::UNBALANCED;
+        }
+        if self.scan.traces.is_some() {
+            if self.scan.effects.contains(Effects::LOOPS) {
+                self.scan.doubt_expressions();
+            }
+            self.scan.enforce_limits();
+        }
+    }
+
+    /// Only the first statement reads what an earlier request has left.
+    #[inline]
+    fn note<T>(&mut self, effects: Effects, then: T) -> T {
+        let reads_later = self.statements > 1 && effects.intersects(Effects::READS_LEFTOVERS);
+        self.scan.effects |= if reads_later { Effects::READS_LATER } else { effects };
+        then
+    }
+
+    fn trace<T>(&mut self, change: impl FnOnce(&mut Traces) -> T) {
+        change(self.scan.traces_mut());
+        self.scan.enforce_limits();
+    }
+
+    fn step(&mut self, opens: bool, hold: Hold) {
+        let statement = self.statements.saturating_sub(1);
+        // In a compound statement, the server may have skipped it.
+        match self.is_in_program && self.origin != Origin::Body {
+            true => self.trace(|traces| opens && traces.opened.insert(hold)),
+            false => self.trace(|traces| traces.steps.push(Step { statement, opens, hold })),
+        }
+    }
+
+    /// The empty name stands for the current database.
+    fn note_change_of(&mut self, name: &str) {
+        if self.scan.traces.as_ref().is_some_and(|traces| traces.consulted.contains(name)) {
+            self.scan.doubt_expressions();
+        }
+    }
+
+    fn note_write(&mut self, variable: Option<Name>) {
+        let Some(name) = variable else { return self.scan.effects |= Effects::USER_VARIABLE };
+        self.note_change_of(&name);
+        self.trace(|traces| traces.user_variables.insert(name));
+    }
+
+    /// Adds the effects of the code that has this key. Returns false if none is known.
+    #[inline]
+    fn reach(&mut self, key: Key, suspects: &Suspects) -> bool {
+        if self.origin == Origin::Body {
+            self.uses.insert(key);
+            return true;
+        }
+        let Some(code) = suspects.by_key.get(&key) else { return false };
+        if code.traces.is_none() || self.statement.reached.insert(key) {
+            self.scan.include(code);
+        }
+        true
+    }
+
+    fn begin_expression(&mut self, purpose: Purpose) {
+        self.recorder = Some(Box::new(Recorder::new(purpose)));
+    }
+
+    #[cold]
+    fn record(&mut self, token: Token, text: &[u8]) {
+        let Some(mut recorder) = self.recorder.take() else { return };
+        match (recorder.record(token, text, self.parameters, self.encoding), recorder.purpose) {
+            (Progress::More, _) => self.recorder = Some(recorder),
+            (Progress::Unsafe, Purpose::Lock) => self.step(true, Hold::UnnamedLock),
+            (Progress::Unsafe, Purpose::Source) => self.scan.effects |= Effects::ROUTINE,
+            (Progress::Done, purpose) => self.trace(|traces| {
+                traces.consulted.extend(recorder.consulted);
+                if purpose == Purpose::Lock { &mut traces.locks } else { &mut traces.sources }
+                    .insert(recorder.expression)
+            }),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Reads `LAST_INSERT_ID()` back after an insert, without making the client wait for that.
+//!
+//! The id in an OK will not do, since that may be one that the client has given itself. So a query follows the insert.
+//! If the client's next request comes before the answer, it is sent right behind that query.
+
+use super::{ClientSession, ServerSession, Topics};
+use crate::mysql::{
+    sql::Effects,
+    wire::{Fields, HEADER_BYTES, Header, Violation, command, marker, write_command},
+};
+
+/// The id is set back to zero, so that the next client's own can be told from this one.
+pub const READ_INSERT_ID: &str =
+    "SELECT CAST(LAST_INSERT_ID() AS BINARY) c, CAST(LAST_INSERT_ID(0) AS BINARY) c LIMIT 1";
+/// The number of columns and their definitions come before the row.
+const ROW: u8 = 3;
+
+#[derive(Debug)]
+pub struct ReadBack {
+    packets: u8,
+    /// Nobody else is waiting for the backend.
+    pub(super) may_be_followed: bool,
+}
+
+impl ServerSession {
+    pub fn begin_read_back(&mut self, may_be_followed: bool, out: &mut Vec<u8>) {
+        write_command(out, command::QUERY, READ_INSERT_ID.as_bytes());
+        self.overwrite_leftovers(false);
+        self.unread.topics -= Topics::INSERT_ID;
+        self.read_back = Some(ReadBack { packets: 0, may_be_followed });
+    }
+
+    /// Whether the answer is all that it is waiting for.
+    #[inline]
+    pub fn is_only_reading_back(&self) -> bool {
+        self.read_back.is_some() && self.request.is_none()
+    }
+
+    /// Takes the whole packets of the answer from the front of `bytes`, and returns their size.
+    pub fn take_read_back(&mut self, client: &mut ClientSession, bytes: &[u8]) -> Result<usize, Violation> {
+        let mut taken = 0;
+        while let Some(read_back) = &mut self.read_back
+            && let Some(header) = Header::read(&bytes[taken..])
+            && let Some(payload) = bytes[taken + HEADER_BYTES..].get(..header.length)
+        {
+            (taken, read_back.packets) = (taken + HEADER_BYTES + header.length, read_back.packets + 1);
+            if payload.first() == Some(&marker::ERR) {
+                self.overwrite_leftovers(true);
+                (self.read_back, self.pins) = (None, self.pins | Effects::OTHER);
+            } else if read_back.packets == ROW + 1 {
+                let id = str::from_utf8(Fields(payload).counted()?).ok().and_then(|digits| digits.parse().ok());
+                self.handle_insert_id(client, id.ok_or(Violation("an insert id is not a number"))?);
+            } else if read_back.packets > ROW + 1 {
+                self.read_back = None;
+            }
+        }
+        // A request that had to wait must not keep the backend from others.
+        if !self.is_busy() {
+            client.plan_again();
+        }
+        Ok(taken)
+    }
+
+    pub fn handle_insert_id(&mut self, client: &mut ClientSession, id: u64) {
+        if std::mem::take(&mut self.has_clients_insert_id) || id != 0 {
+            client.insert_id = id;
+        }
+    }
+}

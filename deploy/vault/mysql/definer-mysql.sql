@@ -10,7 +10,7 @@ SET @sql = CONCAT('GRANT ', IF(VERSION() LIKE '8.0.%', 'SET_USER_ID', 'SET_ANY_D
 PREPARE grant_to_role FROM @sql;
 EXECUTE grant_to_role;
 
--- Lets mysqldump show the routines, and leasepool see whether a procedure leaves session state.
+-- Lets mysqldump show the routines, and leasepool see whether one leaves session state.
 GRANT SHOW_ROUTINE ON *.* TO orders_owner;
 
 -- With the binary log on, which is MySQL's default, only a user with SUPER could create a trigger or a function.

@@ -55,8 +55,13 @@ impl Relay<'_> {
             }
             Some(needed) => needed,
         };
-        let is_reset = needed == SetUp::Reset;
-        match self.carry_out(needed).await {
+        let (mut is_reset, may_reset) = (needed == SetUp::Reset, !is_started && loan.server.is_used());
+        let mut outcome = self.carry_out(needed).await;
+        // Some variables take more rights to set back than to set.
+        if matches!(outcome, Err(QueryError::Sql(_))) && may_reset && !is_reset {
+            (is_reset, outcome) = (true, self.carry_out(SetUp::Reset).await);
+        }
+        match outcome {
             Ok(()) if is_reset && self.loan.as_ref().is_some_and(|loan| loan.is_outdated()) => {
                 self.discard(CloseReason::Reconnect)
             }

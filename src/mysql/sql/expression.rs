@@ -125,6 +125,7 @@ impl Recorder {
                 self.needs = Some(Token::Symbol(b'('));
                 return Some(format!(" {word}"));
             }
+            Token::Word(b"null") => return Some(" NULL ".into()),
             Token::Word(digits) if digits.len() < MAX_WORD_BYTES && digits.iter().all(u8::is_ascii_digit) => {
                 return Some(format!(" {word} "));
             }

@@ -56,6 +56,8 @@ impl ServerSession {
             None => true,
             // These give any number of results, so it is not known which statement has failed.
             Some(_) if effects.intersects(Effects::CALLS | Effects::EXECUTES) => opens,
+            // A statement can take a lock and then fail.
+            Some(_) if hold == Hold::UnnamedLock && opens => statement <= progress.results,
             Some(number) => {
                 statement < progress.results
                     || statement == progress.results && !opens && ALREADY_CLOSED.contains(&number)

@@ -137,6 +137,11 @@ impl ServerSession {
         self.is_started
     }
 
+    /// Whether it may have settings from another loan.
+    pub fn is_used(&self) -> bool {
+        self.last_borrower.is_some()
+    }
+
     #[inline]
     pub(super) fn start(&mut self, client: &ClientSession) {
         if self.last_borrower.is_none() {

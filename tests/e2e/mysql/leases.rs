@@ -24,22 +24,23 @@ fn clients_of_both_modes_go_through_rotations_and_no_user_is_left() {
         ["orders", "sessions"].map(|database| pooler.try_mysql(Login { database, ..Login::APP }).unwrap());
     clients[0].sql("CREATE TABLE t (id INT AUTO_INCREMENT PRIMARY KEY, n INT, login TEXT)");
     let ids = clients.each_mut().map(|client| {
-        client.sql("SET autocommit = 0, time_zone = '+05:00'");
+        client.sql("SET autocommit = 0, time_zone = '+05:00', @kept = 1.50");
         client.prepare("INSERT INTO t (n, login) VALUES (?, CURRENT_USER())").unwrap()
     });
     let mut pinned = pooler.try_mysql(Login::ORDERS).unwrap();
-    pinned.sql("SET @a = 1");
+    pinned.sql("CREATE TEMPORARY TABLE scratch (n INT)");
     wait_for("three users in each pool", || {
         for (n, (client, id)) in clients.iter_mut().zip(ids).enumerate() {
             assert_eq!(client.run(COM_STMT_EXECUTE, execute(id, false, &numbers(&[n as i64], true))).error, None);
             client.sql("COMMIT");
-            let own = client
-                .sql("SELECT n, @@time_zone, CURRENT_ROLE() LIKE '%orders_owner%' FROM t WHERE id = LAST_INSERT_ID()");
-            assert_eq!((own, client.sql("COMMIT")), (format!("{n}|+05:00|1"), String::new()));
+            let own = client.sql(
+                "SELECT n, @kept, @@time_zone, CURRENT_ROLE() LIKE '%orders_owner%' FROM t WHERE id = LAST_INSERT_ID()",
+            );
+            assert_eq!((own, client.sql("COMMIT")), (format!("{n}|1.50|+05:00|1"), String::new()));
         }
         server.sql("SELECT COUNT(DISTINCT login) >= 3 FROM orders.t GROUP BY n") == "1\n1"
     });
-    assert!(pinned.next_reply().error.unwrap().1.ends_with("its state (user_variable) cannot move to another"));
+    assert!(pinned.next_reply().error.unwrap().1.ends_with("its state (temp) cannot move to another"));
     let warnings = pooler.logged("a client cannot leave a lease that is draining");
     assert_eq!(warnings.iter().filter(|line| line["holding"].to_string().contains("session state")).count(), 1);
     assert!(pooler.metric("sessions_moved_total", &["sessions"]) >= 2.0);

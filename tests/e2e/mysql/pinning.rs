@@ -22,6 +22,7 @@ fn a_pin_ends_with_its_state_or_with_its_client() {
         ("DO GET_LOCK('k', 0), GET_LOCK('k', 0), RELEASE_LOCK('k')", "lock", "DO RELEASE_LOCK(CONCAT('k'))"),
         ("SET @n = 'K'; DO GET_LOCK(LOWER(@n), 0)", "lock", "SET @n = 1; DO RELEASE_LOCK('k')"),
         ("SELECT GET_LOCK(name, 0) FROM names", "lock", "SELECT RELEASE_ALL_LOCKS()"),
+        ("SELECT GET_LOCK(name, 0), (SELECT name UNION SELECT 2) FROM names", "lock", "DO RELEASE_ALL_LOCKS()"),
         ("LOCK TABLES t WRITE; /*!999999 UNLOCK TABLES */ DO 1", "lock", "BEGIN; COMMIT"),
         ("FLUSH TABLES WITH READ LOCK", "lock", "UNLOCK TABLES"),
         ("PREPARE q FROM 'DO 1'; PREPARE r FROM 'DO 1'; DEALLOCATE PREPARE r", "prepared", "DROP PREPARE Q"),
@@ -35,7 +36,7 @@ fn a_pin_ends_with_its_state_or_with_its_client() {
     ] {
         for way in 0..3 {
             let mut client = pooler.mysql();
-            client.sql(begin);
+            client.try_sql(begin).ok();
             pooler.wait_for_metric("pinned_connections", &[reason], 1);
             match way {
                 0 if !end.is_empty() => drop(client.sql(end)),

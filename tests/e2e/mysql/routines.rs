@@ -24,7 +24,7 @@ fn state_from_stored_code_follows_or_pins() {
     );
     server.direct(Login::APP).sql(
         "CREATE FUNCTION other.quoted() RETURNS INT NO SQL BEGIN DO 'it''s', @a := 1, 'it''s'; RETURN 1; END; \
-         CREATE FUNCTION locks() RETURNS INT NO SQL RETURN GET_LOCK('k', 0); \
+         CREATE FUNCTION takes() RETURNS INT NO SQL RETURN GET_LOCK('k', 0); \
          CREATE PROCEDURE locks_any(name TEXT) DO GET_LOCK(name, 0); \
          CREATE PROCEDURE other.scratch() CREATE TEMPORARY TABLE s SELECT 1 n; \
          CREATE PROCEDURE outer_one() CALL other.scratch(); \
@@ -39,7 +39,7 @@ fn state_from_stored_code_follows_or_pins() {
     }
     assert_eq!(client.sql("SELECT @a, @b"), "1|12");
     for (sql, reason, end) in [
-        ("DO locks()", "lock", "DO RELEASE_LOCK('k')"),
+        ("DO takes()", "lock", "DO RELEASE_LOCK('k')"),
         ("CALL locks_any('k')", "lock", "DO RELEASE_ALL_LOCKS()"),
         ("CALL outer_one", "temp", "DROP TABLE other.s"),
         ("CALL hidden()", "routine", ""),
@@ -75,7 +75,7 @@ fn new_code_is_known_in_time() {
     client.sql("SET sql_select_limit = 0, autocommit = 0, max_join_size = 1; SET NAMES latin1");
     client.sql(&define("first"));
     let prepared = client.prepare("DO f()").unwrap();
-    client.sql("DO f(); COMMIT; SET sql_select_limit = DEFAULT, autocommit = 1, max_join_size = DEFAULT");
+    client.sql("SET @r = f(); COMMIT; SET sql_select_limit = DEFAULT, autocommit = 1, max_join_size = DEFAULT");
     assert!(follows(&mut client, "first"));
 
     client.sql(&define("second"));

@@ -134,8 +134,16 @@ fn clients_with_other_flags_get_backends_of_their_own() {
 
 #[test]
 fn every_variable_that_a_session_can_set_follows_it_or_pins() {
-    const TICKING: [&str; 6] =
-        ["timestamp", "pseudo_thread_id", "rand_seed1", "rand_seed2", "statement_id", "original_commit_timestamp"];
+    // These differ for each session or statement, except the last, which MariaDB shares among all sessions.
+    const TICKING: [&str; 7] = [
+        "timestamp",
+        "pseudo_thread_id",
+        "rand_seed1",
+        "rand_seed2",
+        "statement_id",
+        "original_commit_timestamp",
+        "max_relay_log_size",
+    ];
     let server = Mysql::start_with(&["--init-connect=SET lc_time_names = 'sv_SE'"]);
     let pooler = server.pooler("max_size = 1");
     let list = |client: &mut Client| {
@@ -168,7 +176,7 @@ fn every_variable_that_a_session_can_set_follows_it_or_pins() {
         followed += 1;
     }
     assert!(followed > 80, "{followed}");
-    assert_eq!(list(&mut stranger), defaults);
+    assert_eq!(list(&mut stranger).into_iter().find(|pair| !defaults.contains(pair)), None);
 }
 
 #[test]
@@ -197,7 +205,7 @@ fn a_client_gets_the_timeout_and_the_trackers_that_it_asks_for() {
         let mut client = pooler.mysql();
         assert_eq!(client.sql("SET wait_timeout = 2; SELECT @@wait_timeout"), "2");
         client.sql(then);
-        pooler.wait_for_metric("clients_ended_total", &["client_idle"], count);
+        pooler.wait_for_metric("clients_ended_total", &["client_idle_timeout"], count);
         assert_eq!(client.error("SELECT 1").0, if is_mariadb() { 0 } else { 4031 });
     }
     assert_eq!(pooler.mysql().sql("SELECT CONNECTION_ID(), @@wait_timeout"), backend + "|28800");

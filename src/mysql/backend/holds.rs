@@ -16,10 +16,11 @@ const MAX_ROUNDS: usize = 4;
 const NO_TEMPORARY_TABLE: [u16; 8] = [1044, 1049, 1059, 1100, 1102, 1103, 1142, 1146];
 
 impl Backend {
-    pub(super) async fn evaluate_expressions(&mut self, client: &ClientSession) -> Result<(), QueryError> {
+    pub(super) async fn evaluate_expressions(&mut self, client: &mut ClientSession) -> Result<(), QueryError> {
         for _ in 0..MAX_ROUNDS {
             for source in take(&mut self.server.unread.traces.sources) {
                 let code = self.read_source(client, &source).await?.unwrap_or(Effects::ROUTINE.into());
+                client.has_run_ddl |= code.effects.contains(Effects::DEFINES);
                 self.server.record_dynamic(code);
             }
         }
@@ -50,14 +51,12 @@ impl Backend {
             outcome => outcome?.unwrap_or_default(),
         };
         let dialect = Dialect { encoding: Encoding::Utf8, ..client.dialect };
-        let mut code = sql::scan(&text, dialect, Origin::Query, &client.suspects).into_code().out_of_order();
+        let code = sql::scan(&text, dialect, Origin::Query, &client.suspects).into_code().out_of_order();
         let names = code.traces.iter().flat_map(|traces| &traces.variables);
         if names.clone().any(|name| [variables::WAIT_TIMEOUT, variables::TRACKER].contains(&&**name)) {
             self.server.unread.topics |= Topics::GUARDS;
         }
-        if code.effects.contains(Effects::NEXT_TRANSACTION) {
-            code.effects |= Effects::SETTING;
-        }
+
         Ok((text.len() < MAX_SOURCE_BYTES).then_some(code))
     }
 
@@ -84,6 +83,8 @@ impl Backend {
                 break;
             }
         }
+        let count = self.server.holds.len();
+        self.server.checked_holds = if is_long { count } else { count.min(self.server.checked_holds) };
         Ok(())
     }
 

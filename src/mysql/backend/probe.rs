@@ -2,9 +2,9 @@
 
 use super::{Backend, QueryError, baseline::role_sql};
 use crate::mysql::{
-    sql::Effects,
+    sql::{Effects, Hold},
     state::is_on,
-    tracker::{ClientSession, Topics},
+    tracker::{ClientSession, ServerSession, Topics},
 };
 
 impl Backend {
@@ -14,6 +14,14 @@ impl Backend {
         // Until dynamic SQL has been read, it is not known what else has changed.
         if self.server.unread.take(Topics::EXPRESSIONS, wanted) {
             self.evaluate_expressions(client).await?;
+        }
+        // Some variables cannot be set within a transaction, so they get another try after it.
+        let ServerSession { unread, holds, .. } = &mut self.server;
+        for hold in holds.iter().filter(|_| unread.topics.intersects(wanted & Topics::HOLDS)).collect::<Vec<_>>() {
+            if let Hold::Variable(name) = hold {
+                unread.traces.variables.insert(name.clone());
+                unread.topics |= Topics::VARIABLES;
+            }
         }
         if self.server.unread.take(Topics::VARIABLES, wanted) {
             self.read_variables(client).await?;

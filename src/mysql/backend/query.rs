@@ -112,7 +112,7 @@ fn read_row(mut fields: Fields) -> Result<Vec<Value>, Violation> {
 
 impl Backend {
     /// The backend counts as broken until the answer is there, so the future may be dropped at any point.
-    async fn exchange(&mut self, command: u8, argument: &[u8]) -> Result<Answer, QueryError> {
+    pub(super) async fn exchange(&mut self, command: u8, argument: &[u8]) -> Result<Answer, QueryError> {
         self.server.is_broken = true;
         let outcome = timeout(QUERY_TIMEOUT, exchange(&mut self.link, command, argument)).await?;
         self.server.is_broken = matches!(outcome, Err(QueryError::Broken(_)));

@@ -115,7 +115,8 @@ impl Backend {
     }
 
     pub async fn set_multi_statements(&mut self, is_wanted: bool) -> Result<(), QueryError> {
-        self.command(command::SET_OPTION, &u16::from(!is_wanted).to_le_bytes()).await?;
+        self.server.overwrite_row_count();
+        self.exchange(command::SET_OPTION, &u16::from(!is_wanted).to_le_bytes()).await?;
         self.server.has_multi_statements = is_wanted;
         Ok(())
     }

@@ -6,7 +6,7 @@ use mysql_common::constants::ColumnType;
 
 use super::{
     Backend, QueryError,
-    query::{Column, select},
+    query::{Column, rows_if_allowed, select},
 };
 use crate::mysql::{
     sql::{Effects, Hold, MAX_NAMES},
@@ -14,7 +14,7 @@ use crate::mysql::{
         Name, Product, TypedValue, Value, literal, quote,
         variables::{self, CHARACTER_SET_RESULTS, COMMON, TIMESTAMP},
     },
-    tracker::ClientSession,
+    tracker::{ClientSession, Topics},
 };
 
 /// A user variable with more than this keeps its client on the backend, and so does one that makes the total too large.
@@ -33,7 +33,8 @@ pub(super) enum Typed {
     /// It is like a variable that was never set.
     Unset,
     Value(TypedValue),
-    TooLarge,
+    /// It is too large, or the server would not take it back.
+    Unmovable,
 }
 
 impl Backend {
@@ -112,6 +113,9 @@ impl Backend {
             |number| NOT_SETTABLE.contains(&number) || number == ACCESS_DENIED && !self.server.unread.has_run_code;
         let is_held = refusal.is_some_and(|number| !is_out_of_reach(number));
         self.server.set_hold(Hold::Variable(name.clone()), is_held);
+        if is_held && self.server.is_in_transaction() {
+            self.server.unread.topics |= Topics::HOLDS;
+        }
         Ok(refusal.is_none())
     }
 
@@ -132,11 +136,30 @@ impl Backend {
                 let is_like_unset = kind == ColumnType::MYSQL_TYPE_VAR_STRING || !is_mysql && !kind.is_numeric_type();
                 match value.as_deref() {
                     None if is_like_unset && names[0] == "binary" => Typed::Unset,
-                    Some(value) if value.len() > MAX_VALUE_BYTES => Typed::TooLarge,
-                    value => TypedValue::new(kind, is_unsigned, value, names).map_or(Typed::TooLarge, Typed::Value),
+                    Some(value) if value.len() > MAX_VALUE_BYTES => Typed::Unmovable,
+                    value => TypedValue::new(kind, is_unsigned, value, names).map_or(Typed::Unmovable, Typed::Value),
                 }
             };
-        Ok(kinds.iter().step_by(4).zip(answer.into_row().as_chunks().0).map(typed).collect())
+        let (row, mut values) = (answer.into_row(), Vec::new());
+        for (column, fields @ [_, bytes, character_set, _]) in kinds.iter().step_by(4).zip(row.as_chunks().0) {
+            // A variable can hold bytes that are no text in its character set, but a literal cannot.
+            let (bytes, character_set) =
+                (bytes.as_deref().unwrap_or_default(), character_set.as_deref().unwrap_or_default());
+            let is_sound = bytes.is_ascii()
+                || character_set == b"binary"
+                || character_set == b"utf8mb4" && str::from_utf8(bytes).is_ok();
+            values.push(match typed((column, fields)) {
+                Typed::Value(value)
+                    if !is_sound
+                        && rows_if_allowed(self.query(&select([format!("LENGTH({})", value.sql)])).await)?
+                            .is_empty() =>
+                {
+                    Typed::Unmovable
+                }
+                typed => typed,
+            });
+        }
+        Ok(values)
     }
 
     pub(super) async fn read_user_variables(&mut self, client: &mut ClientSession) -> Result<(), QueryError> {

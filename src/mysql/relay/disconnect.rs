@@ -78,9 +78,9 @@ impl Relay<'_> {
                 let error =
                     code::CLIENT_INTERACTION_TIMEOUT.with("the client was idle for longer than its wait_timeout");
                 self.pool.backends.note_ended(self.borrower, Ending::ClientIdle, &error.text);
-                // MariaDB only hangs up.
+                // MariaDB only hangs up. MySQL numbers this error zero, which drivers take for a lost connection.
                 if !self.session.dialect.is_mariadb {
-                    self.session.write_fatal(&error, &mut self.client.link.outbox);
+                    error.write(&mut self.client.link.outbox, &mut 0);
                 }
                 self.client.link.hang_up().await;
             }

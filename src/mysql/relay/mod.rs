@@ -225,12 +225,11 @@ impl<'r> Relay<'r> {
             |pipe: &mut Pipe| tracker::handle_server(&mut self.session, &mut backend.server, pipe, &mut to_server);
         let pumped = pump::replies(&mut backend.link, &mut self.client, cx, scratch, handle);
         backend.link.outbox.append(&mut to_server);
-        if std::mem::take(&mut self.session.has_run_ddl) {
-            self.pool.routines.note_ddl();
-        }
+
         if let Some(error) = backend.server.take_failure() {
             self.pool.backends.note_failed_request(&error.text);
         }
+        self.note_ddl();
         match pumped {
             Ok(Ok(has_moved)) => Ok(has_moved),
             Ok(Err(Interrupt::ServerFault(cause))) => self.lose_backend(&cause).map(|()| true),

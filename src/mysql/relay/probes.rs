@@ -27,6 +27,13 @@ impl Relay<'_> {
             self.polled_before != self.session.queries + 1 && self.may_move() && routines.is_due(self.logged_in_at);
     }
 
+    #[inline]
+    pub(super) fn note_ddl(&mut self) {
+        if std::mem::take(&mut self.session.has_run_ddl) {
+            self.pool.routines.note_ddl();
+        }
+    }
+
     async fn poll_catalog(&mut self, newer_than: u64) -> Result<(), QueryError> {
         let Some(backend) = self.loan.as_deref_mut() else { return Ok(()) };
         self.pool.routines.refresh(self.pool.name(), backend, newer_than).await?;
@@ -105,6 +112,7 @@ impl Relay<'_> {
     pub(super) async fn probe(&mut self, topics: Topics) -> Result<(), Disconnect> {
         let is_urgent = self.server().is_some_and(|server| server.unread.has(Topics::URGENT));
         let outcome = self.probe_with_catalog(topics).await;
+        self.note_ddl();
         let Some(server) = self.loan.as_mut().map(|loan| &mut loan.server) else { return Ok(()) };
         match outcome {
             Ok(()) => {}
@@ -129,7 +137,7 @@ impl Relay<'_> {
     async fn probe_with_catalog(&mut self, topics: Topics) -> Result<(), QueryError> {
         let Some(backend) = self.loan.as_deref_mut() else { return Ok(()) };
         backend.probe(&mut self.session, topics).await?;
-        if !topics.contains(Topics::HOLDS) || backend.server.unread.traces.calls.is_empty() {
+        if !backend.server.unread.take(Topics::CALLS, topics) {
             return Ok(());
         }
         let calls = std::mem::take(&mut backend.server.unread.traces.calls);
@@ -150,12 +158,11 @@ impl Relay<'_> {
     #[inline]
     pub(super) fn pressing_topics(&self) -> Topics {
         let Some(server) = self.server().filter(|server| !server.unread.is_empty()) else { return Topics::empty() };
-        let is_interested =
-            self.session.rules.mode == Mode::Transaction || server.is_recalled || server.has_many_holds();
+        let is_interested = self.session.rules.mode == Mode::Transaction || server.is_recalled;
+        let of_holds = Topics::all() - Topics::INSERT_ID - Topics::CALLS;
         match server.is_in_transaction() {
-            false if is_interested && server.unread.has(Topics::HOLDS | Topics::EXPRESSIONS) => {
-                Topics::all() - Topics::INSERT_ID
-            }
+            _ if server.unread.has(Topics::HOLDS | Topics::EXPRESSIONS) && server.has_many_holds() => of_holds,
+            false if is_interested && server.unread.has(Topics::HOLDS | Topics::EXPRESSIONS) => of_holds,
             false if server.unread.has(Topics::READ_ONLY) => Topics::URGENT | Topics::READ_ONLY,
             _ if server.unread.has(Topics::GUARDS | Topics::NEXT_TRANSACTION) => Topics::URGENT,
             _ => Topics::empty(),

@@ -77,6 +77,10 @@ impl<'r> Relay<'r> {
         if is_about_to_send {
             return Ok(());
         }
+        if self.pin.is_some() && !server.is_pinned() {
+            self.pin = None;
+            loan.unpin();
+        }
         let needs_news = server.needs_status() || !server.shown.is_empty() || !self.pressing_topics().is_empty();
         match needs_news || self.wants_to_leave() {
             true if server.linger.is_some() && self.may_linger() => drop(self.linger.get_or_insert_with(Ticker::start)),

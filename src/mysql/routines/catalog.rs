@@ -13,7 +13,7 @@ use crate::{
     mysql::{
         backend::{Backend, QueryError, rows_if_allowed},
         sql::Encoding,
-        state::{Name, Value, quote, variables},
+        state::{Name, Product, Value, quote, variables},
     },
     net::Endpoint,
     pool::PooledConnection,
@@ -104,10 +104,6 @@ impl Catalog {
         backend.act_as_pool().await?;
         let (mut objects, mut bodies) = (Vec::new(), HashMap::new());
         for sql in [ROUTINES, TRIGGERS, VIEWS] {
-            // Views only lead to code, and MariaDB opens a file for each table to list them.
-            if sql == VIEWS && objects.iter().all(|object: &Object| object.kind == Kind::Procedure) {
-                break;
-            }
             for row in backend.query(sql).await?.rows {
                 objects.extend(self.read_object(backend, &row, &mut bodies).await?);
                 tokio::task::coop::consume_budget().await;
@@ -161,6 +157,13 @@ impl Catalog {
         }
         Ok(&self.variables)
     }
+}
+
+/// MySQL does not even list a trigger to a user who lacks this right.
+pub async fn may_see_triggers(backend: &mut Backend) -> Result<bool, QueryError> {
+    let grants = rows_if_allowed(backend.query("SHOW GRANTS").await)?;
+    let allows = |grant: &Value| ["GRANT ALL", "TRIGGER"].iter().any(|right| text(grant).contains(right));
+    Ok(backend.defaults.product != Product::MySql || grants.is_empty() || grants.iter().flatten().any(allows))
 }
 
 async fn show_create(backend: &mut Backend, [kind, database, name]: [String; 3]) -> Result<Value, QueryError> {

@@ -156,6 +156,9 @@ impl Routines {
         self.next_login_poll.store(next.min(began + POLL_INTERVAL.as_micros() as u64), Ordering::Relaxed);
         if has_changed {
             self.publish(pool, catalog.read(backend, harmless).await?);
+            if self.clock.polled_at() == 0 && !catalog::may_see_triggers(backend).await? {
+                warn!(pool, "the pool's user lacks the right TRIGGER, so any state that triggers leave may go unseen");
+            }
         }
         Ok(())
     }

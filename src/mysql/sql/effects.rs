@@ -58,7 +58,8 @@ bitflags::bitflags! {
         // These decide what it leaves for the next statement to read.
         const USES_TABLES = 1 << 31;
         const SELECTS = 1 << 32;
-        const LIMITS = 1 << 33;
+        /// Its rows do not show what `FOUND_ROWS()` is after it.
+        const HIDES_COUNT = 1 << 33;
         const COUNTS_ROWS = 1 << 34;
         /// It starts with a statement such as SHOW WARNINGS, which keeps the warnings.
         const DIAGNOSES = 1 << 35;
@@ -77,6 +78,8 @@ bitflags::bitflags! {
         const WAIT_TIMEOUT = 1 << 41;
         const TRACKER = 1 << 42;
         const USER_VARIABLES = 1 << 43;
+        /// Its first statement defines stored code.
+        const STARTS_WITH_BODY = 1 << 44;
     }
 }
 
@@ -109,7 +112,9 @@ impl Effects {
         .union(Self::NEXT_TRANSACTION)
         .union(Self::SAVEPOINT)
         .union(Self::FREES)
+        .union(Self::CHANGES_DATABASE)
         .union(Self::CHANGES_ROLE)
+        .union(Self::READS_FOUND_ROWS)
         .union(Self::MARKS)
         .union(Self::DEFINES)
         .union(Self::INSERTS)
@@ -145,7 +150,10 @@ impl Scan {
         let sets_any = !(traces.variables.is_empty() && traces.user_variables.is_empty());
         let has_other_state = !(traces.opened.is_empty() && traces.sources.is_empty());
         // An assignment to a local variable is a SET too, so the count of statements says nothing.
-        if sets_any || has_other_state || effects.intersects(Effects::FREES | Effects::NEXT_TRANSACTION) {
+        if sets_any
+            || has_other_state
+            || effects.intersects(Effects::FREES | Effects::NEXT_TRANSACTION | Effects::CHANGES_DATABASE)
+        {
             effects |= Effects::MARKS;
         }
         Self { effects, traces: (*traces != Traces::default()).then_some(traces), ..Self::default() }
@@ -169,6 +177,7 @@ impl Scan {
     /// Returns what code does that runs at an unknown point, or several times.
     pub fn out_of_order(&self) -> Self {
         let mut code = self.clone();
+        code.effects -= Effects::READS_FOUND_ROWS;
         code.doubt_expressions();
         code
     }

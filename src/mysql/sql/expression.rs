@@ -68,6 +68,7 @@ pub struct Recorder {
     depth: u16,
     /// The last word was one that a column could have as its name too.
     needs: Option<Token<'static>>,
+    is_after_string: bool,
 }
 
 pub enum Progress {
@@ -86,7 +87,14 @@ pub fn variable_name(name: &[u8], encoding: Encoding) -> Option<Name> {
 
 impl Recorder {
     pub fn new(purpose: Purpose) -> Self {
-        Self { purpose, expression: Expression::default(), consulted: Vec::new(), depth: 0, needs: None }
+        Self {
+            purpose,
+            expression: Expression::default(),
+            consulted: Vec::new(),
+            depth: 0,
+            needs: None,
+            is_after_string: false,
+        }
     }
 
     /// `parameter` is the index that the token has if it is a `?`.
@@ -97,9 +105,14 @@ impl Recorder {
         if self.depth == 0 && matches!(token, Token::Symbol(b',' | b';') | Token::Word(b"using")) {
             return Progress::Done;
         }
+        // Strings in a row are one string.
+        let is_joined = std::mem::replace(&mut self.is_after_string, token == Token::String) && token == Token::String;
         match self.translate(token, text, parameter, encoding) {
             Some(sql) if text.len() < MAX_TEXT_BYTES && self.expression.sql.len() < MAX_TEXT_BYTES => {
-                self.expression.sql += &sql;
+                if is_joined {
+                    self.expression.sql.pop();
+                }
+                self.expression.sql += sql.split_once('\'').filter(|_| is_joined).map_or(&sql, |(_, digits)| digits);
                 Progress::More
             }
             _ => Progress::Unsafe,

@@ -70,6 +70,11 @@ const STATEFUL: &[(&str, &str)] = &[
     ("begin not atomic if 1 then set @a = 1; else create temporary table t select 1; end if; end", "@a +t"),
     ("set statement max_statement_time = 1 for select @a := 1", "@a"),
     ("create procedure p() begin if 1 then do get_lock(x, 0); end if; end; set @after = 1", "@after"),
+    ("execute immediate 'call ' 'p(?)' using @out", "@out run:_utf8mb4x'63616c6c2070283f29'"),
+    ("create function f() returns int return @a := 1; select f()", "ROUTINE"),
+    ("set @n = get_lock(@n, 0)", "@n +UnnamedLock"),
+    ("select release_all_locks(), get_lock(uuid(), 0)", "+UnnamedLock"),
+    ("select 1. into @a", "@a"),
     ("do 'it''s", "OTHER"),
 ];
 
@@ -114,10 +119,22 @@ fn a_body_is_read_wherever_a_statement_can_start() {
             "BEGIN SET insert_id = 1, resource = 2; SET @s = 'x'; PREPARE q FROM @s; DEALLOCATE PREPARE q; END",
             "@s run:@`s`",
         ),
+        ("BEGIN DECLARE backup, prepare INT; IF 5 > start THEN CREATE TEMPORARY TABLE t SELECT 1; END IF; END", "+t"),
         ("l: WHILE 1 DO SET @s = 'x'; EXECUTE IMMEDIATE @s; END WHILE", "ROUTINE @s"),
     ] {
         assert_eq!(summary(&scan_body(body.as_bytes(), MARIADB).0.into_code()), expected, "{body}");
     }
+}
+
+#[test]
+fn only_an_end_that_is_sure_to_run_uses_up_a_set_transaction() {
+    let waits = |rest: &str| {
+        let (scan, _) = scan_body(format!("BEGIN SET TRANSACTION READ ONLY; {rest} END").as_bytes(), MYSQL);
+        scan.into_code().effects.contains(Effects::NEXT_TRANSACTION)
+    };
+    assert!(
+        waits("IF x THEN START TRANSACTION; COMMIT; END IF;") && !waits("START TRANSACTION; IF x THEN COMMIT; END IF;")
+    );
 }
 
 #[test]
@@ -150,6 +167,8 @@ fn only_the_first_statement_reads_leftovers() {
     assert_eq!(reads("SHOW COUNT(*) WARNINGS"), Effects::READS_WARNINGS);
     assert_eq!(reads("select @@session.error_count, row_count ()"), Effects::READS_WARNINGS | Effects::READS_ROW_COUNT);
     assert_eq!(reads("insert into t values (1); select row_count(), found_rows()"), Effects::empty());
+    assert_eq!(reads("set @a = 1; select row_count(), found_rows()"), Effects::READS_FOUND_ROWS);
+    assert_eq!(reads("get diagnostics @n = row_count"), Effects::READS_WARNINGS | Effects::READS_ROW_COUNT);
     assert_eq!(reads("select row_count, warning_count from t"), Effects::empty());
 }
 

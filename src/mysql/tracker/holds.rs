@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use super::{ServerSession, Topics};
+use super::{NextTransaction, ServerSession, Topics};
 use crate::mysql::{
     sql::{Effects, Hold, MAX_NAMES, Scan, Step, Traces},
     state::Database,
@@ -13,6 +13,8 @@ const ALREADY_CLOSED: [u16; 2] = [1109, 1243];
 
 /// These say that a procedure does not exist, or may not be called.
 const NO_SUCH_PROCEDURE: [u16; 2] = [1305, 1370];
+
+const NO_SUCH_TABLE: u16 = 1146;
 
 /// How far a request has got.
 #[derive(Debug, Clone, Copy)]
@@ -26,9 +28,6 @@ impl ServerSession {
     /// Records what has been left by a request that started in `database`.
     #[cold]
     pub(super) fn record_traces(&mut self, mut scan: Scan, database: &Database, progress: Progress) {
-        if scan.effects.contains(Effects::EXECUTES) {
-            scan.include(&self.dynamic);
-        }
         // A routine runs in its own database.
         let is_elsewhere = scan.effects.contains(Effects::ELSEWHERE) || *database != Database::OfPool;
         let consults_database = scan.traces.as_ref().is_some_and(|traces| traces.consulted.contains(""));
@@ -52,6 +51,13 @@ impl ServerSession {
     }
 
     fn take_step(&mut self, Step { statement, opens, hold }: Step, effects: Effects, progress: Progress) {
+        // LOCK TABLES releases the old locks before it opens its tables.
+        if hold == Hold::Tables
+            && (statement, Some(NO_SUCH_TABLE)) == (progress.results, progress.error)
+            && !effects.contains(Effects::CALLS)
+        {
+            self.holds.remove(&hold);
+        }
         let has_run = match progress.error {
             None => true,
             // These give any number of results, so it is not known which statement has failed.
@@ -64,6 +70,9 @@ impl ServerSession {
             }
         };
         if has_run && opens {
+            if let Hold::Prepared(name) = &hold {
+                self.unread.traces.deallocated.remove(name);
+            }
             self.holds.insert(hold);
         } else if has_run {
             self.holds.remove(&hold);
@@ -83,12 +92,14 @@ impl ServerSession {
         if has(Effects::TEMP) {
             self.holds.extend(take(&mut traces.renamed).into_iter().map(Hold::Table));
         }
-        let has_chores = !(traces.calls.is_empty() && traces.deallocated.is_empty());
+        // The client's own statement of that name is still there if the routine has skipped its own.
+        traces.deallocated.retain(|name| !self.holds.contains(&Hold::Prepared(name.clone())));
         for (topic, is_due) in [
             (Topics::VARIABLES, !traces.variables.is_empty()),
             (Topics::USER_VARIABLES, !traces.user_variables.is_empty()),
             (Topics::EXPRESSIONS, !(traces.locks.is_empty() && traces.sources.is_empty())),
-            (Topics::HOLDS, opens_table || may_have_freed || has_chores),
+            (Topics::HOLDS, opens_table || may_have_freed || !traces.deallocated.is_empty()),
+            (Topics::CALLS, !traces.calls.is_empty()),
             (Topics::ROLE, effects.contains(Effects::CHANGES_ROLE)),
             (Topics::INSERT_ID, effects.contains(Effects::INSERT_ID)),
         ] {
@@ -116,12 +127,40 @@ impl ServerSession {
             traces.qualify(&self.settings.database);
         }
         self.dynamic.include(&code);
+        self.record_transaction(code.effects, None);
+        if code.effects.contains(Effects::CHANGES_DATABASE) {
+            self.unread.topics |= Topics::DATABASE;
+        }
         self.record_code(code.effects, *code.traces.unwrap_or_default());
     }
 
-    /// Whether its list should be checked even if that cannot free it.
+    /// Whether its list has grown so much that all of it should be checked, even if that cannot free it.
     pub fn has_many_holds(&self) -> bool {
-        self.holds.len() > MAX_NAMES / 2
+        self.holds.len() >= self.checked_holds + MAX_NAMES / 8
+    }
+
+    /// Follows what waits for the next transaction.
+    #[inline]
+    pub(super) fn record_transaction(&mut self, effects: Effects, error: Option<u16>) {
+        if effects.contains(Effects::ENDS) && error.is_none() {
+            (self.next_transaction, self.has_savepoint) = (NextTransaction::None, false);
+        } else if effects.intersects(Effects::NEXT_TRANSACTION | Effects::SAVEPOINT) {
+            self.has_savepoint |= effects.contains(Effects::SAVEPOINT);
+            if effects.contains(Effects::NEXT_TRANSACTION) {
+                self.next_transaction = NextTransaction::Waiting;
+            }
+            if error.is_none() {
+                self.set_status(self.status);
+            }
+        }
+        match self.next_transaction {
+            // MySQL's search of its dictionary would count as a transaction.
+            NextTransaction::Counted(_) if error == Some(NO_SUCH_TABLE) => {
+                self.next_transaction = NextTransaction::Waiting
+            }
+            NextTransaction::Counted(_) => self.unread.topics |= Topics::NEXT_TRANSACTION,
+            _ => {}
+        }
     }
 
     /// Returns the kinds of all the state that ties its client to it.

@@ -74,7 +74,7 @@ fn clears_warnings(effects: Effects, is_mariadb: bool) -> bool {
 
 #[inline]
 fn counts_rows(effects: Effects) -> bool {
-    effects.intersects(Effects::SELECTS | Effects::USES_TABLES | Effects::CODE)
+    effects.intersects(Effects::SELECTS | Effects::HIDES_COUNT | Effects::USES_TABLES | Effects::CODE)
 }
 
 impl ClientLeftovers {
@@ -91,6 +91,12 @@ impl ClientLeftovers {
         }
     }
 
+    /// Whether it has read a row count in a way that leasepool's own SQL would spoil.
+    #[inline]
+    pub fn reads_counts_in_place(&self) -> bool {
+        self.reads_in_place.intersects(Effects::READS_ROW_COUNT | Effects::READS_FOUND_ROWS)
+    }
+
     /// Any command that gets an OK sets `ROW_COUNT()` to zero.
     pub fn handle_own_ok(&mut self) {
         (self.statement_on, self.copies.row_count) = (NOBODY, 0);
@@ -103,8 +109,8 @@ impl Leftovers<'_> {
         self.record_warnings(effects, shown, is_mariadb);
         let Self { client: (client_id, client), server: (server_id, server) } = self;
         (client.statement_on, server.statement_of, client.copies.row_count) = (server_id, client_id, shown.row_count);
-        // SHOW WARNINGS keeps the count of rows, and some statements that give no rows change it.
-        if shown.has_rows && counts_rows(effects) {
+        // Only a SELECT is sure to replace the count of rows. Some other statements change it, and others keep it.
+        if shown.rows.is_some() && effects.contains(Effects::SELECTS) {
             (client.rows_on, server.rows_of) = (server_id, client_id);
         } else if server.rows_of == 0 {
             // The count is no stranger's, but nor is it one that the client had before.
@@ -113,7 +119,7 @@ impl Leftovers<'_> {
             server.rows_of = NOBODY;
         }
         if counts_rows(effects) {
-            let is_plain = effects & (Effects::SELECTS | Effects::LIMITS | Effects::SEVERAL) == Effects::SELECTS;
+            let is_plain = effects & (Effects::SELECTS | Effects::HIDES_COUNT | Effects::SEVERAL) == Effects::SELECTS;
             client.copies.found_rows = match shown.rows {
                 _ if effects.contains(Effects::COUNTS_ROWS) => Saved::OnBackend(0),
                 Some(rows) if is_plain => Saved::Copied(rows),

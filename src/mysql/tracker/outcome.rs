@@ -1,8 +1,7 @@
 //! Records what a request has left on its backend.
 
 use super::{
-    ClientSession, Kind, Linger, NextTransaction, Request, ServerSession, Topics, client::Phase, holds::Progress,
-    leftovers::Shown,
+    ClientSession, Kind, Linger, Request, ServerSession, Topics, client::Phase, holds::Progress, leftovers::Shown,
 };
 use crate::mysql::{
     sql::{Effects, Hold, Question, Scan, Traces},
@@ -90,7 +89,13 @@ pub fn finish(client: &mut ClientSession, server: &mut ServerSession, error: Opt
         settle_statement(client, server, &request, error.is_some());
     }
     let is_statement = matches!(request.kind, Kind::Query | Kind::Execute);
-    record_transaction(server, request.scan.effects, error.is_some());
+    // With one result, all that looked like further statements was the body.
+    if request.scan.effects.contains(Effects::STARTS_WITH_BODY) && progress.results + u32::from(error.is_some()) == 1 {
+        request.scan = (Effects::DEFINES | Effects::MARKS).into();
+    } else if request.scan.effects.contains(Effects::EXECUTES) {
+        request.scan.include(&server.dynamic);
+    }
+    server.record_transaction(request.scan.effects, progress.error);
     record_effects(client, server, request, progress);
     if is_statement {
         client.queries += 1;
@@ -135,25 +140,6 @@ fn settle_statement(client: &ClientSession, server: &mut ServerSession, request:
     }
     // If another statement still has long data, that one is held and pins the backend.
     server.has_long_data = false;
-}
-
-/// Follows what waits for the next transaction.
-#[inline]
-fn record_transaction(server: &mut ServerSession, effects: Effects, has_failed: bool) {
-    if effects.contains(Effects::ENDS) && !has_failed {
-        (server.next_transaction, server.has_savepoint) = (NextTransaction::None, false);
-    } else if effects.intersects(Effects::NEXT_TRANSACTION | Effects::SAVEPOINT) {
-        server.has_savepoint |= effects.contains(Effects::SAVEPOINT);
-        if effects.contains(Effects::NEXT_TRANSACTION) {
-            server.next_transaction = NextTransaction::Waiting;
-        }
-        if !has_failed {
-            server.set_status(server.status);
-        }
-    }
-    if matches!(server.next_transaction, NextTransaction::Counted(_)) {
-        server.unread.topics |= Topics::NEXT_TRANSACTION;
-    }
 }
 
 #[inline]

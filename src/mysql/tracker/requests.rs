@@ -135,7 +135,8 @@ fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &
     let server_id = statement.and_then(|statement| server.statements.find(id, statement));
     if let Some(read_back) = &server.read_back {
         let needs_more = needs_set_up || reads_leftovers || statement.is_some() && server_id.is_none();
-        if needs_more || head.effects.contains(Effects::INSERT_ID) || !read_back.may_be_followed {
+        let needs_id = head.effects.contains(Effects::INSERT_ID) || client.leftovers.reads_counts_in_place();
+        if needs_more || needs_id || !read_back.may_be_followed {
             return Ok(Some(Stop::NeedsReplies));
         }
     } else if needs_set_up {

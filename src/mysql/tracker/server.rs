@@ -58,6 +58,8 @@ pub struct ServerSession {
     /// The kinds of the state whose end cannot be seen.
     pub pins: Effects,
     pub holds: BTreeSet<Hold>,
+    /// How many of them were left when all were last checked.
+    pub checked_holds: usize,
     /// What the statements do that its client has prepared with SQL.
     pub(super) dynamic: Scan,
     /// Which of `wait_timeout` and the tracker have the client's value for now.
@@ -105,6 +107,7 @@ impl ServerSession {
             drawn: 0,
             pins: Effects::empty(),
             holds: BTreeSet::new(),
+            checked_holds: 0,
             dynamic: Scan::default(),
             shown: Effects::empty(),
             cleared_variables: 0,

@@ -6,7 +6,7 @@ use super::{ClientSession, Kind, NextTransaction, Request, ServerSession, Topics
 use crate::{
     frontend::Mode,
     mysql::{
-        sql::{Effects, Scan},
+        sql::{Effects, Hold, Scan},
         state::{Database, Settings, Statement},
         wire::{Capabilities, Status},
     },
@@ -74,9 +74,11 @@ impl SetUp {
     #[inline]
     fn for_reading(client: &mut ClientSession, server: &mut ServerSession, scan: &Scan) -> Option<Self> {
         let (effects, reading) = (scan.effects, server.judge(client, scan));
-        // A session that has moved gets its id at once, and then needs nothing more.
+        // A session that has moved gets its id at once, and so does a client whose row counts a later SET would spoil.
+        let is_eager = client.rules.mode == Mode::Session
+            || client.leftovers.reads_counts_in_place() && !effects.intersects(Effects::READS_LEFTOVERS);
         let wants_id = effects.contains(Effects::INSERT_ID) && !matches!(reading, Reading::FromCopy(_));
-        if (wants_id || client.rules.mode == Mode::Session) && client.insert_id != 0 && !server.has_clients_insert_id {
+        if (wants_id || is_eager) && client.insert_id != 0 && !server.has_clients_insert_id {
             let may_be_answered = scan.question.is_some() && server.unread.has(Topics::INSERT_ID);
             return Some(if may_be_answered {
                 Self::Probe(Topics::INSERT_ID)
@@ -97,10 +99,13 @@ impl SetUp {
     }
 }
 
-/// A poll cannot run within a transaction, so it comes before that.
+/// A poll cannot run within a transaction, so it comes before that. Under LOCK TABLES it could not read all triggers.
 #[inline]
 fn may_reach_code(effects: Effects, server: &ServerSession) -> bool {
-    effects.intersects(Effects::RUNS | Effects::UNLOCKS) && !server.is_in_transaction() && !server.needs_status()
+    effects.intersects(Effects::RUNS | Effects::UNLOCKS)
+        && !server.is_in_transaction()
+        && !server.needs_status()
+        && !server.holds.iter().any(|hold| matches!(hold, Hold::Tables | Hold::Flush))
 }
 
 /// Returns the settings that the backend must have next, unless it has them.

@@ -19,7 +19,9 @@ bitflags::bitflags! {
         const USER_VARIABLES = 1 << 7;
         /// A temporary table or a named lock may have come or gone.
         const HOLDS = 1 << 8;
-        /// Reading the insert id clears it, so that waits until the client leaves.
+        /// A procedure that was called is not in the catalog as it was last read.
+ const CALLS = 1 << 10;
+ /// Reading the insert id clears it, so that waits until the client leaves.
         const INSERT_ID = 1 << 9;
 
         /// These are read before the client's next request.

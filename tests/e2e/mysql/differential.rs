@@ -34,6 +34,7 @@ const SCRIPTS: &[&str] = &[
     "SET autocommit = 1",
     "SET TRANSACTION READ ONLY >> SELECT COUNT(*) FROM shop.t# >> INSERT INTO shop.t# (n) VALUES (4)",
     "SET TRANSACTION READ ONLY >> BEGIN >> INSERT INTO shop.t# (n) VALUES (5) >> COMMIT",
+    "SET TRANSACTION READ ONLY >> SELECT * FROM shop.absent >> BEGIN >> DELETE FROM shop.own# >> COMMIT",
     "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
     "INSERT INTO shop.t# (n) VALUES (1), (2) >> SELECT ROW_COUNT(), LAST_INSERT_ID()",
     "INSERT INTO shop.t# (n) VALUES (LAST_INSERT_ID())",
@@ -110,6 +111,8 @@ const SCRIPTS: &[&str] = &[
     "LOCK TABLES shop.own# READ >> SELECT COUNT(*) FROM shop.own# >> BEGIN >> COMMIT",
     "PREPARE q FROM 'SELECT @a := #'",
     "SET @sql = 'SELECT # INTO @seen'; PREPARE q FROM @sql; EXECUTE q; DEALLOCATE PREPARE q",
+    "BEGIN >> CALL shop.dynamic(1) >> PREPARE own FROM 'SELECT 7' >> COMMIT >> EXECUTE own >> DROP PREPARE own",
+    "SET CHARACTER SET latin1",
     "EXECUTE q",
     "DEALLOCATE PREPARE q",
     "DROP PREPARE q",
@@ -151,7 +154,7 @@ fn set_up(server: &Mysql) {
     root.sql(
         "CREATE DATABASE secret; CREATE TABLE secret.s (n INT); CREATE ROLE extra; GRANT SELECT ON secret.* TO extra",
     );
-    root.sql("GRANT extra TO app; CREATE TABLE shop.place SELECT 1 n; CREATE TABLE other.place (n INT)");
+    root.sql("ALTER DATABASE other COLLATE latin2_bin; GRANT extra TO app; CREATE TABLE shop.place SELECT 1 n; CREATE TABLE other.place (n INT)");
     let mut app = server.direct(Login::APP);
     for sql in [
         "CREATE PROCEDURE sets(OUT o INT) BEGIN SET time_zone = '+09:00', o = 9; SELECT 'it''s' INTO @a; END",

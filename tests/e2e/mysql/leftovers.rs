@@ -26,14 +26,17 @@ fn a_plain_question_is_answered_after_others_have_had_the_backend() {
     );
     for (sql, question) in [
         ("SELECT * FROM t LIMIT 1, 1", "SELECT FOUND_ROWS()"),
+        ("SELECT * FROM t LIMIT 2", "SET @a = 1; SELECT FOUND_ROWS()"),
         ("DELETE FROM t WHERE id = 6", "SET @n = ROW_COUNT()"),
         ("SELECT CAST('own' AS SIGNED)", "GET DIAGNOSTICS @n = NUMBER"),
     ] {
         assert!(ask_after(&mut client, sql, question).contains("no longer has"), "{question}");
     }
+    client.sql("SHOW CREATE TABLE t");
+    assert!(client.error("SELECT FOUND_ROWS()").1.contains("no longer has"));
     // The client has shown what it reads, so it now keeps its backend for that.
     client.sql("INSERT INTO t VALUES (), ()");
-    assert_eq!(client.sql("SELECT ROW_COUNT() + 0"), "2");
+    assert_eq!(client.sql("SELECT ROW_COUNT() + LAST_INSERT_ID()"), "9");
 
     let mut binary = pooler.mysql();
     let question = binary.prepare("SELECT ROW_COUNT()").unwrap();
@@ -53,7 +56,7 @@ fn a_newcomer_finds_nothing_of_a_stranger() {
         (&["DO 1", "GET DIAGNOSTICS @n = NUMBER", "SELECT @n"], "0"),
         (&["DO 1; SHOW WARNINGS"], ""),
         (&[&format!("{padding} SHOW WARNINGS")], ""),
-        (&["SET @a = 1; SELECT FOUND_ROWS()"], "1"),
+        (&["DO 1; SELECT FOUND_ROWS()"], "1"),
         (&["SHOW WARNINGS", "SELECT FOUND_ROWS()"], "0"),
     ] {
         client.sql("SELECT CAST('private' AS SIGNED) FROM t");

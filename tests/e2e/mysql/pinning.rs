@@ -12,6 +12,7 @@ const SHOW: &str = "SELECT @a, IS_FREE_LOCK('k'), CURRENT_ROLE(), @@profiling, (
 fn a_pin_ends_with_its_state_or_with_its_client() {
     let server = Mysql::start();
     server.sql("CREATE TABLE shop.t (n INT); CREATE TABLE shop.names SELECT 'k' name; GRANT RELOAD ON *.* TO app");
+    server.sql("CREATE VIEW shop.locking AS SELECT GET_LOCK('k', 0) l");
     let pooler = server.pooler("max_size = 1");
     let clean = pooler.mysql().sql(SHOW);
     let many = (0..1100).map(|number| format!("@v{number} = 1")).collect::<Vec<_>>().join(", ");
@@ -31,6 +32,7 @@ fn a_pin_ends_with_its_state_or_with_its_client() {
         ("SET sql_auto_is_null = 1", "setting", "SET sql_auto_is_null = 0"),
         ("SET @a = REPEAT('x', 70000)", "user_variable", "SET @a = NULL"),
         ("SET profiling = 1", "setting", ""),
+        ("SELECT * FROM locking", "lock", "DO RELEASE_LOCK('k')"),
         (&format!("SET @a = 1, {many}"), "user_variable", ""),
         ("SET @s = 'SELECT 1 INTO @a'; PREPARE q FROM @s; SET @s = ''; EXECUTE q; DROP PREPARE q", "routine", ""),
     ] {
@@ -49,9 +51,20 @@ fn a_pin_ends_with_its_state_or_with_its_client() {
 }
 
 #[test]
+fn a_variable_that_no_literal_can_give_stays_where_it_is() {
+    let server = Mysql::start();
+    let pooler = server.pooler("max_size = 1");
+    let mut client = pooler.mysql();
+    assert_eq!(client.run(COM_QUERY, b"SET @a = '\xFF\xFE'").error, None);
+    pooler.wait_for_metric("pinned_connections", &["user_variable"], 1);
+    assert_eq!(client.sql("SELECT HEX(@a); SET @a = _latin1 x'e9'"), "FFFE");
+    assert_eq!([pooler.mysql().sql("SELECT @a"), client.sql("SELECT @a")], ["NULL", "é"]);
+}
+
+#[test]
 fn what_has_failed_or_has_been_undone_pins_nothing() {
     let server = Mysql::start();
-    server.sql("CREATE TABLE shop.t (n INT)");
+    server.sql("CREATE TABLE shop.t (n INT); GRANT SELECT, EXECUTE ON sys.* TO app");
     let (pooler, mut rival) = (server.pooler("max_size = 1\nmax_pinned = 0"), server.root().unwrap());
     rival.sql("DO GET_LOCK('taken', 0)");
     let mut client = pooler.mysql();
@@ -73,6 +86,10 @@ fn what_has_failed_or_has_been_undone_pins_nothing() {
         "SET sql_log_bin = 0",
         "SET SESSION max_connections = 1",
         "SET ROLE absent",
+        "LOCK TABLES t READ; LOCK TABLES absent READ",
+        "SELECT sys.format_bytes(1)",
+        "CREATE TRIGGER g BEFORE INSERT ON t FOR EACH ROW IF NEW.n < 0 THEN SET NEW.n = 0; SET profiling = 1; END IF",
+        "CREATE PROCEDURE other.p() DO 1; SHOW CREATE PROCEDURE other.p",
         "SAVEPOINT a",
         "CALL absent()",
         "CREATE PROCEDURE p() BEGIN DECLARE n TEXT; CREATE TEMPORARY TABLE u (n INT); DO GET_LOCK(n, 0); END",
@@ -85,7 +102,14 @@ fn what_has_failed_or_has_been_undone_pins_nothing() {
             "{sql}"
         );
     }
+    client.sql("BEGIN");
+    (0..1100).for_each(|number| drop(client.sql(&format!("DO GET_LOCK('k{number}', 0), RELEASE_LOCK('k{number}')"))));
+    client.error(if is_mariadb() { "SET skip_replication = 1" } else { "SET session_track_gtids = OWN_GTID" });
+    client.sql("COMMIT");
+    assert_eq!([pooler.mysql().sql("SELECT 1"), client.sql("SELECT 1")], ["1", "1"]);
     if is_mariadb() {
+        client.sql("EXECUTE IMMEDIATE 'USE other'");
+        assert_eq!([pooler.mysql().sql("SELECT DATABASE()"), client.sql("SELECT DATABASE()")], ["shop", "other"]);
         client.sql("BEGIN NOT ATOMIC SELECT 5 INTO @a; SET STATEMENT sql_notes = 0 FOR DO 1; END");
         client.sql("EXECUTE IMMEDIATE CONCAT('SET @b = ', '?') USING 6");
         assert_eq!([pooler.mysql().sql("SELECT @a, @b"), client.sql("SELECT @a, @b")], ["NULL|NULL", "5|6"]);

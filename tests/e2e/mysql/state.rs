@@ -134,8 +134,8 @@ fn clients_with_other_flags_get_backends_of_their_own() {
 
 #[test]
 fn every_variable_that_a_session_can_set_follows_it_or_pins() {
-    // These differ for each session or statement, except the last, which MariaDB shares among all sessions.
-    const TICKING: [&str; 7] = [
+    // These differ for each session or statement, except the last two, which MariaDB shares among all sessions.
+    const TICKING: [&str; 8] = [
         "timestamp",
         "pseudo_thread_id",
         "rand_seed1",
@@ -143,6 +143,7 @@ fn every_variable_that_a_session_can_set_follows_it_or_pins() {
         "statement_id",
         "original_commit_timestamp",
         "max_relay_log_size",
+        "sql_slave_skip_counter",
     ];
     let server = Mysql::start_with(&["--init-connect=SET lc_time_names = 'sv_SE'"]);
     let pooler = server.pooler("max_size = 1");
@@ -206,7 +207,9 @@ fn a_client_gets_the_timeout_and_the_trackers_that_it_asks_for() {
         assert_eq!(client.sql("SET wait_timeout = 2; SELECT @@wait_timeout"), "2");
         client.sql(then);
         pooler.wait_for_metric("clients_ended_total", &["client_idle_timeout"], count);
-        assert_eq!(client.error("SELECT 1").0, if is_mariadb() { 0 } else { 4031 });
+        let mut last = Vec::new();
+        client.socket.read_to_end(&mut last).unwrap();
+        assert_eq!(last.get(3..7), (!is_mariadb()).then_some(&[0, 0xFF, 0xBF, 0x0F][..]), "packet 0 has error 4031");
     }
     assert_eq!(pooler.mysql().sql("SELECT CONNECTION_ID(), @@wait_timeout"), backend + "|28800");
 }

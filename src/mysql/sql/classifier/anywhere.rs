@@ -13,6 +13,8 @@ pub enum Previous {
     #[default]
     Other,
     Dot,
+    Number,
+    Sys,
     /// `@@`, `@@session` or `@@session.`
     SystemVariable,
     UserVariable,
@@ -55,6 +57,7 @@ pub fn effects_of_variable(name: &[u8]) -> Effects {
     match name {
         b"last_insert_id" | b"identity" => Effects::INSERT_ID,
         b"warning_count" | b"error_count" => Effects::READS_WARNINGS,
+        b"character_set_database" | b"collation_database" => Effects::NEEDS_DATABASE,
         b"wait_timeout" => Effects::WAIT_TIMEOUT,
         b"session_track_state_change" => Effects::TRACKER,
         _ => Effects::empty(),
@@ -87,6 +90,7 @@ impl Classifier {
                 Effects::WAIT_TIMEOUT | Effects::TRACKER
             }
             (Dot, _) | (From, Token::Word(b"dual")) => return Other,
+            (From, Token::Word(b"sys")) => return self.note(Effects::USES_TABLES, Sys),
             (From, _) => Effects::USES_TABLES,
             (Into(true), _) => return Into(false),
             (_, Token::Word(word)) => return self.handle_word(word),
@@ -100,10 +104,13 @@ impl Classifier {
         match word {
             b"from" => Previous::From,
             b"for" => Previous::For,
+            b"sys" => Previous::Sys,
             b"into" => Previous::Into(true),
             b"character" | b"char" => Previous::Character,
             b"next" | b"previous" => Previous::Direction(word == b"next"),
-            b"limit" | b"fetch" => self.note(Effects::LIMITS, Previous::Other),
+            b"limit" | b"fetch" => self.note(Effects::HIDES_COUNT, Previous::Other),
+            b"row_count" if self.statement.is_get => self.note(Effects::READS_ROW_COUNT, Previous::Other),
+            [b'0'..=b'9', ..] if word.iter().all(u8::is_ascii_digit) => Previous::Number,
             b"kill" => self.note(Effects::KILL, Previous::Other),
             b"sql_calc_found_rows" => self.note(Effects::COUNTS_ROWS, Previous::Other),
             // They may follow a WITH, or an EXPLAIN ANALYZE.
@@ -118,6 +125,9 @@ impl Classifier {
     #[inline]
     fn handle_symbol(&mut self, symbol: u8) -> Previous {
         match (self.previous, symbol) {
+            (Previous::Number, b'.') => {}
+            // The catalog leaves out the server's own helpers. Its functions and views leave nothing that matters.
+            (Previous::Sys, b'.') => return self.note(Effects::CODE | Effects::ELSEWHERE, Previous::Dot),
             (_, b'.') => return Previous::Dot,
             (_, b'?') => self.parameters = self.parameters.saturating_add(1),
             (Previous::Into(false), b',') => return Previous::Into(true),
@@ -151,7 +161,7 @@ impl Classifier {
 
     fn note_sequence(&mut self, draws: bool, bits: u64) -> Previous {
         self.trace(|traces| if draws { traces.drawn |= bits } else { traces.recalled |= bits & !traces.drawn });
-        self.note(Effects::USES_TABLES, Previous::InSequence(draws))
+        self.note(Effects::USES_TABLES | Effects::NEEDS_DATABASE, Previous::InSequence(draws))
     }
 
     /// Any name may be a table or a view, and any name before a parenthesis a function.

@@ -52,6 +52,9 @@ impl Classifier {
                 return Position::Rest;
             }
             (Head::Execute, Token::Word(b"immediate")) | (Head::Prepare, Token::Word(b"from")) => {
+                if let [name] = &self.clause[..] {
+                    self.step(true, Hold::Prepared(name.in_lower_case()));
+                }
                 self.begin_expression(Purpose::Source);
                 return self.end_clause(head, suspects);
             }
@@ -85,11 +88,11 @@ impl Classifier {
             (Head::Lock, ["table" | "tables", ..]) => self.step(true, Hold::Tables),
             (Head::Unlock, _) => [Hold::Tables, Hold::Flush].into_iter().for_each(|hold| self.step(false, hold)),
             (Head::Backup, ["stage", stage, ..]) => self.step(*stage != "end", Hold::BackupStage),
-            (Head::Backup, [verb, ..]) => self.step(*verb != "unlock", Hold::BackupLock),
+            (Head::Backup, [verb @ ("lock" | "unlock"), ..]) => self.step(*verb == "lock", Hold::BackupLock),
             (Head::Xa, ["start" | "begin", ..]) => self.step(true, Hold::Xa),
             // Where a prepared transaction stays with its session, the status shows it.
             (Head::Xa, ["prepare" | "commit" | "rollback", ..]) => self.step(false, Hold::Xa),
-            (Head::Prepare, [_]) => self.step(true, Hold::Prepared(last_name())),
+
             (Head::Deallocate, _) => self.step(false, Hold::Prepared(last_name())),
             (Head::Execute, _) => self.scan.effects |= Effects::INSERT_ID | Effects::READS_LATER,
             (Head::Handler, [_, "close"]) => self.step(false, Hold::Handler(parts[0].in_lower_case())),
@@ -97,7 +100,6 @@ impl Classifier {
             (Head::Handler, [_, "open", ..] | [_, ".", _, "open", ..]) => self.step(true, Hold::Handler(last_name())),
             _ => {}
         }
-        // The arguments of EXECUTE IMMEDIATE come after its text.
         self.statement.has_outputs &= head != Head::Execute;
         Position::Rest
     }
@@ -106,7 +108,7 @@ impl Classifier {
         let name = name.map(|name| name.text.as_ref().map_or("é".into(), |_| name.in_lower_case())).unwrap_or_default();
         let key = Key::new(name.as_bytes(), Use::Procedure);
         if !self.reach(key, suspects) {
-            self.scan.effects |= Effects::MARKS;
+            self.scan.effects |= Effects::MARKS | Effects::FREES;
             if !suspects.is_all_harmless {
                 self.trace(|traces| traces.calls.insert(key));
             }

@@ -45,6 +45,12 @@ pub struct Classifier {
     parameters: u16,
     /// In a body or in a compound statement of MariaDB's, a statement can start after THEN and the like.
     is_in_program: bool,
+    /// An earlier statement has replaced `FOUND_ROWS()`.
+    has_counted: bool,
+    /// In a program, a branch has begun since the last SET TRANSACTION or savepoint, so its end may be skipped.
+    has_branched: bool,
+    /// It has defined code that may leave state, which no catalog has yet. This says whether it ran any code before.
+    defined_state: Option<bool>,
     /// The last USE in this text.
     database: Option<Database>,
     last_name: Option<Key>,
@@ -63,6 +69,10 @@ struct Statement {
     has_set_clause: bool,
     /// It may write to any user variable that it names.
     has_outputs: bool,
+    /// It is a GET DIAGNOSTICS.
+    is_get: bool,
+    /// The user variable that its SET is about to assign to.
+    target: Option<Name>,
     /// The keys whose effects have been added for it.
     reached: BTreeSet<Key>,
 }
@@ -92,6 +102,11 @@ impl Classifier {
         if self.position != Position::Start {
             self.scan.effects |= Effects::UNBALANCED;
         }
+        if let Some(ran_before) = self.defined_state {
+            let runs_after = self.scan.effects.contains(Effects::RUNS);
+            self.scan.effects |= if runs_after { Effects::ROUTINE } else { Effects::empty() };
+            self.scan.effects.set(Effects::RUNS, ran_before || runs_after);
+        }
         if self.scan.traces.is_some() {
             if self.scan.effects.contains(Effects::LOOPS) {
                 self.scan.doubt_expressions();
@@ -100,10 +115,11 @@ impl Classifier {
         }
     }
 
-    /// Only the first statement reads what an earlier request has left.
+    /// Only the first statement reads what an earlier request has left, except that `FOUND_ROWS()` lasts longer.
     #[inline]
     fn note<T>(&mut self, effects: Effects, then: T) -> T {
-        let reads_later = self.statements > 1 && effects.intersects(Effects::READS_LEFTOVERS);
+        let is_replaced = if effects == Effects::READS_FOUND_ROWS { self.has_counted } else { self.statements > 1 };
+        let reads_later = is_replaced && effects.intersects(Effects::READS_LEFTOVERS);
         self.scan.effects |= if reads_later { Effects::READS_LATER } else { effects };
         then
     }
@@ -132,6 +148,7 @@ impl Classifier {
     fn note_write(&mut self, variable: Option<Name>) {
         let Some(name) = variable else { return self.scan.effects |= Effects::USER_VARIABLE };
         self.note_change_of(&name);
+        self.scan.effects |= Effects::NEEDS_DATABASE;
         self.trace(|traces| traces.user_variables.insert(name));
     }
 
@@ -144,7 +161,11 @@ impl Classifier {
         }
         let Some(code) = suspects.by_key.get(&key) else { return false };
         if code.traces.is_none() || self.statement.reached.insert(key) {
+            let reads_count = self.scan.effects.contains(Effects::READS_FOUND_ROWS);
             self.scan.include(code);
+            if self.has_counted {
+                self.scan.effects.set(Effects::READS_FOUND_ROWS, reads_count);
+            }
         }
         true
     }
@@ -156,7 +177,15 @@ impl Classifier {
     #[cold]
     fn record(&mut self, token: Token, text: &[u8]) {
         let Some(mut recorder) = self.recorder.take() else { return };
-        match (recorder.record(token, text, self.parameters, self.encoding), recorder.purpose) {
+        let progress = match recorder.record(token, text, self.parameters, self.encoding) {
+            Progress::Done if self.statement.target.iter().any(|name| recorder.consulted.contains(name)) => {
+                Progress::Unsafe
+            }
+            progress => progress,
+        };
+        // The arguments of EXECUTE IMMEDIATE come after its text.
+        self.statement.has_outputs |= token == Token::Word(b"using") && recorder.purpose == Purpose::Source;
+        match (progress, recorder.purpose) {
             (Progress::More, _) => self.recorder = Some(recorder),
             (Progress::Unsafe, Purpose::Lock) => self.step(true, Hold::UnnamedLock),
             (Progress::Unsafe, Purpose::Source) => self.scan.effects |= Effects::ROUTINE,

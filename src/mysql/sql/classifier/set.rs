@@ -51,7 +51,8 @@ impl Classifier {
         use InSet::*;
         Position::Set(match (place, token) {
             (Target { .. }, Token::UserVariable(name)) => {
-                self.note_write(variable_name(name, self.encoding));
+                self.statement.target = variable_name(name, self.encoding);
+                self.note_write(self.statement.target.clone());
                 Operator
             }
             (Target { scope, .. }, Token::SystemVariable) => Target { scope, has_at_signs: true },
@@ -66,7 +67,10 @@ impl Classifier {
             // A component's variable has two names. In a trigger, this is a column.
             (Operator, Token::Symbol(b'.')) if !self.is_in_program => self.note(Effects::SETTING, Value(0)),
             (Operator, _) => Value(0),
-            (Value(0), Token::Symbol(b',')) => InSet::START,
+            (Value(0), Token::Symbol(b',')) => {
+                self.statement.target = None;
+                InSet::START
+            }
             (Value(depth), Token::Symbol(b'(')) => self.note(Effects::NEEDS_DATABASE, Value(depth.saturating_add(1))),
             (Value(depth), Token::Symbol(b')')) => Value(depth.saturating_sub(1)),
             (ForStatement, Token::Word(b"for")) => return Position::Inner,
@@ -78,8 +82,10 @@ impl Classifier {
         let keyword = match name {
             b"session" | b"local" => return InSet::Target { scope: Scope::Session, has_at_signs },
             b"global" | b"persist" | b"persist_only" => return InSet::Target { scope: Scope::Global, has_at_signs },
-            b"default" | b"password" => return InSet::Value(0),
-            b"names" | b"charset" | b"character" | b"char" => Keyword::Names,
+            b"default" | b"password" | b"new" => return InSet::Value(0),
+            b"names" => Keyword::Names,
+            // This takes the collation of the current database.
+            b"charset" | b"character" | b"char" => self.note(Effects::NEEDS_DATABASE, Keyword::Names),
             b"role" => Keyword::Role,
             b"resource" => Keyword::Resource,
             b"statement" => Keyword::Statement,
@@ -110,6 +116,10 @@ impl Classifier {
             }
             _ => self.note_variables(variables::changed_with(name)),
         }
+        // A client that has no database could not leave a stranger's if this pinned it.
+        if !variables::COMMON.contains(&name) || name == "sql_auto_is_null" {
+            self.scan.effects |= Effects::NEEDS_DATABASE;
+        }
         if name == "autocommit" {
             self.scan.effects |= Effects::BEGINS;
         }
@@ -120,6 +130,7 @@ impl Classifier {
     }
 
     fn note_next_transaction(&mut self) {
+        self.has_branched = false;
         self.scan.effects = (self.scan.effects | Effects::NEXT_TRANSACTION) - Effects::ENDS;
     }
 

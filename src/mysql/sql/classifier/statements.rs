@@ -7,7 +7,7 @@ use crate::mysql::sql::{Effects, Hold, Suspects, Use, lexer::Token};
 pub enum Position {
     #[default]
     Start,
-    /// Before the statement that MariaDB's SET STATEMENT runs.
+    /// Before the statement that MariaDB's SET STATEMENT or ANALYZE runs.
     Inner,
     /// Nothing more depends on the position.
     Rest,
@@ -72,12 +72,23 @@ impl Classifier {
     pub(super) fn advance(&mut self, token: Token, text: &[u8], suspects: &Suspects) -> Position {
         use Position::*;
         match (self.position, token) {
-            (Definition(depth, edge), _) => skip_definition(depth, edge, token),
+            (Definition(depth, edge), _) => {
+                if matches!(token, Token::UserVariable(_) | Token::Word(b"get_lock" | b"temporary" | b"execute")) {
+                    self.defined_state = self.defined_state.or(Some(self.scan.effects.contains(Effects::RUNS)));
+                    self.scan.effects -= Effects::RUNS;
+                }
+                skip_definition(depth, edge, token)
+            }
             (_, Token::Symbol(b';')) => self.end_statement(suspects),
             (Rest, _) if !self.is_in_program => Rest,
             (Start, _) => self.start_statement(token),
             (Header(end), _) if token == end => Control,
             (Header(_), _) => self.position,
+            // A routine's own variable may have the name of a statement.
+            (Clause(_), Token::Word(word @ (b"then" | b"do" | b"loop" | b"begin"))) if self.is_in_program => {
+                self.clause.clear();
+                self.go_on_in_program(Rest, word)
+            }
             (Clause(head), _) => self.add_to_clause(head, token, text, suspects),
             (position, Token::Word(word)) if self.is_in_program && self.previous != Previous::Dot => {
                 self.go_on_in_program(position, word)
@@ -89,14 +100,21 @@ impl Classifier {
     #[inline]
     fn end_statement(&mut self, suspects: &Suspects) -> Position {
         match self.position {
-            Position::Ending => self.scan.effects |= Effects::ENDS,
+            Position::Ending => self.note_end(),
             Position::Begin if !self.is_in_program => self.note_begin(),
             Position::ReleaseAll => self.step(false, Hold::UnnamedLock),
             Position::Clause(head) => drop(self.end_clause(head, suspects)),
             _ => {}
         }
+        self.has_counted = self.scan.effects.intersects(Effects::SELECTS | Effects::USES_TABLES);
         self.statement = Statement::default();
         Position::Start
+    }
+
+    fn note_end(&mut self) {
+        if !self.has_branched {
+            self.scan.effects |= Effects::ENDS;
+        }
     }
 
     fn note_begin(&mut self) {
@@ -128,7 +146,8 @@ impl Classifier {
         use Position::*;
         const TABLES: Effects = Effects::USES_TABLES;
         let (effects, next) = match word {
-            b"select" | b"do" => (Effects::SELECTS, FirstItem),
+            b"select" => (Effects::SELECTS, FirstItem),
+            b"do" => (Effects::HIDES_COUNT, FirstItem),
             b"set" => (Effects::empty(), Set(InSet::START)),
             b"insert" | b"replace" => (Effects::INSERTS, Rest),
             b"update" | b"delete" => (TABLES, Rest),
@@ -160,9 +179,10 @@ impl Classifier {
         match word {
             b"select" | b"do" | b"set" | b"call" | b"execute" => self.statement.reach = Some(Use::Read),
             b"insert" | b"replace" | b"update" | b"delete" | b"load" => self.begin_write(),
-            b"savepoint" => self.scan.effects -= Effects::ENDS,
+            b"savepoint" => (self.scan.effects, self.has_branched) = (self.scan.effects - Effects::ENDS, false),
             _ => {}
         }
+        self.statement.is_get = word == b"get";
         self.statement.is_insert = effects.contains(Effects::INSERTS);
         self.statement.has_outputs = matches!(word, b"call" | b"load" | b"get" | b"execute");
         let may_mark =
@@ -184,7 +204,12 @@ impl Classifier {
             b"grant" | b"revoke" => self.note(Effects::DEFINES | Effects::USES_TABLES, Position::Rest),
             b"" | b"with" | b"table" | b"values" | b"explain" | b"analyze" => {
                 self.statement.reach = Some(Use::Read);
-                self.note(Effects::RUNS | Effects::USES_TABLES, Position::Rest)
+                self.scan.effects |= Effects::RUNS | Effects::USES_TABLES;
+                match word {
+                    b"explain" => Position::Rest,
+                    b"analyze" => Position::Inner,
+                    _ => self.note(Effects::SELECTS | Effects::HIDES_COUNT, Position::Rest),
+                }
             }
             _ => self.note(Effects::USES_TABLES, Position::Rest),
         }
@@ -208,6 +233,7 @@ impl Classifier {
         let starts = match word {
             b"then" | b"else" | b"do" | b"loop" | b"repeat" | b"begin" if !is_in_list => {
                 (self.statement.has_set_clause, self.statement.has_outputs) = (false, false);
+                self.has_branched |= word != b"begin";
                 return self.begin_control(word);
             }
             b"set" if self.statement.has_set_clause || self.previous == Previous::Character => false,
@@ -227,11 +253,14 @@ impl Classifier {
             (Begin, Token::Word(b"work")) => Begin,
             (Begin, _) => self.begin_program(b""),
             (Ending, Token::Word(b"to")) => Rest,
-            (Ending, Token::Word(b"no")) => self.note(Effects::ENDS, Rest),
+            (Ending, Token::Word(b"no")) => {
+                self.note_end();
+                Rest
+            }
             // The server is about to close the connection.
             (Ending, Token::Word(b"release")) => self.note(Effects::OTHER | Effects::TAINT, Rest),
             (FirstItem, Token::Word(b"release_all_locks")) => ReleaseAll,
-            (ReleaseAll, Token::Word(b"from" | b"where" | b"limit" | b"having")) => Rest,
+            (ReleaseAll, Token::Word(b"from" | b"where" | b"limit" | b"having") | Token::Symbol(b',')) => Rest,
             (Flush, Token::Word(b"lock" | b"export")) => {
                 self.step(true, Hold::Flush);
                 Rest
@@ -243,6 +272,8 @@ impl Classifier {
             (Show, Token::Word(b"variables")) => {
                 self.note(Effects::WAIT_TIMEOUT | Effects::TRACKER | Effects::USES_TABLES, Rest)
             }
+            // The server goes to an object's database to show it.
+            (Show, Token::Word(b"create")) => self.note(Effects::USES_TABLES | Effects::MARKS, Rest),
             (Show, _) => self.note(Effects::USES_TABLES, Rest),
             (Object(verb), Token::Word(word)) => self.handle_object(verb, word),
             (AlterTable, Token::Word(b"rename")) => self.note(Effects::FREES | Effects::DEFINES, Clause(Head::NewName)),
@@ -273,7 +304,10 @@ impl Classifier {
             }
             (_, b"procedure" | b"function" | b"trigger" | b"event" | b"package") => match word {
                 _ if verb == Verb::Drop => self.note(Effects::DEFINES, Rest),
-                _ if self.origin != Origin::Body => self.note(Effects::DEFINES, Definition(0, Edge::Inside)),
+                _ if self.origin != Origin::Body => {
+                    let is_first = if self.statements == 1 { Effects::STARTS_WITH_BODY } else { Effects::empty() };
+                    self.note(Effects::DEFINES | is_first, Definition(0, Edge::Inside))
+                }
                 b"trigger" => Header(Token::Word(b"row")),
                 b"procedure" | b"function" => Header(Token::Symbol(b'(')),
                 _ => Control,
@@ -285,8 +319,6 @@ impl Classifier {
     }
 
     pub(super) fn note_start_of_transaction(&mut self) {
-        if !self.is_in_program {
-            self.note_begin();
-        }
+        if self.is_in_program { self.note_end() } else { self.note_begin() }
     }
 }

@@ -67,6 +67,15 @@ impl Backend {
         self.is_outdated |= self.has_init_connect || self.server.is_tainted();
         self.command(command::RESET_CONNECTION, &[]).await?;
         self.is_outdated |= self.restore().await? != self.baseline;
+        // A reset keeps the database, but not its character set.
+        let database = self.server.settings.database.clone();
+        if database != Database::None {
+            match self.use_database(&database).await {
+                // The last client's role may have been what allowed it. The next set-up will go to another.
+                Err(QueryError::Sql(_)) => {}
+                outcome => outcome?,
+            }
+        }
         Ok(())
     }
 

@@ -187,6 +187,12 @@ impl Settings {
         self.values.iter().filter(|(name, _)| OF_STATEMENTS.contains(&&***name))
     }
 
+    /// Whether the two agree in the system variables that a statement keeps.
+    #[inline]
+    pub fn prepares_like(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || self.of_statements().eq(other.of_statements())
+    }
+
     /// Statements with the same key can stand in for each other. Call it on the result of [`Self::at_prepare`].
     pub fn statement_key(&self, text: u128) -> u128 {
         let values: Vec<_> = self.of_statements().collect();

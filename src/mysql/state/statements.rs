@@ -24,6 +24,8 @@ pub struct Statement {
     pub text: Option<SharedText>,
     /// Its key in a [`StatementCache`](super::StatementCache).
     pub key: u128,
+    /// The key is this statement's alone.
+    pub is_private: bool,
     /// The client's settings when it was prepared.
     pub settings: Arc<Settings>,
     pub dialect: Dialect,

@@ -30,6 +30,7 @@ pub fn record_prepare(
     let mut statement = Statement {
         text: server.text.take().and_then(|text| client.texts.share(&text, client.statements.bytes())),
         key: 0,
+        is_private: false,
         settings: client.settings.clone(),
         dialect: client.dialect,
         scan: request.scan.clone(),

@@ -187,6 +187,10 @@ fn plan_execute(client: &mut ClientSession, id: u32, arrived: &[u8], length: usi
         statement.scan = sql::scan(text, statement.dialect, Origin::Prepare, &client.suspects);
         statement.scanned_for = client.suspects.version;
     }
+    // After DDL, the server prepares a statement again in the session's settings. No other client must get that copy.
+    if !(statement.is_private || is_held || client.settings.prepares_like(&statement.settings)) {
+        (statement.key, statement.is_private) = (fastrand::u128(..), true);
+    }
     let mut scan = statement.scan.clone();
     scan.effects |= Effects::NEEDS_DATABASE;
     // The server goes to the statement's database and back, and marks that as a change.

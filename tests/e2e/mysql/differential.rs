@@ -181,7 +181,8 @@ fn draw_script(rng: &mut Rng) -> Vec<(usize, Step)> {
         let client = rng.usize(..CLIENTS);
         match rng.u8(..100) {
             _ if !queues[client].is_empty() => {}
-            0 => queues[client].push_back(Step::Reset),
+            // A server forgets the character set of the database at a reset, and leasepool does not.
+            0 => queues[client].extend([Step::Reset, queries("USE shop", client)]),
             1 => queues[client].push_back(Step::Ping),
             2..6 => queues[client].push_back(Step::Prepare(rng.usize(..STATEMENTS.len()))),
             6..18 => queues[client].push_back(Step::Execute(rng.usize(..STATEMENTS.len()), rng.i64(1..4))),

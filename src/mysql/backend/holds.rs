@@ -73,7 +73,7 @@ impl Backend {
                 Hold::Table(table) => self.has_temporary_table(table).await?,
                 Hold::Lock(name) => match self.value(&format!("IS_USED_LOCK({name}) = CONNECTION_ID()")).await {
                     // GET_LOCK has refused the name too.
-                    Err(QueryError::Sql(error)) if [1059, 3057, 4163].contains(&error.code.0) => false,
+                    Err(QueryError::Sql(error)) if [1059, 3057, 4079, 4163].contains(&error.code.0) => false,
                     outcome => is_on(&outcome?),
                 },
                 _ => continue,

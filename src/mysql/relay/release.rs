@@ -113,7 +113,7 @@ impl<'r> Relay<'r> {
         let Some(loan) = &mut self.loan else { return };
         let (may_be_followed, backend) = (self.signals.is_empty() && !loan.is_wanted(), &mut **loan);
         backend.server.linger = None;
-        backend.server.begin_read_back(may_be_followed, &mut backend.link.outbox);
+        backend.server.begin_read_back(&mut self.session, may_be_followed, &mut backend.link.outbox);
     }
 
     /// Gives up a backend that is free and has nothing unread. A session keeps its place in the pool.

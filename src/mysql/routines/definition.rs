@@ -8,7 +8,7 @@ use crate::{
         stored_code::{Reached, Spread, StoredCode, spread_effects},
     },
     mysql::{
-        sql::{self, Dialect, Effects, Key, Scan, Suspects, Use},
+        sql::{self, Dialect, Effects, Key, Scan, Suspects, Traces, Use},
         state::{Database, Name},
     },
 };
@@ -77,7 +77,24 @@ impl Body {
         if kind != Kind::Procedure {
             scan.doubt_expressions();
         }
-        Self { code: scan.into_code(), uses: uses.into() }
+        let mut code = scan.into_code();
+        // A write must not fail over what its trigger might have read.
+        if kind == Kind::Trigger {
+            code.effects -= Effects::READS_LEFTOVERS;
+        }
+        Self { code, uses: uses.into() }
+    }
+
+    /// What is left of code that has been declared harmless. Following its variables can do no harm.
+    fn only_variables(&self) -> Scan {
+        let only = |all: &Traces| Traces {
+            variables: all.variables.clone(),
+            user_variables: all.user_variables.clone(),
+            ..Traces::default()
+        };
+        let effects =
+            self.code.effects & (Effects::INSERT_ID | Effects::WAIT_TIMEOUT | Effects::TRACKER) | Effects::MARKS;
+        Scan { traces: self.code.traces.as_deref().map(only).map(Box::new), ..effects.into() }
     }
 }
 
@@ -110,7 +127,7 @@ impl Object {
         let body = self.body.as_deref().filter(|_| !is_harmless);
         let mut code = match body {
             Some(body) => body.code.clone(),
-            None if is_harmless => Effects::MARKS.into(),
+            None if is_harmless => self.body.as_deref().map_or(Effects::MARKS.into(), Body::only_variables),
             None => (Effects::ROUTINE | Effects::MARKS | Effects::INSERT_ID | Effects::READS_LATER).into(),
         };
         let uses = body.map_or_else(Arc::default, |body| body.uses.clone());
@@ -167,7 +184,7 @@ impl StoredCode for Definition<'_> {
 }
 
 pub fn find_suspects(objects: &[Object], harmless: &[String]) -> Findings {
-    let is_named = |object: &Object, name: &String| object.kind != Kind::View && object.name.eq_ignore_ascii_case(name);
+    let is_named = |object: &Object, name: &String| object.name.eq_ignore_ascii_case(name);
     let of_kind = |kind| objects.iter().filter(move |object| object.kind == kind);
     let procedures = of_kind(Kind::Procedure).flat_map(Object::keys).collect();
     let code = objects.iter().filter(|object| object.kind != Kind::View);
@@ -178,7 +195,8 @@ pub fn find_suspects(objects: &[Object], harmless: &[String]) -> Findings {
         definitions.iter().filter(is_notable).flat_map(|each| each.keys()).take(sql::MAX_NAMES).collect()
     };
     let all = [notable(Kind::Function), notable(Kind::Trigger)];
-    definitions.extend(of_kind(Kind::View).flat_map(|view| view.define_view(&all)));
+    let views = of_kind(Kind::View).filter(|view| !harmless.iter().any(|name| is_named(view, name)));
+    definitions.extend(views.flat_map(|view| view.define_view(&all)));
     let Spread { reached, by_key } = spread_effects(&definitions.iter().collect::<Vec<_>>());
     let mut findings = Findings { suspects: Suspects { by_key, ..Suspects::default() }, ..Findings::default() };
     for (definition, reached) in definitions.iter().zip(&reached) {

@@ -65,7 +65,7 @@ struct Known {
 }
 
 impl Routines {
-    /// Sets the routines and triggers that the operator vouches for. `*` stands for all of them.
+    /// Sets the routines, triggers and views that the operator vouches for. `*` stands for all of them.
     pub fn set_harmless(&self, names: &[String]) {
         let mut known = self.known.lock();
         if *known.harmless == *names {
@@ -172,7 +172,7 @@ impl Routines {
             info!(pool, count = findings.report.len(), "suspect routines changed");
         }
         if known.unmatched != findings.unmatched && !findings.unmatched.is_empty() {
-            warn!(pool, names = ?findings.unmatched, "harmless_routines has names that match no routine or trigger");
+            warn!(pool, names = ?findings.unmatched, "harmless_routines has names that match no stored code");
         }
         if known.unreadable != findings.unreadable && !findings.unreadable.is_empty() {
             warn!(

@@ -24,14 +24,17 @@ fn a_statement_has_the_effects_of_all_that_it_reaches() {
         object(Kind::Function, "Mark", Some("RETURN @marked := 1")),
         object(Kind::Function, "hidden", None),
         object(Kind::Function, "trusted", None),
+        object(Kind::View, "closed", None),
+        object(Kind::View, "vouched", None),
         object(Kind::Procedure, "zone", Some("BEGIN SET own = 1, time_zone = '+01:00'; END")),
         object(Kind::Procedure, "beyond", Some("CALL invisible()")),
         object(Kind::Trigger, "audit", Some("CALL zone()")),
         object(Kind::View, "v", Some("select `shop`.`mark`() AS `n` from `shop`.`t`")),
     ];
-    let findings = find_suspects(&objects, &["TRUSTED".into(), "absent".into()]);
+    let findings = find_suspects(&objects, &["TRUSTED".into(), "vouched".into(), "absent".into()]);
     for (sql, expected) in [
-        ("select mark, zone(), trusted() from t", ""),
+        ("select mark, zone(), trusted() from t, vouched", ""),
+        ("table closed", "sets @marked, runs code that cannot be read"),
         ("select shop.MARK ()", "sets @marked"),
         ("select * from v", "sets @marked"),
         ("update v set n = 1", "sets time_zone, sets @marked"),
@@ -45,7 +48,7 @@ fn a_statement_has_the_effects_of_all_that_it_reaches() {
     }
     let audit = findings.report.iter().find(|suspect| suspect.name == "audit on T").unwrap();
     assert_eq!(audit.reason, "reaches procedure zone");
-    assert_eq!((findings.unreadable, findings.unmatched), (vec!["hidden".to_owned()], vec!["absent".to_owned()]));
+    assert_eq!([findings.unreadable.join(" "), findings.unmatched.join(" ")], ["closed hidden", "absent"]);
 }
 
 #[test]

@@ -115,6 +115,8 @@ impl Effects {
         .union(Self::CHANGES_DATABASE)
         .union(Self::CHANGES_ROLE)
         .union(Self::READS_FOUND_ROWS)
+        .union(Self::READS_ROW_COUNT)
+        .union(Self::COUNTS_ROWS)
         .union(Self::MARKS)
         .union(Self::DEFINES)
         .union(Self::INSERTS)
@@ -145,6 +147,10 @@ impl Scan {
         }
         let mut effects = self.effects & Effects::INHERITED;
         effects.set(Effects::READS_LATER, self.effects.intersects(Effects::READS_LEFTOVERS | Effects::READS_LATER));
+        // A handler or a loop may name a count before the statement that leaves it.
+        if self.effects.contains(Effects::USES_TABLES) {
+            effects -= Effects::READS_LEFTOVERS;
+        }
         let mut traces = self.traces.take().unwrap_or_default();
         traces.forget_order();
         let sets_any = !(traces.variables.is_empty() && traces.user_variables.is_empty());
@@ -177,7 +183,7 @@ impl Scan {
     /// Returns what code does that runs at an unknown point, or several times.
     pub fn out_of_order(&self) -> Self {
         let mut code = self.clone();
-        code.effects -= Effects::READS_FOUND_ROWS;
+        code.effects -= Effects::READS_LEFTOVERS;
         code.doubt_expressions();
         code
     }

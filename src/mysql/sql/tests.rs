@@ -71,7 +71,9 @@ const STATEFUL: &[(&str, &str)] = &[
     ("set statement max_statement_time = 1 for select @a := 1", "@a"),
     ("create procedure p() begin if 1 then do get_lock(x, 0); end if; end; set @after = 1", "@after"),
     ("execute immediate 'call ' 'p(?)' using @out", "@out run:_utf8mb4x'63616c6c2070283f29'"),
-    ("create function f() returns int return @a := 1; select f()", "ROUTINE"),
+    ("create function f() returns int return @a := 1; select f()", "@a"),
+    ("create procedure a.p() begin do 1; end; call p(); drop procedure p", ""),
+    ("create trigger g after delete on a.`t` for each row do get_lock('k', 0); delete from t", "lock:_utf8mb4x'6b'"),
     ("set @n = get_lock(@n, 0)", "@n +UnnamedLock"),
     ("select release_all_locks(), get_lock(uuid(), 0)", "+UnnamedLock"),
     ("select 1. into @a", "@a"),
@@ -169,6 +171,9 @@ fn only_the_first_statement_reads_leftovers() {
     assert_eq!(reads("insert into t values (1); select row_count(), found_rows()"), Effects::empty());
     assert_eq!(reads("set @a = 1; select row_count(), found_rows()"), Effects::READS_FOUND_ROWS);
     assert_eq!(reads("get diagnostics @n = row_count"), Effects::READS_WARNINGS | Effects::READS_ROW_COUNT);
+    let of_body = |body: &str| scan_body(body.as_bytes(), MYSQL).0.into_code().effects & Effects::READS_LEFTOVERS;
+    assert_eq!(of_body("BEGIN DECLARE n INT; RETURN ROW_COUNT(); END"), Effects::READS_ROW_COUNT);
+    assert_eq!(of_body("WHILE ROW_COUNT() <> 0 DO DELETE FROM t LIMIT 9; END WHILE"), Effects::empty());
     assert_eq!(reads("select row_count, warning_count from t"), Effects::empty());
 }
 

@@ -110,11 +110,13 @@ impl Leftovers<'_> {
         let Self { client: (client_id, client), server: (server_id, server) } = self;
         (client.statement_on, server.statement_of, client.copies.row_count) = (server_id, client_id, shown.row_count);
         // Only a SELECT is sure to replace the count of rows. Some other statements change it, and others keep it.
-        if shown.rows.is_some() && effects.contains(Effects::SELECTS) {
+        let has_called_select = shown.has_rows && effects.intersects(Effects::CALLS | Effects::EXECUTES);
+        let has_counted = effects.contains(Effects::COUNTS_ROWS) && shown.row_count >= 0;
+        if shown.rows.is_some() && effects.contains(Effects::SELECTS) || has_called_select || has_counted {
             (client.rows_on, server.rows_of) = (server_id, client_id);
         } else if server.rows_of == 0 {
             // The count is no stranger's, but nor is it one that the client had before.
-            (client.rows_on, server.rows_of) = (if client.rows_on == 0 { server_id } else { NOBODY }, client_id);
+            (client.rows_on, server.rows_of) = (if client.rows_on == 0 { 0 } else { NOBODY }, client_id);
         } else if server.rows_of != client_id {
             server.rows_of = NOBODY;
         }
@@ -129,11 +131,10 @@ impl Leftovers<'_> {
         let is_wanted = |read, is_left: bool| is_left && client.reads_in_place.contains(read);
         match effects.contains(Effects::DIAGNOSES) {
             true => None,
-            _ if effects.contains(Effects::COUNTS_ROWS) || is_wanted(Effects::READS_WARNINGS, shown.has_warnings) => {
-                Some(Linger::Surely)
-            }
+            _ if is_wanted(Effects::READS_WARNINGS, shown.has_warnings) => Some(Linger::Surely),
+            _ if is_wanted(Effects::READS_FOUND_ROWS, effects.contains(Effects::COUNTS_ROWS)) => Some(Linger::Surely),
             _ if is_wanted(Effects::READS_ROW_COUNT, shown.row_count > 0) => Some(Linger::Surely),
-            _ => shown.has_warnings.then_some(Linger::InCase),
+            _ => (shown.has_warnings || effects.contains(Effects::COUNTS_ROWS)).then_some(Linger::InCase),
         }
     }
 

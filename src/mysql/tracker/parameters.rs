@@ -22,7 +22,7 @@ pub fn bind(scan: &mut Scan, statement: &Statement, payload: Option<&[u8]>, enco
     }
 }
 
-/// Has SQL for the strings and the whole numbers among the parameters.
+/// Has SQL for the strings and most numbers among the parameters.
 fn read_literals(statement: &Statement, payload: &[u8], encoding: Encoding) -> Option<Vec<Option<String>>> {
     let flag_at = types_flag_at(statement.parameters);
     let (nulls, has_types) = (payload.get(types_flag_at(0)..flag_at)?, *payload.get(flag_at)? != 0);
@@ -35,7 +35,11 @@ fn read_literals(statement: &Statement, payload: &[u8], encoding: Encoding) -> O
             MYSQL_TYPE_LONG | MYSQL_TYPE_INT24 => 4,
             MYSQL_TYPE_LONGLONG => 8,
             MYSQL_TYPE_FLOAT => return values.bytes(4).ok().map(|_| None),
-            MYSQL_TYPE_DOUBLE => return values.bytes(8).ok().map(|_| None),
+            // JavaScript's drivers send every number in this way.
+            MYSQL_TYPE_DOUBLE => {
+                let number = f64::from_le_bytes(values.bytes(8).ok()?.try_into().ok()?);
+                return Some(number.is_finite().then(|| format!(" {number:e} ")));
+            }
             MYSQL_TYPE_DATE | MYSQL_TYPE_TIME | MYSQL_TYPE_DATETIME | MYSQL_TYPE_TIMESTAMP => {
                 return values.counted().ok().map(|_| None);
             }

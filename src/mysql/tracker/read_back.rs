@@ -3,7 +3,7 @@
 //! The id in an OK will not do, since that may be one that the client has given itself. So a query follows the insert.
 //! If the client's next request comes before the answer, it is sent right behind that query.
 
-use super::{ClientSession, ServerSession, Topics};
+use super::{ClientSession, Saved, ServerSession, Topics};
 use crate::mysql::{
     sql::Effects,
     wire::{Fields, HEADER_BYTES, Header, Violation, command, marker, write_command},
@@ -12,22 +12,26 @@ use crate::mysql::{
 /// The id is set back to zero, so that the next client's own can be told from this one.
 pub const READ_INSERT_ID: &str =
     "SELECT CAST(LAST_INSERT_ID() AS BINARY) c, CAST(LAST_INSERT_ID(0) AS BINARY) c LIMIT 1";
-/// The number of columns and their definitions come before the row.
-const ROW: u8 = 3;
+/// This also saves a count that would be lost. MySQL warns at each use of it.
+const WITH_FOUND_ROWS: &str = "SELECT CAST(LAST_INSERT_ID() AS BINARY) c, CAST(LAST_INSERT_ID(0) AS BINARY) c, \
+    CAST(FOUND_ROWS() AS BINARY) c LIMIT 1";
 
 #[derive(Debug)]
 pub struct ReadBack {
     packets: u8,
+    has_found_rows: bool,
     /// Nobody else is waiting for the backend.
     pub(super) may_be_followed: bool,
 }
 
 impl ServerSession {
-    pub fn begin_read_back(&mut self, may_be_followed: bool, out: &mut Vec<u8>) {
-        write_command(out, command::QUERY, READ_INSERT_ID.as_bytes());
-        self.overwrite_leftovers(false);
+    pub fn begin_read_back(&mut self, client: &mut ClientSession, may_be_followed: bool, out: &mut Vec<u8>) {
+        let has_found_rows =
+            client.copies().found_rows == Saved::Lost && self.own_leftovers(client).contains(Effects::READS_FOUND_ROWS);
+        write_command(out, command::QUERY, if has_found_rows { WITH_FOUND_ROWS } else { READ_INSERT_ID }.as_bytes());
+        self.overwrite_leftovers(has_found_rows);
         self.unread.topics -= Topics::INSERT_ID;
-        self.read_back = Some(ReadBack { packets: 0, may_be_followed });
+        self.read_back = Some(ReadBack { packets: 0, has_found_rows, may_be_followed });
     }
 
     /// Whether the answer is all that it is waiting for.
@@ -44,13 +48,19 @@ impl ServerSession {
             && let Some(payload) = bytes[taken + HEADER_BYTES..].get(..header.length)
         {
             (taken, read_back.packets) = (taken + HEADER_BYTES + header.length, read_back.packets + 1);
+            // The number of columns and their definitions come before the row.
+            let (packets, row) = (read_back.packets, 4 + u8::from(read_back.has_found_rows));
             if payload.first() == Some(&marker::ERR) {
                 self.overwrite_leftovers(true);
                 (self.read_back, self.pins) = (None, self.pins | Effects::OTHER);
-            } else if read_back.packets == ROW + 1 {
-                let id = str::from_utf8(Fields(payload).counted()?).ok().and_then(|digits| digits.parse().ok());
-                self.handle_insert_id(client, id.ok_or(Violation("an insert id is not a number"))?);
-            } else if read_back.packets > ROW + 1 {
+            } else if packets == row {
+                let mut fields = Fields(payload);
+                let mut next = || str::from_utf8(fields.counted().ok()?).ok()?.parse().ok();
+                self.handle_insert_id(client, next().ok_or(Violation("an insert id is not a number"))?);
+                if let Some(count) = next().and(next()) {
+                    client.copies().found_rows = Saved::Copied(count);
+                }
+            } else if packets > row {
                 self.read_back = None;
             }
         }

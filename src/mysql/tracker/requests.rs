@@ -185,8 +185,8 @@ fn lacks_sequence(client: &ClientSession, server: &ServerSession, effects: Effec
 #[cold]
 fn refuse_reading(client: &mut ClientSession, what: &str) -> Step {
     client.refuse(code::NOT_SUPPORTED_YET.with(format!(
-        "leasepool no longer has this connection's {what}, since its backend has done other work; read that right \
-         after its statement, within the same transaction"
+        "leasepool no longer has this connection's {what}, since other SQL has run on its backend; read it in \
+         the same request or transaction as its statement, or with a SELECT of nothing else"
     )));
     Ok(None)
 }

@@ -89,7 +89,7 @@ fn a_request_follows_the_read_back_only_if_nobody_else_waits() {
     for may_be_followed in [true, false] {
         let (mut pair, request) = (Pair::new(Capabilities::empty()), frame(b"\x03do 1", &mut 0));
         exchange(&mut pair, b"\x03insert", &[&[0, 1, 9, 2, 0, 0, 0]]);
-        pair.server.begin_read_back(may_be_followed, &mut Vec::new());
+        pair.server.begin_read_back(&mut pair.client, may_be_followed, &mut Vec::new());
         pair.feed(false, &request).unwrap();
         assert_eq!(pair.to_server == request, may_be_followed);
         let answer = frame_all(&[&[2], b"column", b"column", b"\x0242\x010", END], 1);

@@ -86,8 +86,9 @@ const SCRIPTS: &[&str] = &[
     "SELECT 5., 'é' INTO @b, @'c.d'",
     "SELECT @a, @b, @c.d, @old, @out, @seen",
     "SELECT @a, COLLATION(@a), @b + 0",
-    "CALL shop.sets(@out)",
+    "CALL shop.assigns(@out)",
     "CALL shop.fails()",
+    "CALL shop.lists() >> SELECT FOUND_ROWS()",
     "CALL shop.scratch()",
     "CALL shop.dynamic(#)",
     "CALL shop.absent()",
@@ -157,11 +158,12 @@ fn set_up(server: &Mysql) {
     root.sql("ALTER DATABASE other COLLATE latin2_bin; GRANT extra TO app; CREATE TABLE shop.place SELECT 1 n; CREATE TABLE other.place (n INT)");
     let mut app = server.direct(Login::APP);
     for sql in [
-        "CREATE PROCEDURE sets(OUT o INT) BEGIN SET time_zone = '+09:00', o = 9; SELECT 'it''s' INTO @a; END",
+        "CREATE PROCEDURE assigns(OUT o INT) BEGIN SET time_zone = '+09:00', o = 9; SELECT 'it''s' INTO @a; END",
         "CREATE PROCEDURE fails() BEGIN SET @b = 'half', sql_notes = 1; SIGNAL SQLSTATE '45000'; END",
         "CREATE PROCEDURE scratch() BEGIN CREATE TEMPORARY TABLE own SELECT 1 n; DROP TEMPORARY TABLE own; END",
         "CREATE PROCEDURE dynamic(n INT) BEGIN SET @text = CONCAT('SELECT ', n, ' INTO @out'); PREPARE own FROM @text; \
          EXECUTE own; DEALLOCATE PREPARE own; END",
+        "CREATE PROCEDURE lists() SELECT 1 UNION SELECT 2",
         "CREATE FUNCTION silent(n INT) RETURNS INT NO SQL RETURN @seen := n",
         "CREATE VIEW silent_view AS SELECT silent(77) n",
     ] {
@@ -174,7 +176,7 @@ fn set_up(server: &Mysql) {
     }
 }
 
-fn draw_script(rng: &mut Rng) -> Vec<(usize, Step)> {
+fn draw_script(rng: &mut Rng, scripts: &[&str]) -> Vec<(usize, Step)> {
     let (mut script, mut queues) = (Vec::new(), [(); CLIENTS].map(|()| VecDeque::new()));
     let queries = |sql: &str, client: usize| Step::Query(sql.replace('#', &client.to_string()));
     while script.len() < STEPS_A_ROUND {
@@ -187,7 +189,7 @@ fn draw_script(rng: &mut Rng) -> Vec<(usize, Step)> {
             2..6 => queues[client].push_back(Step::Prepare(rng.usize(..STATEMENTS.len()))),
             6..18 => queues[client].push_back(Step::Execute(rng.usize(..STATEMENTS.len()), rng.i64(1..4))),
             18..22 => queues[client].extend(CLEAN_UP.iter().map(|sql| queries(sql, client))),
-            _ => queues[client].extend(rng.choice(SCRIPTS).unwrap().split(" >> ").map(|sql| queries(sql, client))),
+            _ => queues[client].extend(rng.choice(scripts).unwrap().split(" >> ").map(|sql| queries(sql, client))),
         }
         script.extend(queues[client].pop_front().map(|step| (client, step)));
     }
@@ -256,8 +258,11 @@ fn random_scripts_get_the_replies_of_direct_connections() {
     let pooler = server.pooler(&format!("max_size = {CLIENTS}\nmax_pinned = {CLIENTS}\nstatements_per_backend = 3"));
     let mut rival = server.root().unwrap();
     rival.sql("DO GET_LOCK('taken', 0)");
+    // After a change of role, MySQL 8.0 can deny a direct connection the user's own rights.
+    let has_roles = !rival.version.starts_with("8.0.");
+    let scripts: Vec<_> = SCRIPTS.iter().copied().filter(|sql| has_roles || !sql.starts_with("SET ROLE")).collect();
     for seed in (first_seed..).take(number("DIFFERENTIAL_STEPS", 4000).div_ceil(STEPS_A_ROUND)) {
-        let script = draw_script(&mut Rng::with_seed(seed as u64));
+        let script = draw_script(&mut Rng::with_seed(seed as u64), &scripts);
         let (expected, _) = play(&server, &script, |login| server.direct_by_tcp(login));
         let (actual, _idle_clients) = play(&server, &script, |login| pooler.try_mysql(login).unwrap());
         if let Some(at) = expected.iter().zip(&actual).position(|(direct, pooled)| direct != pooled) {

@@ -9,6 +9,7 @@ use crate::support::{
 fn a_plain_question_is_answered_after_others_have_had_the_backend() {
     let server = Mysql::start();
     server.sql("CREATE TABLE shop.t (id INT AUTO_INCREMENT PRIMARY KEY); INSERT INTO shop.t VALUES (1), (2), (3)");
+    server.direct(Login::APP).sql("CREATE FUNCTION changed() RETURNS INT NO SQL RETURN ROW_COUNT()");
     let pooler = server.pooler("max_size = 1");
     let (mut client, mut stranger) = (pooler.mysql(), pooler.mysql());
     let mut ask_after = |client: &mut Client, sql: &str, question: &str| {
@@ -27,6 +28,7 @@ fn a_plain_question_is_answered_after_others_have_had_the_backend() {
     for (sql, question) in [
         ("SELECT * FROM t LIMIT 1, 1", "SELECT FOUND_ROWS()"),
         ("SELECT * FROM t LIMIT 2", "SET @a = 1; SELECT FOUND_ROWS()"),
+        ("DELETE FROM t WHERE id = 7", "SELECT changed()"),
         ("DELETE FROM t WHERE id = 6", "SET @n = ROW_COUNT()"),
         ("SELECT CAST('own' AS SIGNED)", "GET DIAGNOSTICS @n = NUMBER"),
     ] {

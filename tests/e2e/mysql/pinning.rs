@@ -90,6 +90,8 @@ fn what_has_failed_or_has_been_undone_pins_nothing() {
         "SELECT sys.format_bytes(1)",
         "CREATE TRIGGER g BEFORE INSERT ON t FOR EACH ROW IF NEW.n < 0 THEN SET NEW.n = 0; SET profiling = 1; END IF",
         "CREATE PROCEDURE other.p() DO 1; SHOW CREATE PROCEDURE other.p",
+        "SELECT GET_LOCK(123, 0), RELEASE_LOCK(123)",
+        "CREATE PROCEDURE once() BEGIN IF 1 THEN UPDATE t SET n = 1; END IF; END; CALL once(); DROP PROCEDURE once",
         "SAVEPOINT a",
         "CALL absent()",
         "CREATE PROCEDURE p() BEGIN DECLARE n TEXT; CREATE TEMPORARY TABLE u (n INT); DO GET_LOCK(n, 0); END",

@@ -173,7 +173,9 @@ impl Classifier {
                 self.scan.effects |= Effects::RUNS;
                 last_name.map(|key| self.reach(key.used_as(Use::Function), suspects));
             }
-            Token::Word(name) | Token::Name(name) if self.origin == Origin::Body || !suspects.by_key.is_empty() => {
+            Token::Word(name) | Token::Name(name)
+                if self.origin == Origin::Body || !(suspects.by_key.is_empty() && self.defined.is_empty()) =>
+            {
                 self.last_name = Some(Key::new(name, usage));
                 self.last_name.map(|key| self.reach(key, suspects));
             }

@@ -2,17 +2,19 @@
 //!
 //! A reserved word or a function counts wherever it stands, and `anywhere` finds those. Any other keyword counts only
 //! at its place in a statement, since it may also be the name of a column. `statements` follows that place, with the
-//! help of `set` for SET, and of `clauses` for the short statements that name a hold.
+//! help of `set` for SET, `definitions` for bodies, and `clauses` for the short statements that name a hold.
 
 mod anywhere;
 mod clauses;
+mod definitions;
 mod set;
 mod statements;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anywhere::Previous;
 use clauses::Part;
+use definitions::NewCode;
 use statements::Position;
 
 use super::{
@@ -49,8 +51,9 @@ pub struct Classifier {
     has_counted: bool,
     /// In a program, a branch has begun since the last SET TRANSACTION or savepoint, so its end may be skipped.
     has_branched: bool,
-    /// It has defined code that may leave state, which no catalog has yet. This says whether it ran any code before.
-    defined_state: Option<bool>,
+    new_code: Option<Box<NewCode>>,
+    /// The code that this text has defined, which no catalog has yet.
+    defined: BTreeMap<Key, Scan>,
     /// The last USE in this text.
     database: Option<Database>,
     last_name: Option<Key>,
@@ -93,7 +96,9 @@ impl Classifier {
         if !self.position.is_skipped() {
             self.previous = self.handle_anywhere(token, suspects);
         }
-        self.recorder.is_some() || matches!(self.position, Position::Clause(_))
+        self.recorder.is_some()
+            || matches!(self.position, Position::Clause(_))
+            || self.new_code.as_ref().is_some_and(|code| code.wants_text)
     }
 
     #[inline]
@@ -101,11 +106,6 @@ impl Classifier {
         self.handle(Token::Symbol(b';'), &[], suspects);
         if self.position != Position::Start {
             self.scan.effects |= Effects::UNBALANCED;
-        }
-        if let Some(ran_before) = self.defined_state {
-            let runs_after = self.scan.effects.contains(Effects::RUNS);
-            self.scan.effects |= if runs_after { Effects::ROUTINE } else { Effects::empty() };
-            self.scan.effects.set(Effects::RUNS, ran_before || runs_after);
         }
         if self.scan.traces.is_some() {
             if self.scan.effects.contains(Effects::LOOPS) {
@@ -115,11 +115,20 @@ impl Classifier {
         }
     }
 
-    /// Only the first statement reads what an earlier request has left, except that `FOUND_ROWS()` lasts longer.
+    /// Returns which of an earlier request's leftovers are gone by now. In a body, a statement may be a mere DECLARE.
+    #[inline]
+    fn replaced(&self) -> Effects {
+        match (self.has_counted, self.statements > 1, self.origin) {
+            (true, ..) => Effects::READS_LEFTOVERS,
+            (_, true, Origin::Body) => Effects::READS_WARNINGS,
+            (_, true, _) => Effects::READS_WARNINGS | Effects::READS_ROW_COUNT,
+            _ => Effects::empty(),
+        }
+    }
+
     #[inline]
     fn note<T>(&mut self, effects: Effects, then: T) -> T {
-        let is_replaced = if effects == Effects::READS_FOUND_ROWS { self.has_counted } else { self.statements > 1 };
-        let reads_later = is_replaced && effects.intersects(Effects::READS_LEFTOVERS);
+        let reads_later = effects.intersects(Effects::READS_LEFTOVERS) && effects.intersects(self.replaced());
         self.scan.effects |= if reads_later { Effects::READS_LATER } else { effects };
         then
     }
@@ -159,15 +168,18 @@ impl Classifier {
             self.uses.insert(key);
             return true;
         }
-        let Some(code) = suspects.by_key.get(&key) else { return false };
-        if code.traces.is_none() || self.statement.reached.insert(key) {
-            let reads_count = self.scan.effects.contains(Effects::READS_FOUND_ROWS);
-            self.scan.include(code);
-            if self.has_counted {
-                self.scan.effects.set(Effects::READS_FOUND_ROWS, reads_count);
+        let known = [suspects.by_key.get(&key), self.defined.get(&key)];
+        for code in known.into_iter().flatten() {
+            if code.traces.is_none() || !self.statement.reached.contains(&key) {
+                let replaced = self.replaced() - self.scan.effects;
+                self.scan.include(code);
+                self.scan.effects -= replaced;
             }
         }
-        true
+        if known.iter().flatten().any(|code| code.traces.is_some()) {
+            self.statement.reached.insert(key);
+        }
+        known != [None, None]
     }
 
     fn begin_expression(&mut self, purpose: Purpose) {

@@ -82,7 +82,7 @@ impl Classifier {
         let keyword = match name {
             b"session" | b"local" => return InSet::Target { scope: Scope::Session, has_at_signs },
             b"global" | b"persist" | b"persist_only" => return InSet::Target { scope: Scope::Global, has_at_signs },
-            b"default" | b"password" | b"new" => return InSet::Value(0),
+            b"default" | b"password" => return InSet::Value(0),
             b"names" => Keyword::Names,
             // This takes the collation of the current database.
             b"charset" | b"character" | b"char" => self.note(Effects::NEEDS_DATABASE, Keyword::Names),

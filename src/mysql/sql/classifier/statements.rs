@@ -1,6 +1,6 @@
 //! Follows where each token stands in its statement.
 
-use super::{Classifier, Origin, Previous, Statement, clauses::Head, set::InSet};
+use super::{Classifier, Origin, Previous, Statement, clauses::Head, definitions::Edge, set::InSet};
 use crate::mysql::sql::{Effects, Hold, Suspects, Use, lexer::Token};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -40,30 +40,10 @@ pub enum Verb {
     Drop,
 }
 
-/// END closes a block only if it stands where a statement could start, and no IF, LOOP or the like follows it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Edge {
-    Inside,
-    Start,
-    End,
-}
-
 impl Position {
     #[inline]
     pub fn is_skipped(self) -> bool {
         matches!(self, Self::Header(_) | Self::Definition(..))
-    }
-}
-
-fn skip_definition(depth: u16, edge: Edge, token: Token) -> Position {
-    let is_other_end = matches!(token, Token::Word(b"if" | b"case" | b"loop" | b"while" | b"repeat" | b"for"));
-    let depth = depth.saturating_sub((edge == Edge::End && !is_other_end).into());
-    match token {
-        Token::Symbol(b';') if depth == 0 => Position::Start,
-        Token::Symbol(b';') => Position::Definition(depth, Edge::Start),
-        Token::Word(b"begin") => Position::Definition(depth.saturating_add(1), Edge::Start),
-        Token::Word(b"end") if edge == Edge::Start => Position::Definition(depth, Edge::End),
-        _ => Position::Definition(depth, Edge::Inside),
     }
 }
 
@@ -72,13 +52,7 @@ impl Classifier {
     pub(super) fn advance(&mut self, token: Token, text: &[u8], suspects: &Suspects) -> Position {
         use Position::*;
         match (self.position, token) {
-            (Definition(depth, edge), _) => {
-                if matches!(token, Token::UserVariable(_) | Token::Word(b"get_lock" | b"temporary" | b"execute")) {
-                    self.defined_state = self.defined_state.or(Some(self.scan.effects.contains(Effects::RUNS)));
-                    self.scan.effects -= Effects::RUNS;
-                }
-                skip_definition(depth, edge, token)
-            }
+            (Definition(depth, edge), _) => self.go_on_in_definition(depth, edge, token, text, suspects),
             (_, Token::Symbol(b';')) => self.end_statement(suspects),
             (Rest, _) if !self.is_in_program => Rest,
             (Start, _) => self.start_statement(token),
@@ -304,13 +278,8 @@ impl Classifier {
             }
             (_, b"procedure" | b"function" | b"trigger" | b"event" | b"package") => match word {
                 _ if verb == Verb::Drop => self.note(Effects::DEFINES, Rest),
-                _ if self.origin != Origin::Body => {
-                    let is_first = if self.statements == 1 { Effects::STARTS_WITH_BODY } else { Effects::empty() };
-                    self.note(Effects::DEFINES | is_first, Definition(0, Edge::Inside))
-                }
-                b"trigger" => Header(Token::Word(b"row")),
-                b"procedure" | b"function" => Header(Token::Symbol(b'(')),
-                _ => Control,
+                _ if self.origin != Origin::Body => self.begin_definition(word),
+                _ => self.note_header(word),
             },
             (_, b"view") => self.note(Effects::DEFINES, Rest),
             (_, b"index" | b"user" | b"role" | b"database" | b"schema" | b"server" | b"tablespace") => Rest,

@@ -41,8 +41,9 @@ pub enum Token<'a> {
 }
 
 /// Takes a token and its exact text, without quotes and escapes. That text is empty unless the last call returned true.
-pub trait Sink: FnMut(Token, &[u8]) -> bool {}
-impl<F: FnMut(Token, &[u8]) -> bool> Sink for F {}
+/// It may change the dialect for the text that follows.
+pub trait Sink: FnMut(Token, &[u8], &mut Dialect) -> bool {}
+impl<F: FnMut(Token, &[u8], &mut Dialect) -> bool> Sink for F {}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -88,7 +89,28 @@ fn is_word_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'$' | 0x80..)
 }
 
+impl Dialect {
+    pub fn with_modes(self, modes: &[u8]) -> Self {
+        let has = |names: &[&str]| {
+            modes
+                .split(|byte| *byte == b',')
+                .any(|mode| names.iter().any(|name| mode.trim_ascii().eq_ignore_ascii_case(name.as_bytes())))
+        };
+        let ansi_quotes = has(&["ANSI_QUOTES", "ANSI", "DB2", "MAXDB", "MSSQL", "ORACLE", "POSTGRESQL"]);
+        Self { no_backslash_escapes: has(&["NO_BACKSLASH_ESCAPES"]), ansi_quotes, ..self }
+    }
+}
+
 impl Encoding {
+    pub fn of_character_set(name: &[u8]) -> Self {
+        match &name.to_ascii_lowercase()[..] {
+            b"utf8" | b"utf8mb3" | b"utf8mb4" => Self::Utf8,
+            b"sjis" | b"cp932" => Self::ShiftJis,
+            b"gbk" | b"gb18030" | b"big5" => Self::Chinese,
+            _ => Self::Other,
+        }
+    }
+
     #[inline]
     fn is_lead(self, byte: u8) -> bool {
         match self {
@@ -157,7 +179,7 @@ impl Lexer {
                 }
             }
             (At, b'@') => {
-                self.keeps_text = sink(Token::SystemVariable, &[]);
+                self.keeps_text = sink(Token::SystemVariable, &[], &mut self.dialect);
                 return Code;
             }
             (At, _) if is_word_byte(byte) || byte == b'.' => {
@@ -259,7 +281,7 @@ impl Lexer {
 
     #[inline]
     fn emit_symbol(&mut self, symbol: u8, sink: &mut impl Sink) {
-        self.keeps_text = sink(Token::Symbol(symbol), &[]);
+        self.keeps_text = sink(Token::Symbol(symbol), &[], &mut self.dialect);
     }
 
     /// `quote` is zero for a word that has none.
@@ -272,7 +294,7 @@ impl Lexer {
             _ if self.is_name(quote) => Token::Name(word),
             _ => Token::String,
         };
-        self.keeps_text = sink(token, &self.text);
+        self.keeps_text = sink(token, &self.text, &mut self.dialect);
         self.text.clear();
     }
 }

@@ -37,7 +37,13 @@ impl Scanner {
     }
 
     pub fn feed(&mut self, text: &[u8], suspects: &Suspects) {
-        self.lexer.feed(text, &mut |token: Token, text: &[u8]| self.classifier.handle(token, text, suspects));
+        self.lexer.feed(text, &mut |token: Token, text: &[u8], dialect: &mut Dialect| {
+            let wants_text = self.classifier.handle(token, text, suspects);
+            if token == Token::Symbol(b';') {
+                *dialect = self.classifier.dialect;
+            }
+            wants_text
+        });
     }
 
     /// Returns what the text so far does.
@@ -49,7 +55,7 @@ impl Scanner {
     pub fn finish(&mut self, suspects: &Suspects) -> Scan {
         self.feed(b"\n", suspects);
         self.classifier.finish(suspects);
-        // Unless that is a syntax error, the server has read it otherwise, as after a SET of `sql_mode`.
+        // Unless that is a syntax error, the server has read it otherwise, as after a computed `sql_mode`.
         if self.lexer.is_in_quotes() {
             self.classifier.scan.effects |= Effects::OTHER;
         }
@@ -76,7 +82,7 @@ pub fn scan_body(text: &[u8], dialect: Dialect) -> (Scan, Vec<Key>) {
 fn words(text: &[u8], dialect: Dialect) -> Vec<String> {
     let (mut lexer, mut words) = (Lexer::new(dialect), Vec::new());
     for part in [text, b"\n"] {
-        lexer.feed(part, &mut |token: Token, _: &[u8]| {
+        lexer.feed(part, &mut |token: Token, _: &[u8], _: &mut Dialect| {
             words.extend(match token {
                 Token::Word(word) => Some(String::from_utf8_lossy(word).into_owned()),
                 Token::Symbol(symbol) => (symbol != b';').then(|| char::from(symbol).into()),

@@ -77,6 +77,9 @@ const STATEFUL: &[(&str, &str)] = &[
     ("set @n = get_lock(@n, 0)", "@n +UnnamedLock"),
     ("select release_all_locks(), get_lock(uuid(), 0)", "+UnnamedLock"),
     ("select 1. into @a", "@a"),
+    ("set sql_mode = 'no_backslash_escapes'; do '\\', @a := 1 -- '", "sql_mode @a"),
+    ("set sql_mode = ansi; create temporary table \"T\" (n int)", "sql_mode +T"),
+    ("set names latin1; set @é = 1", "USER_VARIABLE character_set_client character_set_results collation_connection"),
     ("do 'it''s", "OTHER"),
 ];
 

@@ -66,6 +66,9 @@ pub struct Traces {
     /// The sequences of MariaDB's that it draws from, and whose last values it reads. Each name is one bit.
     pub drawn: u64,
     pub recalled: u64,
+    /// Its first savepoint, and the one that it releases after its last.
+    pub savepoint: Option<Key>,
+    pub released: Option<Key>,
 }
 
 impl Hold {
@@ -112,7 +115,7 @@ impl Traces {
                 _ => {}
             }
         }
-        (self.drawn, self.recalled) = (0, 0);
+        (self.drawn, self.recalled, self.savepoint, self.released) = (0, 0, None, None);
     }
 
     /// Names the database of each table that has none.

@@ -67,13 +67,8 @@ impl Defaults {
 
     /// Returns how the server reads SQL in this `sql_mode`.
     pub fn dialect(&self, modes: &[u8], encoding: Encoding) -> Dialect {
-        let has_mode = |mode: &[u8]| modes.split(|byte| *byte == b',').any(|set| set == mode);
-        Dialect {
-            no_backslash_escapes: has_mode(b"NO_BACKSLASH_ESCAPES"),
-            ansi_quotes: has_mode(b"ANSI_QUOTES"),
-            encoding,
-            is_mariadb: self.product != Product::MySql,
-            version: Self::release(&self.version).iter().fold(0, |number, part| number * 100 + part.min(&99)),
-        }
+        let version = Self::release(&self.version).iter().fold(0, |number, part| number * 100 + part.min(&99));
+        Dialect { encoding, is_mariadb: self.product != Product::MySql, version, ..Dialect::default() }
+            .with_modes(modes)
     }
 }

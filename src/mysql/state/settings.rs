@@ -205,12 +205,7 @@ impl Settings {
         let of_login =
             defaults.collation(self.collation).unwrap_or(Collation::resolve(u16::from(defaults.collation).into()));
         let set = self.values.get(CHARACTER_SET_CLIENT).and_then(|set| set.as_deref());
-        let encoding = match set.unwrap_or(of_login.charset().as_bytes()) {
-            b"utf8" | b"utf8mb3" | b"utf8mb4" => Encoding::Utf8,
-            b"sjis" | b"cp932" => Encoding::ShiftJis,
-            b"gbk" | b"gb18030" | b"big5" => Encoding::Chinese,
-            _ => Encoding::Other,
-        };
+        let encoding = Encoding::of_character_set(set.unwrap_or(of_login.charset().as_bytes()));
         defaults.dialect(self.value(SQL_MODE, defaults).as_deref().unwrap_or_default(), encoding)
     }
 }

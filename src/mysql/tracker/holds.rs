@@ -43,6 +43,9 @@ impl ServerSession {
             self.take_step(step, scan.effects, progress);
         }
         self.drawn |= traces.drawn;
+        if traces.released.is_some() && traces.released == self.first_savepoint && progress.error.is_none() {
+            self.has_savepoint = false;
+        }
         if progress.error.is_some_and(|number| NO_SUCH_PROCEDURE.contains(&number)) && progress.results == 0 {
             traces.calls.clear();
         }

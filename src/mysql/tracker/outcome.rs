@@ -96,6 +96,12 @@ pub fn finish(client: &mut ClientSession, server: &mut ServerSession, error: Opt
     } else if request.scan.effects.contains(Effects::EXECUTES) {
         request.scan.include(&server.dynamic);
     }
+    if !server.has_savepoint {
+        server.first_savepoint = request.scan.traces.as_ref().and_then(|traces| traces.savepoint);
+    } else if request.scan.traces.as_ref().is_some_and(|traces| traces.savepoint == server.first_savepoint) {
+        // Setting it again has moved it behind the others.
+        server.first_savepoint = None;
+    }
     server.record_transaction(request.scan.effects, progress.error);
     record_effects(client, server, request, progress);
     if is_statement {

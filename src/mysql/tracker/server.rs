@@ -12,7 +12,7 @@ use super::{
 use crate::{
     frontend::Isolation,
     mysql::{
-        sql::{self, Effects, Hold, PIN_REASONS, Scan, Scanner},
+        sql::{self, Effects, Hold, Key, PIN_REASONS, Scan, Scanner},
         state::{Database, Defaults, Settings, StatementCache},
         wire::{MyError, Status},
     },
@@ -50,6 +50,8 @@ pub struct ServerSession {
     // The status shows neither of these two.
     pub next_transaction: NextTransaction,
     pub(super) has_savepoint: bool,
+    /// Releasing this one releases all.
+    pub(super) first_savepoint: Option<Key>,
     pub(super) has_long_data: bool,
     /// Its client has inserted during this loan, which may have drawn from a sequence.
     pub(super) has_inserted: bool,
@@ -102,6 +104,7 @@ impl ServerSession {
             expects_mark: false,
             next_transaction: NextTransaction::None,
             has_savepoint: false,
+            first_savepoint: None,
             has_long_data: false,
             has_inserted: false,
             drawn: 0,

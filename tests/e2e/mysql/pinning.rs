@@ -135,6 +135,10 @@ fn a_transaction_that_the_status_hides_keeps_its_backend() {
         client.sql("ROLLBACK");
         wait_for("the backend", || stranger.try_sql("UPDATE t SET n = 1").is_ok());
     }
+    client.sql("SAVEPOINT a; SAVEPOINT b; RELEASE SAVEPOINT b");
+    assert_eq!(stranger.error("SELECT 1").0, 1040);
+    client.sql("RELEASE SAVEPOINT A");
+    wait_for("the backend", || stranger.try_sql("SELECT 1").is_ok());
     client.sql("SET autocommit = 1; SET TRANSACTION READ ONLY");
     assert_eq!([client.error("INSERT INTO t VALUES (2)").0, stranger.error("SELECT 1").0], [1792, 1040]);
     client.sql("SELECT * FROM t");

@@ -146,7 +146,7 @@ impl Classifier {
     }
 
     fn handle_user_variable(&mut self, name: &[u8]) -> Previous {
-        let name = variable_name(name, self.encoding);
+        let name = variable_name(name, self.dialect.encoding);
         self.scan.effects |= Effects::USER_VARIABLES;
         if self.origin == Origin::Prepare {
             self.trace(|traces| traces.mentioned.extend(name.clone()));

@@ -21,6 +21,8 @@ pub enum Head {
     /// The RENAME in an ALTER TABLE, or a TO in a RENAME TABLE.
     NewName,
     Prepare,
+    Release,
+    Savepoint,
     Start,
     TemporaryTable,
     Unlock,
@@ -64,7 +66,7 @@ impl Classifier {
             (_, Token::Symbol(symbol)) => char::from(symbol).into(),
             _ => String::new(),
         };
-        self.clause.push(Part { key, text: self.encoding.decode(text).map(Name::from) });
+        self.clause.push(Part { key, text: self.dialect.encoding.decode(text).map(Name::from) });
         if self.clause.len() < MAX_PARTS { Position::Clause(head) } else { self.end_clause(head, suspects) }
     }
 
@@ -72,6 +74,7 @@ impl Classifier {
         let parts = std::mem::take(&mut self.clause);
         let keys: Vec<_> = parts.iter().map(|part| part.key.as_str()).collect();
         let last_name = || parts.last().map(Part::in_lower_case).unwrap_or_default();
+        let savepoint = || Key::new(last_name().as_bytes(), Use::Read);
         match (head, &keys[..]) {
             (Head::Call, _) => self.note_call(parts.last(), suspects),
             (Head::Use, [_]) => self.note_use(&parts[0]),
@@ -93,6 +96,12 @@ impl Classifier {
             // Where a prepared transaction stays with its session, the status shows it.
             (Head::Xa, ["prepare" | "commit" | "rollback", ..]) => self.step(false, Hold::Xa),
 
+            (Head::Savepoint, [_]) => self.trace(|traces| {
+                (traces.savepoint, traces.released) = (traces.savepoint.or(Some(savepoint())), None);
+            }),
+            (Head::Release, ["savepoint", _]) if !self.is_in_program => {
+                self.trace(|traces| traces.released = Some(savepoint()))
+            }
             (Head::Deallocate, _) => self.step(false, Hold::Prepared(last_name())),
             (Head::Execute, _) => self.scan.effects |= Effects::INSERT_ID | Effects::READS_LATER,
             (Head::Handler, [_, "close"]) => self.step(false, Hold::Handler(parts[0].in_lower_case())),

@@ -50,8 +50,7 @@ impl Classifier {
             _ => None,
         };
         self.new_code = usage.map(|usage| {
-            let mut body =
-                Self { origin: Origin::Body, encoding: self.encoding, is_in_program: true, ..Self::default() };
+            let mut body = Self { origin: Origin::Body, dialect: self.dialect, is_in_program: true, ..Self::default() };
             body.position = body.note_header(kind);
             Box::new(NewCode { body, key: Key::new(b"", usage), wants_text: false })
         });

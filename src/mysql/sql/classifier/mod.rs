@@ -15,10 +15,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use anywhere::Previous;
 use clauses::Part;
 use definitions::NewCode;
+use set::InSet;
 use statements::Position;
 
 use super::{
-    Dialect, Effects, Encoding, Hold, Key, Scan, Step, Suspects, Traces, Use,
+    Dialect, Effects, Hold, Key, Scan, Step, Suspects, Traces, Use,
     expression::{Progress, Purpose, Recorder},
     lexer::Token,
 };
@@ -39,7 +40,8 @@ pub struct Classifier {
     /// The keys that a body uses. Those of a request are looked up at once instead.
     pub uses: BTreeSet<Key>,
     origin: Origin,
-    encoding: Encoding,
+    /// The dialect of the next statement, as far as literals say.
+    pub dialect: Dialect,
     position: Position,
     previous: Previous,
     statement: Statement,
@@ -83,7 +85,7 @@ struct Statement {
 impl Classifier {
     #[inline]
     pub fn new(dialect: Dialect, origin: Origin) -> Self {
-        Self { origin, encoding: dialect.encoding, is_in_program: origin == Origin::Body, ..Self::default() }
+        Self { origin, dialect, is_in_program: origin == Origin::Body, ..Self::default() }
     }
 
     /// Returns whether it needs the exact text of the next token.
@@ -97,7 +99,7 @@ impl Classifier {
             self.previous = self.handle_anywhere(token, suspects);
         }
         self.recorder.is_some()
-            || matches!(self.position, Position::Clause(_))
+            || matches!(self.position, Position::Clause(_) | Position::Set(InSet::Mode | InSet::Keyword(_)))
             || self.new_code.as_ref().is_some_and(|code| code.wants_text)
     }
 
@@ -189,7 +191,7 @@ impl Classifier {
     #[cold]
     fn record(&mut self, token: Token, text: &[u8]) {
         let Some(mut recorder) = self.recorder.take() else { return };
-        let progress = match recorder.record(token, text, self.parameters, self.encoding) {
+        let progress = match recorder.record(token, text, self.parameters, self.dialect.encoding) {
             Progress::Done if self.statement.target.iter().any(|name| recorder.consulted.contains(name)) => {
                 Progress::Unsafe
             }

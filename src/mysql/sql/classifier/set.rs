@@ -2,7 +2,7 @@
 
 use super::{Classifier, Origin, anywhere::effects_of_variable, statements::Position};
 use crate::mysql::{
-    sql::{Effects, expression::variable_name, lexer::Token},
+    sql::{Effects, Encoding, expression::variable_name, lexer::Token},
     state::variables,
 };
 
@@ -16,6 +16,8 @@ pub enum InSet {
     Keyword(Keyword),
     /// After a variable's name.
     Operator,
+    /// After `sql_mode`.
+    Mode,
     /// In a value, within this many parentheses.
     Value(u16),
     /// In the variables that MariaDB's SET STATEMENT sets for one statement.
@@ -47,11 +49,11 @@ impl InSet {
 }
 
 impl Classifier {
-    pub(super) fn handle_in_set(&mut self, place: InSet, token: Token) -> Position {
+    pub(super) fn handle_in_set(&mut self, place: InSet, token: Token, text: &[u8]) -> Position {
         use InSet::*;
         Position::Set(match (place, token) {
             (Target { .. }, Token::UserVariable(name)) => {
-                self.statement.target = variable_name(name, self.encoding);
+                self.statement.target = variable_name(name, self.dialect.encoding);
                 self.note_write(self.statement.target.clone());
                 Operator
             }
@@ -62,7 +64,23 @@ impl Classifier {
             }
             // This is the type SET, in a declaration.
             (Target { .. }, _) => return if self.is_in_program { Position::Control } else { Position::Rest },
+            (Mode, Token::Symbol(b'=' | b':')) => Mode,
+            (Mode, Token::String | Token::Word(_))
+                if !text.eq_ignore_ascii_case(b"default") && self.origin != Origin::Body =>
+            {
+                // A word is one mode, unless it is a function. That counts as one that changes nothing.
+                let named = self.dialect.with_modes(text);
+                if token == Token::String || named != self.dialect.with_modes(b"") {
+                    self.dialect = named;
+                }
+                Value(0)
+            }
+            (Mode, _) => return self.handle_in_set(Value(0), token, text),
             (Keyword(_) | Operator, Token::Symbol(b'=' | b':')) => Value(0),
+            (Keyword(self::Keyword::Names), _) if self.origin != Origin::Body && !text.eq_ignore_ascii_case(b"set") => {
+                self.dialect.encoding = Encoding::of_character_set(text);
+                return self.handle_keyword(self::Keyword::Names);
+            }
             (Keyword(keyword), _) => return self.handle_keyword(keyword),
             // A component's variable has two names. In a trigger, this is a column.
             (Operator, Token::Symbol(b'.')) if !self.is_in_program => self.note(Effects::SETTING, Value(0)),
@@ -93,7 +111,7 @@ impl Classifier {
             _ if scope == Scope::Global => return InSet::Value(0),
             _ => {
                 self.note_variable(name, scope, has_at_signs);
-                return InSet::Operator;
+                return if name == variables::SQL_MODE.as_bytes() { InSet::Mode } else { InSet::Operator };
             }
         };
         InSet::Keyword(keyword)

@@ -67,6 +67,7 @@ impl Classifier {
             (position, Token::Word(word)) if self.is_in_program && self.previous != Previous::Dot => {
                 self.go_on_in_program(position, word)
             }
+            (Set(place), _) => self.handle_in_set(place, token, text),
             (position, _) => self.go_on(position, token),
         }
     }
@@ -129,7 +130,8 @@ impl Classifier {
             b"load" => (Effects::INSERT_ID, Rest),
             b"start" => (Effects::BEGINS, Clause(Head::Start)),
             b"commit" | b"rollback" => (Effects::empty(), Ending),
-            b"savepoint" => (Effects::SAVEPOINT, Rest),
+            b"savepoint" => (Effects::SAVEPOINT, Clause(Head::Savepoint)),
+            b"release" => (Effects::empty(), Clause(Head::Release)),
             b"use" => (Effects::CHANGES_DATABASE, Clause(Head::Use)),
             b"show" => (Effects::empty(), Show),
             b"get" => self.note(Effects::READS_WARNINGS | Effects::DIAGNOSES, (Effects::empty(), Rest)),
@@ -252,7 +254,7 @@ impl Classifier {
             (Object(verb), Token::Word(word)) => self.handle_object(verb, word),
             (AlterTable, Token::Word(b"rename")) => self.note(Effects::FREES | Effects::DEFINES, Clause(Head::NewName)),
             (Rename, Token::Word(b"to")) => Clause(Head::NewName),
-            (Set(place), _) => self.handle_in_set(place, token),
+            (Set(place), _) => self.handle_in_set(place, token, &[]),
             (FirstItem, _) => Rest,
             _ => position,
         }

@@ -122,7 +122,7 @@ impl Backend {
     pub(super) async fn read_typed(&mut self, expressions: &[String]) -> Result<Vec<Typed>, QueryError> {
         let columns_of = |sql: &String| {
             format!(
-                "IF(0, {sql}, NULL) c, CAST(LEFT({sql}, {MAX_VALUE_BYTES} + 1) AS BINARY) c, \
+                "NULLIF({sql}, {sql}) c, CAST(LEFT({sql}, {MAX_VALUE_BYTES} + 1) AS BINARY) c, \
                  CAST(CHARSET({sql}) AS BINARY) c, CAST(COLLATION({sql}) AS BINARY) c"
             )
         };

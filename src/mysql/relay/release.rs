@@ -84,9 +84,11 @@ impl<'r> Relay<'r> {
         let needs_news = server.needs_status() || !server.shown.is_empty() || !self.pressing_topics().is_empty();
         match needs_news || self.wants_to_leave() {
             true if server.linger.is_some() && self.may_linger() => drop(self.linger.get_or_insert_with(Ticker::start)),
-            true if needs_news || self.session.has_unsaved_leftovers() => return Err(self.stop_lingering()),
+            true if needs_news || self.session.has_unsaved_warnings() => return Err(self.stop_lingering()),
             true if server.unread.topics == Topics::INSERT_ID => self.read_back(),
-            true if !server.unread.is_empty() => return Err(self.stop_lingering()),
+            true if !server.unread.is_empty() || self.session.has_unsaved_leftovers() => {
+                return Err(self.stop_lingering());
+            }
             true => self.leave(),
             false if server.is_in_transaction() => {}
             false => self.stay()?,

@@ -2,7 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Interrupt, Kind, Request, copies::Copies, framing::Incoming, leftovers::ClientLeftovers};
+use super::{
+    Interrupt, Kind, Request,
+    copies::{Copies, Saved},
+    framing::Incoming,
+    leftovers::ClientLeftovers,
+};
 use crate::{
     frontend::{SessionRules, StatementTextStore},
     mysql::{
@@ -131,6 +136,11 @@ impl ClientSession {
     #[inline]
     pub fn copies(&mut self) -> &mut Copies {
         &mut self.leftovers.copies
+    }
+
+    #[inline]
+    pub fn has_unsaved_warnings(&self) -> bool {
+        matches!(self.leftovers.copies.warnings, Saved::OnBackend(_))
     }
 
     #[inline]

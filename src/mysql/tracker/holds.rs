@@ -6,6 +6,7 @@ use super::{NextTransaction, ServerSession, Topics};
 use crate::mysql::{
     sql::{Effects, Hold, MAX_NAMES, Scan, Step, Traces},
     state::Database,
+    wire::Status,
 };
 
 /// These say that a handler or a prepared statement does not exist.
@@ -145,6 +146,11 @@ impl ServerSession {
     /// Follows what waits for the next transaction.
     #[inline]
     pub(super) fn record_transaction(&mut self, effects: Effects, error: Option<u16>) {
+        // Turning autocommit on commits, but leaves the transaction's characteristics to the next one.
+        let has_ended = !self.status.contains(Status::SERVER_STATUS_IN_TRANS) && take(&mut self.has_characteristics);
+        if has_ended && effects.contains(Effects::BEGINS) {
+            self.next_transaction = NextTransaction::Waiting;
+        }
         if effects.contains(Effects::ENDS) && error.is_none() {
             (self.next_transaction, self.has_savepoint) = (NextTransaction::None, false);
         } else if effects.intersects(Effects::NEXT_TRANSACTION | Effects::SAVEPOINT) {
@@ -157,8 +163,8 @@ impl ServerSession {
             }
         }
         match self.next_transaction {
-            // MySQL's search of its dictionary would count as a transaction.
-            NextTransaction::Counted(_) if error == Some(NO_SUCH_TABLE) => {
+            // The server's own search for a missing table or for a routine would count as a transaction.
+            NextTransaction::Counted(_) if error.is_some() || effects.contains(Effects::CODE) => {
                 self.next_transaction = NextTransaction::Waiting
             }
             NextTransaction::Counted(_) => self.unread.topics |= Topics::NEXT_TRANSACTION,

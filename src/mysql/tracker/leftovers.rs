@@ -123,7 +123,7 @@ impl Leftovers<'_> {
         if counts_rows(effects) {
             let is_plain = effects & (Effects::SELECTS | Effects::HIDES_COUNT | Effects::SEVERAL) == Effects::SELECTS;
             client.copies.found_rows = match shown.rows {
-                _ if effects.contains(Effects::COUNTS_ROWS) => Saved::OnBackend(0),
+                _ if effects.contains(Effects::COUNTS_ROWS) || has_called_select => Saved::OnBackend(0),
                 Some(rows) if is_plain => Saved::Copied(rows),
                 _ => Saved::Lost,
             };

@@ -26,8 +26,11 @@ pub struct ReadBack {
 
 impl ServerSession {
     pub fn begin_read_back(&mut self, client: &mut ClientSession, may_be_followed: bool, out: &mut Vec<u8>) {
-        let has_found_rows =
-            client.copies().found_rows == Saved::Lost && self.own_leftovers(client).contains(Effects::READS_FOUND_ROWS);
+        let mut has_found_rows = false;
+        if let Saved::OnBackend(_) = client.copies().found_rows {
+            has_found_rows = self.own_leftovers(client).contains(Effects::READS_FOUND_ROWS);
+            client.copies().found_rows = Saved::Lost;
+        }
         write_command(out, command::QUERY, if has_found_rows { WITH_FOUND_ROWS } else { READ_INSERT_ID }.as_bytes());
         self.overwrite_leftovers(has_found_rows);
         self.unread.topics -= Topics::INSERT_ID;

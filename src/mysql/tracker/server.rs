@@ -47,8 +47,10 @@ pub struct ServerSession {
     pub(super) is_status_stale: bool,
     /// MySQL marks a failed statement's change in the next OK.
     pub(super) expects_mark: bool,
-    // The status shows neither of these two.
     pub next_transaction: NextTransaction,
+    /// The open transaction has an isolation level or an access mode of its own.
+    pub(super) has_characteristics: bool,
+    /// With autocommit off, a savepoint does not make the status show a transaction.
     pub(super) has_savepoint: bool,
     /// Releasing this one releases all.
     pub(super) first_savepoint: Option<Key>,
@@ -103,6 +105,7 @@ impl ServerSession {
             is_status_stale: false,
             expects_mark: false,
             next_transaction: NextTransaction::None,
+            has_characteristics: false,
             has_savepoint: false,
             first_savepoint: None,
             has_long_data: false,
@@ -236,6 +239,8 @@ impl ServerSession {
     pub(super) fn set_status(&mut self, status: Status) {
         (self.status, self.is_status_stale) = (status, false);
         if status.contains(Status::SERVER_STATUS_IN_TRANS) {
+            self.has_characteristics |= self.next_transaction != NextTransaction::None
+                || status.contains(Status::SERVER_STATUS_IN_TRANS_READONLY);
             self.next_transaction = NextTransaction::None;
         }
         self.has_savepoint &= !status.intersects(Status::SERVER_STATUS_IN_TRANS | Status::SERVER_STATUS_AUTOCOMMIT);

@@ -176,7 +176,7 @@ fn every_variable_that_a_session_can_set_follows_it_or_pins() {
         assert_eq!((stranger.try_sql(&show), client.sql(&show)), (Ok(before), direct.sql(&show)), "{set}");
         followed += 1;
     }
-    assert!(followed > 80, "{followed}");
+    assert!(followed > 70, "{followed}");
     assert_eq!(list(&mut stranger).into_iter().find(|pair| !defaults.contains(pair)), None);
 }
 

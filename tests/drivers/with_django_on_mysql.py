@@ -16,10 +16,10 @@ from rounds import through_a_rotation
 
 pymysql.install_as_MySQLdb()
 url = urlsplit(sys.argv[1])
-database = {"NAME": url.path[1:], "USER": url.username, "PASSWORD": url.password, "HOST": url.hostname, "PORT": url.port}
+login = {"USER": url.username, "PASSWORD": url.password, "HOST": url.hostname, "PORT": url.port}
 settings.configure(
     ALLOWED_HOSTS=["testserver"],
-    DATABASES={"default": {"ENGINE": "django.db.backends.mysql", **database}},
+    DATABASES={"default": {"ENGINE": "django.db.backends.mysql", "NAME": url.path[1:], **login}},
     INSTALLED_APPS=["django.contrib.contenttypes", "django.contrib.auth", "django.contrib.sessions"],
     MIDDLEWARE=[
         "django.contrib.sessions.middleware.SessionMiddleware",

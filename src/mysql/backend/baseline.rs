@@ -89,13 +89,15 @@ impl Backend {
 
     /// Finds out whether a new backend would start with other defaults.
     pub(super) async fn refresh(&mut self) -> Result<(), QueryError> {
-        self.is_outdated |= self.query(&select(self.baseline_sql())).await?.into_row() != self.baseline;
+        let now = self.query(&select(self.baseline_sql())).await?.into_row();
+        // The roles are the last client's.
+        self.is_outdated |= now.get(1..) != self.baseline.get(1..);
         Ok(())
     }
 
     /// A reset keeps the roles, so they are compared too.
     fn baseline_sql(&self) -> Vec<String> {
-        let own = ["@@GLOBAL.init_connect", "CURRENT_ROLE()", "@@GLOBAL.max_prepared_stmt_count"].map(str::to_owned);
+        let own = ["CURRENT_ROLE()", "@@GLOBAL.init_connect", "@@GLOBAL.max_prepared_stmt_count"].map(str::to_owned);
         let product = self.defaults.product;
         let time_limit = if product == Product::MySql { "max_execution_time" } else { "max_statement_time" };
         let names = COMMON.into_iter().chain([time_limit]);
@@ -145,7 +147,7 @@ impl Backend {
         let mut row = answer.into_row().into_iter();
         defaults.values.extend(names.into_iter().zip(&mut row));
         let (database, baseline) = (row.next().flatten(), row.collect::<Vec<_>>());
-        let [init_connect, role, max_statements] = [0, 1, 2].map(|index| baseline.get(index).cloned().flatten());
+        let [role, init_connect, max_statements] = [0, 1, 2].map(|index| baseline.get(index).cloned().flatten());
         (defaults.role, defaults.status) = (role_sql(role, defaults.product), status);
         (defaults.max_statements, self.has_init_connect) = (number(&max_statements).unwrap_or(0), is_on(&init_connect));
         self.server.handle_reset(Settings::new(self.database_named(database), LOGIN_COLLATION, false), status);

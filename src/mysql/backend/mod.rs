@@ -4,8 +4,8 @@
 //! `auth` logs in. `baseline` then gives the session the pool's role, settings and database.
 //!
 //! While a client has the backend, the relay uses its `link` directly. In between, leasepool runs SQL of its own
-//! through `query`: `set_up` prepares the backend for a client, and `checks` asks what the pool and its operator want to
-//! know. `probe` reads what a client has changed, which is its `variables`, its `holds` and its `leftovers`.
+//! through `query`: `set_up` prepares the backend for a client, and `checks` asks what the pool and its operator want
+//! to know. `probe` reads what a client has changed, which is its `variables`, its `holds` and its `leftovers`.
 
 mod auth;
 mod baseline;

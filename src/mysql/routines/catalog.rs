@@ -134,7 +134,8 @@ impl Catalog {
         let mut body = key.and_then(|key| self.bodies.get(&key).or(bodies.get(&key))).cloned();
         if body.is_none() {
             let dialect = backend.defaults.dialect(text(modes).as_bytes(), Encoding::Utf8);
-            // The catalog drops the escapes in strings. MariaDB's also hides a body whose definer is the session's role.
+            // The catalog drops the escapes in strings. MariaDB's also hides a body whose definer is the session's
+            // role.
             let is_flawed = shown.map_or(dialect.is_mariadb, |body| body.iter().any(|byte| b"'\"".contains(byte)));
             let exact = match is_flawed && kind != Kind::View {
                 true => show_create(backend, [kind_name, database, name].map(text)).await?,

@@ -1,7 +1,7 @@
 //! Learns from the catalog which routines, triggers and views may leave session state.
 //!
-//! `catalog` asks the server, and `definition` turns what it finds into the [`Suspects`] that the scan of a client's SQL
-//! looks for.
+//! `catalog` asks the server, and `definition` turns what it finds into the [`Suspects`] that the scan of a client's
+//! SQL looks for.
 //!
 //! There is no timer and no extra connection. When a poll is due, a client runs it on its own backend, before a request
 //! that may reach stored code. A poll only compares the server's counters of DDL, and a change has the catalog read.

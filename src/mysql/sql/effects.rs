@@ -140,7 +140,8 @@ impl Scan {
         self.traces.get_or_insert_default()
     }
 
-    /// Returns what this text does to a statement that runs it, as a routine or as dynamic SQL. Any part may be skipped.
+    /// Returns what this text does to a statement that runs it, as a routine or as dynamic SQL. Any part may be
+    /// skipped.
     pub fn into_code(mut self) -> Self {
         if self.effects.contains(Effects::ENDS) {
             self.effects -= Effects::NEXT_TRANSACTION | Effects::SAVEPOINT;

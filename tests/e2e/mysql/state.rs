@@ -4,6 +4,7 @@ use crate::support::{
     mysql::{Mysql, is_mariadb},
     mysql_wire::{Command::*, *},
     pooler::PASSWORD,
+    wait_for,
 };
 
 #[test]
@@ -251,4 +252,20 @@ fn a_client_may_go_on_or_leave_while_its_insert_id_is_read() {
         );
     }
     assert_eq!(pooler.metric("connections_closed_total", &[]), 0.0);
+}
+
+#[test]
+fn a_clients_role_does_not_make_its_backend_look_outdated() {
+    let server = Mysql::start();
+    server.sql("CREATE ROLE extra; GRANT extra TO app; SET GLOBAL log_output = 'TABLE', GLOBAL general_log = ON");
+    let pooler = server.pooler("max_size = 1");
+    let mut client = pooler.mysql();
+    let backend = client.sql("SET ROLE extra; SELECT CONNECTION_ID()");
+    pooler.wait_until_released();
+    server.sql("TRUNCATE mysql.general_log");
+    wait_for("a login to have the defaults read again", || {
+        pooler.mysql();
+        server.sql("SELECT COUNT(*) FROM mysql.general_log WHERE argument LIKE 'SELECT CAST(CURRENT_ROLE%'") != "0"
+    });
+    assert_eq!(client.sql("SELECT CONNECTION_ID(), CURRENT_ROLE() LIKE '%extra%'"), backend + "|1");
 }

@@ -114,7 +114,8 @@ impl Classifier {
     }
 
     fn note_call(&mut self, name: Option<&Part>, suspects: &Suspects) {
-        let name = name.map(|name| name.text.as_ref().map_or("é".into(), |_| name.in_lower_case())).unwrap_or_default();
+        // A name that cannot be decoded is empty here, which gives the key of all names that are not ASCII.
+        let name = name.map(Part::in_lower_case).unwrap_or_default();
         let key = Key::new(name.as_bytes(), Use::Procedure);
         if !self.reach(key, suspects) {
             self.scan.effects |= Effects::MARKS | Effects::FREES;
@@ -126,8 +127,8 @@ impl Classifier {
 
     fn note_use(&mut self, name: &Part) {
         self.note_change_of("");
-        self.database =
-            Some(name.text.as_deref().map_or(Database::None, |name| Database::Other(name.as_bytes().into())));
+        let named = name.text.as_deref().map(|name| Database::Other(name.as_bytes().into()));
+        self.database = named.or(Some(Database::None));
     }
 
     fn table_in(&self, parts: &[Part]) -> Option<Table> {

@@ -5,7 +5,7 @@ export MARIADB_JAR ?= /usr/share/java/mariadb-java-client.jar
 # The demo's database: postgres, mysql or mariadb.
 DB ?= postgres
 
-.PHONY: demo check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-scale soak bench bench-fleet bench-sessions lint fuzz
+.PHONY: demo check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-scale soak bench bench-fleet bench-sessions bench-mysql-catalog lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -72,6 +72,12 @@ bench-fleet:
 bench-sessions:
 	cargo build --release --locked
 	"$$(scripts/tools.sh)/python" -B scripts/sessions.py "$${CARGO_TARGET_DIR:-target}/release"
+
+# DB=mariadb measures MariaDB in the place of MySQL.
+bench-mysql-catalog:
+	cargo build --release --locked
+	"$$(scripts/tools.sh)/python" -B scripts/catalog_mysql.py "$${CARGO_TARGET_DIR:-target}/release" \
+	    $(if $(filter mariadb,$(DB)),mariadb,mysql)
 
 lint:
 	cargo fmt --check

@@ -55,6 +55,7 @@ fn assert_stays_in_its_pool(startup: &Startup) {
     assert!(values.is_empty(), "a client has named a parameter");
 }
 
+/// Scans SQL whole and in chunks, which must find the same.
 pub fn sql(input: &[u8]) {
     let Some((&[choice, size], sql)) = input.split_first_chunk() else { return };
     let [backslash_escapes, has_trail_bytes, has_single_kana, is_transcoded] =
@@ -70,6 +71,7 @@ pub fn sql(input: &[u8]) {
     super::sql::is_plain_begin(sql);
 }
 
+/// Parses a connection string, whose password must not show in an error.
 pub fn conninfo(input: &[u8]) {
     match Conninfo::parse(LIBPQ, &String::from_utf8_lossy(input).replace('~', "s3cr3t")) {
         Ok(info) => {

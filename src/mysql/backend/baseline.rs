@@ -95,7 +95,7 @@ impl Backend {
         Ok(())
     }
 
-    /// A reset keeps the roles, so they are compared too.
+    /// A reset keeps the roles, so they are compared too. They come first, where `refresh` skips them.
     fn baseline_sql(&self) -> Vec<String> {
         let own = ["CURRENT_ROLE()", "@@GLOBAL.init_connect", "@@GLOBAL.max_prepared_stmt_count"].map(str::to_owned);
         let product = self.defaults.product;

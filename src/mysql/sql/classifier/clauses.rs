@@ -127,8 +127,8 @@ impl Classifier {
 
     fn note_use(&mut self, name: &Part) {
         self.note_change_of("");
-        let named = name.text.as_deref().map(|name| Database::Other(name.as_bytes().into()));
-        self.database = named.or(Some(Database::None));
+        self.database =
+            Some(name.text.as_deref().map_or(Database::None, |name| Database::Other(name.as_bytes().into())));
     }
 
     fn table_in(&self, parts: &[Part]) -> Option<Table> {

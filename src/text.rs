@@ -13,6 +13,14 @@ pub fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
         .map(|(_, candidate)| candidate)
 }
 
+/// Whether `name` fits `pattern`, in which each `*` stands for any text.
+pub fn matches(pattern: &str, name: &str) -> bool {
+    let Some((first, after)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, last) = after.rsplit_once('*').unwrap_or(("", after));
+    let between = name.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
+    between.and_then(|text| middle.split('*').try_fold(text, |rest, part| Some(rest.split_once(part)?.1))).is_some()
+}
+
 /// Whether a value given as a path looks like a key or a connection string. Errors must not quote such a value, because
 /// it may be a secret.
 pub fn looks_like_secret(path: &str) -> bool {
@@ -85,6 +93,17 @@ mod tests {
                 format!("[{word}]").as_bytes()
             );
         }
+    }
+
+    #[test]
+    fn a_star_stands_for_any_text() {
+        let fits = |pattern| ["a", "aa", "a_b", "a_b_c", "b", "a*"].map(|name| u8::from(matches(pattern, name)));
+        assert_eq!(fits("a"), [1, 0, 0, 0, 0, 0]);
+        assert_eq!(fits("*"), [1; 6]);
+        assert_eq!(fits("a*a"), [0, 1, 0, 0, 0, 0]);
+        assert_eq!(fits("a_*"), [0, 0, 1, 1, 0, 0]);
+        assert_eq!(fits("*_*_*"), [0, 0, 0, 1, 0, 0]);
+        assert_eq!(fits("a?"), [0; 6]);
     }
 
     #[test]

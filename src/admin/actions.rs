@@ -9,7 +9,7 @@ use super::{
     command::{Command, CommandKind},
 };
 use crate::{
-    frontend::{ClientError, ClientErrorKind, Frontend, Route},
+    frontend::{ClientError, ClientErrorKind, Frontend, Restriction, Route},
     pool::Signal,
 };
 
@@ -24,25 +24,40 @@ pub async fn execute(command: &Command, pooler: &Arc<impl PoolerHandle>) -> Resu
             let keys = pooler.reload().await.map_err(|error| ClientErrorKind::BadConfig.with(error))?;
             return Ok(keys.iter().map(|key| format!("{key} has changed, and needs a restart")).collect());
         }
-        CommandKind::Shutdown => pooler.shut_down(),
+        CommandKind::Shutdown(mode) => pooler.shut_down(mode),
         CommandKind::KillClient => kill_client(frontend, argument.unwrap_or_default())?,
-        kind => act_on_pools(kind, frontend, &routes_named(frontend, argument)?).await?,
+        kind => act_on_pools(kind, frontend, &routes_for(kind, frontend, argument)?).await?,
     }
     Ok(Vec::new())
 }
 
-/// Returns the pool with this name, or else the pools whose database has it. With no name, it returns all.
-fn routes_named(frontend: &Frontend, name: Option<&str>) -> Result<Vec<Arc<Route>>, ClientError> {
-    let mut routes: Vec<_> = frontend.directory().routes().cloned().collect();
-    let Some(name) = name else { return Ok(routes) };
-    let is_pool = routes.iter().any(|route| route.pool.name() == name);
-    routes.retain(|route| name == if is_pool { route.pool.name() } else { &route.database });
-    if routes.is_empty() {
+/// Returns the pools of the table with this name, or else those whose database has it. With no name, it returns all.
+/// The command also holds for such pools that are made later.
+fn routes_for(kind: CommandKind, frontend: &Frontend, name: Option<&str>) -> Result<Vec<Arc<Route>>, ClientError> {
+    let directory = frontend.directory();
+    let is_table = name.is_some_and(|name| directory.entry(name).is_some());
+    let is_meant = |route: &Arc<Route>| match name {
+        None => true,
+        Some(name) if is_table && route.origin.is_none() => route.pool.name() == name,
+        Some(name) => route.answers_to(name),
+    };
+    if let Some(name) =
+        name.filter(|name| !(is_table || directory.serves(name) || directory.all_routes().iter().any(is_meant)))
+    {
         return Err(
             ClientErrorKind::UnknownDatabase.with(format!("no such database: {name}; SHOW DATABASES lists them"))
         );
     }
-    Ok(routes)
+    match kind {
+        CommandKind::Pause | CommandKind::Kill | CommandKind::Resume => {
+            directory.on_demand.restrict(Restriction::Paused, name, kind != CommandKind::Resume);
+        }
+        CommandKind::Disable | CommandKind::Enable => {
+            directory.on_demand.restrict(Restriction::Disabled, name, kind == CommandKind::Disable);
+        }
+        _ => {}
+    }
+    Ok(directory.all_routes().into_iter().filter(is_meant).collect())
 }
 
 async fn act_on_pools(kind: CommandKind, frontend: &Frontend, routes: &[Arc<Route>]) -> Result<(), ClientError> {
@@ -62,7 +77,7 @@ async fn act_on_pools(kind: CommandKind, frontend: &Frontend, routes: &[Arc<Rout
             }
             // These do not act on pools. They are listed so that a new command cannot be forgotten here.
             CommandKind::Show(_) | CommandKind::Ignored => {}
-            CommandKind::Reload | CommandKind::Shutdown | CommandKind::KillClient => {}
+            CommandKind::Reload | CommandKind::Shutdown(_) | CommandKind::KillClient => {}
         }
     }
     match kind {

@@ -4,6 +4,7 @@
 
 use std::fmt;
 
+use super::StopMode;
 use crate::{
     frontend::{ClientError, ClientErrorKind},
     text,
@@ -29,6 +30,11 @@ pub enum ShowTopic {
     Diagnosis,
     Budgets,
     Routines,
+    Totals,
+    Sockets,
+    ActiveSockets,
+    /// A table of PgBouncer's about something that leasepool does not have. It has these columns, and no rows.
+    Empty(&'static [&'static str]),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,11 +49,17 @@ pub enum CommandKind {
     Disable,
     Enable,
     WaitClose,
-    Shutdown,
+    Shutdown(StopMode),
     Rotate,
     /// Drivers send these unasked, so they succeed and do nothing. The argument of a SET or RESET is the name of its
     /// setting.
     Ignored,
+}
+
+const FOR_TOOLS: &str = "always empty; for tools that ask PgBouncer";
+
+const fn empty(columns: &'static [&'static str]) -> CommandKind {
+    CommandKind::Show(ShowTopic::Empty(columns))
 }
 
 /// Each row has a command's words, its argument, its kind and its help. An argument in brackets is optional.
@@ -63,12 +75,25 @@ pub const GRAMMAR: &[(&str, &str, CommandKind, &str)] = &[
     ("SHOW STATS", "", CommandKind::Show(ShowTopic::Stats), "totals since the start, and averages over a minute"),
     ("SHOW STATS_TOTALS", "", CommandKind::Show(ShowTopic::StatsTotals), "the totals alone"),
     ("SHOW STATS_AVERAGES", "", CommandKind::Show(ShowTopic::StatsAverages), "the averages alone"),
+    ("SHOW TOTALS", "", CommandKind::Show(ShowTopic::Totals), "the figures of SHOW STATS, over all pools"),
     ("SHOW DATABASES", "", CommandKind::Show(ShowTopic::Databases), "where each pool connects, and its limits"),
     ("SHOW LISTS", "", CommandKind::Show(ShowTopic::Lists), "how many there are of each thing"),
     ("SHOW USERS", "", CommandKind::Show(ShowTopic::Users), "configured users"),
     ("SHOW CONFIG", "", CommandKind::Show(ShowTopic::Config), "the config in force, without secrets"),
     ("SHOW STATE", "", CommandKind::Show(ShowTopic::State), "whether all pools are paused"),
     ("SHOW VERSION", "", CommandKind::Show(ShowTopic::Version), "leasepool's version"),
+    ("SHOW SOCKETS", "", CommandKind::Show(ShowTopic::Sockets), "clients and backends in one list"),
+    ("SHOW ACTIVE_SOCKETS", "", CommandKind::Show(ShowTopic::ActiveSockets), "the same, without those that are idle"),
+    ("SHOW MEM", "", empty(&["name", "size", "used", "free", "memtotal"]), FOR_TOOLS),
+    ("SHOW DNS_HOSTS", "", empty(&["hostname", "ttl", "addrs"]), FOR_TOOLS),
+    ("SHOW DNS_ZONES", "", empty(&["zonename", "serial", "count"]), FOR_TOOLS),
+    ("SHOW PEERS", "", empty(&["peer_id", "host", "port", "pool_size"]), FOR_TOOLS),
+    (
+        "SHOW PEER_POOLS",
+        "",
+        empty(&["peer_id", "cl_active_cancel_req", "cl_waiting_cancel_req", "sv_active_cancel", "sv_login"]),
+        FOR_TOOLS,
+    ),
     ("SHOW HELP", "", CommandKind::Show(ShowTopic::Help), "this list"),
     ("PAUSE", "[pool]", CommandKind::Pause, "queue new requests, and wait until every backend has closed"),
     ("RESUME", "[pool]", CommandKind::Resume, "serve again after PAUSE or KILL"),
@@ -80,8 +105,14 @@ pub const GRAMMAR: &[(&str, &str, CommandKind, &str)] = &[
     ("KILL", "pool", CommandKind::Kill, "end every client now, and pause"),
     ("KILL_CLIENT", "id", CommandKind::KillClient, "end one client now"),
     ("RELOAD", "", CommandKind::Reload, "read the config file again"),
-    ("SHUTDOWN WAIT_FOR_SERVERS", "", CommandKind::Shutdown, "the same as SHUTDOWN"),
-    ("SHUTDOWN", "", CommandKind::Shutdown, "stop in good order, as on SIGTERM"),
+    (
+        "SHUTDOWN WAIT_FOR_CLIENTS",
+        "",
+        CommandKind::Shutdown(StopMode::WaitForClients),
+        "stop once all clients have left",
+    ),
+    ("SHUTDOWN WAIT_FOR_SERVERS", "", CommandKind::Shutdown(StopMode::WaitForServers), "stop once no backend is held"),
+    ("SHUTDOWN", "", CommandKind::Shutdown(StopMode::Drain), "stop once open transactions have ended"),
 ];
 const IGNORED: [&str; 7] = ["SET", "RESET", "BEGIN", "COMMIT", "ROLLBACK", "DISCARD", "DEALLOCATE"];
 

@@ -103,11 +103,11 @@ async fn status_json(pooler: &impl PoolerHandle, query: &str) -> Result<Vec<u8>,
     let limit = get("limit").map(str::parse).transpose().map_err(|_| bad("limit must be a whole number"))?;
     let directory = pooler.frontend().directory();
     let json = match (get("view"), get("pool"), get("filter")) {
-        (None, None, None) => status::of(pooler, &directory.routes().cloned().collect::<Vec<_>>(), limit).await,
+        (None, None, None) => status::of(pooler, &directory.routes(), limit).await,
         (None, Some(name), None) => {
             let route =
                 directory.get(name).ok_or_else(|| (StatusCode::NOT_FOUND, format!("no pool is named {name:?}")))?;
-            status::of(pooler, std::slice::from_ref(route), limit).await
+            status::of(pooler, &[route], limit).await
         }
         (_, _, Some(filter)) if filter.len() > MAX_FILTER_BYTES => {
             return Err(bad(&format!("filter may have at most {MAX_FILTER_BYTES} bytes")));

@@ -36,6 +36,24 @@ pub struct ConfigEntry {
     pub needs_restart: bool,
 }
 
+/// What a stop waits for. A later one in this list cuts an earlier one short.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StopMode {
+    /// Clients are served until they leave.
+    WaitForClients,
+    /// Clients are served for as long as they hold a backend.
+    WaitForServers,
+    /// Open transactions may finish.
+    Drain,
+}
+
+impl StopMode {
+    pub fn label(self) -> &'static str {
+        ["wait_for_clients", "wait_for_servers", "drain"][self as usize]
+    }
+}
+
 /// The running pooler, as far as an operator may see and steer it.
 pub trait PoolerHandle: Send + Sync + 'static {
     fn frontend(&self) -> &Frontend;
@@ -73,6 +91,5 @@ pub trait PoolerHandle: Send + Sync + 'static {
     /// Returns the keys that have changed and need a restart.
     fn reload(self: &Arc<Self>) -> impl Future<Output = Result<Vec<&'static str>, String>> + Send;
 
-    /// Does what SIGTERM does.
-    fn shut_down(&self);
+    fn shut_down(&self, mode: StopMode);
 }

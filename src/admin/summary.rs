@@ -14,8 +14,8 @@ const UNCHECKED: &str = "unchecked";
 /// Lists up to `limit` of the pools whose name, database or state has each word of `filter`. The counts are of all.
 pub fn of(pooler: &impl PoolerHandle, filter: &str, limit: usize) -> Value {
     let (frontend, filter) = (pooler.frontend(), filter.to_lowercase());
-    let (directory, mut counts, mut matches) = (frontend.directory(), BTreeMap::<_, usize>::new(), Vec::new());
-    for route in directory.routes() {
+    let (routes, mut counts, mut matches) = (frontend.directory().routes(), BTreeMap::<_, usize>::new(), Vec::new());
+    for route in &routes {
         let diagnosis = route.pool.diagnosis();
         *counts.entry(state_of(&diagnosis)).or_default() += 1;
         let names = [route.pool.name(), &route.database].map(str::to_lowercase);

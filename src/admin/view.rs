@@ -1,7 +1,7 @@
 //! One look at every pool and client, from which the console's tables and the page are made.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::Arc,
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
@@ -31,7 +31,7 @@ pub struct ClientView<'v> {
 
 impl View {
     pub fn of(frontend: &Frontend) -> Self {
-        Self::of_some(frontend, frontend.directory().routes())
+        Self::of_some(frontend, &frontend.directory().routes())
     }
 
     pub fn of_some<'r>(frontend: &Frontend, routes: impl IntoIterator<Item = &'r Arc<Route>>) -> Self {
@@ -46,6 +46,13 @@ impl View {
 
     pub fn connections(&self) -> Vec<(&PoolView, &ConnectionSnapshot)> {
         self.pools.iter().flat_map(|pool| pool.snapshot.connections.iter().map(move |open| (pool, open))).collect()
+    }
+
+    /// Groups the pools by the name that the console shows, so that the pools of a database's users are one row.
+    pub fn databases(&self) -> Vec<Vec<&PoolView>> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        self.pools.iter().for_each(|pool| groups.entry(pool.shown_name()).or_default().push(pool));
+        groups.into_values().collect()
     }
 
     pub fn clients(&self, frontend: &Frontend) -> Vec<ClientView<'_>> {
@@ -75,6 +82,11 @@ impl View {
 impl PoolView {
     pub fn name(&self) -> &str {
         self.route.pool.name()
+    }
+
+    /// What the console shows where PgBouncer has the name of a database.
+    pub fn shown_name(&self) -> &str {
+        &self.route.shown_name
     }
 
     /// Lists the findings, worst first, each with the time at which it began to hold.

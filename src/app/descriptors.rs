@@ -34,7 +34,7 @@ pub fn raise_limit(config: &Config) {
 /// Call it again now and then, since a secret can resize a pool and an operator can change the limit.
 pub fn apportion(frontend: &Frontend, has_vault: bool) {
     let limit = getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
-    let backends: usize = frontend.directory().routes().map(|route| for_pool(route.pool.max_size())).sum();
+    let backends: usize = frontend.directory().all_routes().iter().map(|route| for_pool(route.pool.max_size())).sum();
     // Many pools are never all full at once, and each backend in use needs a client.
     let reserve = FIXED + usize::from(has_vault) * FOR_VAULT + backends.min(limit / 2);
     frontend.logins.set_capacity(limit.saturating_sub(reserve).max(limit / 8));

@@ -9,6 +9,7 @@ mod check;
 mod descriptors;
 mod login_switch;
 mod mysql_listeners;
+mod on_demand;
 mod passwords;
 mod pools;
 mod protocols;
@@ -40,11 +41,11 @@ use tokio::{
 use tracing::info;
 
 use crate::{
-    admin,
+    admin::{self, PoolerHandle, StopMode},
     clock::Timers,
     config::Config,
-    frontend,
-    net::{self, Endpoint, Listener},
+    frontend::{self, Restriction},
+    net::{self, Endpoint, Listener, Siblings},
     postgres::{self, DEFAULT_LISTEN_PORT},
     telemetry::logs::DroppedLines,
 };
@@ -73,17 +74,19 @@ impl Pooler {
         let relay = relay.worker_threads(workers.get()).thread_name("relay").enable_all().build()?;
         let control = Builder::new_current_thread().enable_all().build()?;
         let (listen, address) = (&config.listen, config.http.address);
+        let siblings = Arc::new(Siblings::new(&listen.addresses));
+        let sharing = listen.reuse_port.then_some(&*siblings);
         let listeners = relay.block_on(async {
-            Listener::bind_all(&listen.addresses, listen.reuse_port, postgres::socket_path, DEFAULT_LISTEN_PORT)
+            Listener::bind_all(&listen.addresses, sharing, postgres::socket_path, DEFAULT_LISTEN_PORT)
         })?;
-        let http = control.block_on(async { net::listen_tcp(address, listen.reuse_port) });
+        let http = control.block_on(async { net::listen_tcp(address, sharing) });
         let http = http.map_err(|error| io::Error::other(format!("cannot serve HTTP on {address}: {error}")))?;
         let for_tls = || Builder::new_multi_thread().worker_threads(workers.get()).thread_name("tls").build();
         let handshakes = listen.tls.is_some().then(for_tls).transpose()?;
         let timers = Builder::new_multi_thread().worker_threads(1).thread_name("timers").enable_time().build()?;
         let [relay_handle, control_handle, timers_handle] = [&relay, &control, &timers].map(|own| own.handle().clone());
         let runtimes = Runtimes { relay: relay_handle, control: control_handle, timers: Timers(timers_handle) };
-        let app = App::new(config, runtimes, handshakes.as_ref().map(Runtime::handle))?;
+        let app = App::new(config, runtimes, handshakes.as_ref().map(Runtime::handle), siblings)?;
         Ok(Self { app, listeners, http, relay, control, timers, handshakes })
     }
 
@@ -121,8 +124,16 @@ impl Pooler {
             signal(kind)
         };
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-            let (mut signals, stop) = (listen_for(kind)?, stop.clone());
-            self.control.spawn(async move { while signals.recv().await.is_some() && stop.send(()).await.is_ok() {} });
+            let (mut signals, stop, app) = (listen_for(kind)?, stop.clone(), self.app.clone());
+            self.control.spawn(async move {
+                let mut is_first_term = kind == SignalKind::terminate();
+                while signals.recv().await.is_some() {
+                    match app.config().listen.on_sigterm {
+                        mode if mode != StopMode::Drain && std::mem::take(&mut is_first_term) => app.shut_down(mode),
+                        _ => stop.send(()).await.unwrap_or_default(),
+                    }
+                }
+            });
         }
         let (mut hangups, app) = (listen_for(SignalKind::hangup())?, self.app.clone());
         self.control.spawn(async move {
@@ -135,7 +146,9 @@ impl Pooler {
             self.control.spawn(async move {
                 while signals.recv().await.is_some() {
                     info!("{} every pool on a signal", if pauses { "pausing" } else { "resuming" });
-                    for route in frontend.directory().routes() {
+                    let directory = frontend.directory();
+                    directory.on_demand.restrict(Restriction::Paused, None, pauses);
+                    for route in directory.all_routes() {
                         if pauses { route.pool.pause() } else { route.pool.resume() }
                     }
                 }
@@ -163,11 +176,18 @@ impl Pooler {
         for listener in listeners {
             let server = app.postgres.clone();
             let spawn_client = move |stream, peer| server.spawn_client(stream, peer);
-            relay.spawn(supervisor.watch(frontend::accept(listener, app.listening.clone(), spawn_client)));
+            let closing = app.closing_of(&listener);
+            relay.spawn(supervisor.watch(frontend::accept(listener, closing, spawn_client)));
         }
+        if app.config().listen.reuse_port {
+            app.join_siblings();
+        }
+        control.spawn(supervisor.watch(app.clone().watch_auth_file()));
         control.spawn(supervisor.watch(passwords::watch_certificates(app.frontend.clone())));
         control.spawn(supervisor.watch(sampler::sample_pools(app.clone())));
-        control.spawn(supervisor.watch(admin::serve_http(http, app.clone())));
+        control.spawn(
+            app.serving_http.clone().run_until_cancelled_owned(supervisor.watch(admin::serve_http(http, app.clone()))),
+        );
 
         let (finished, is_finished) = oneshot::channel::<()>();
         let relay_thread = std::thread::Builder::new().name("relay".into()).spawn(move || {
@@ -178,12 +198,13 @@ impl Pooler {
         let outcome = control.block_on(async {
             let second_message = async {
                 stops.recv().await;
-                app.stopping.cancel();
+                app.shut_down(StopMode::Drain);
                 stops.recv().await
             };
             let orderly = async {
-                app.stopping.run_until_cancelled(supervisor.failure()).await;
-                app.stopping.cancel();
+                if app.stopping.run_until_cancelled(supervisor.failure()).await.is_some() {
+                    app.shut_down(StopMode::Drain);
+                }
                 app.stop().await;
             };
             tokio::select! {

@@ -27,7 +27,12 @@ impl App {
             return Ok(Vec::new());
         }
         let (_context, listen) = (self.runtimes.relay.enter(), &config.listen);
-        Listener::bind_all(&listen.mysql_addresses, listen.reuse_port, mysql::socket_path, DEFAULT_LISTEN_PORT)
+        Listener::bind_all(
+            &listen.mysql_addresses,
+            listen.reuse_port.then_some(&*self.frontend.siblings),
+            mysql::socket_path,
+            DEFAULT_LISTEN_PORT,
+        )
     }
 
     pub fn keep_mysql(&self, listeners: Vec<Listener>) {
@@ -42,11 +47,8 @@ impl App {
             listener.endpoint().iter().for_each(|endpoint| info!(address = %endpoint, "accepting MySQL clients"));
             let server = self.mysql.clone();
             let spawn_client = move |stream, peer| server.spawn_client(stream, peer);
-            self.runtimes.relay.spawn(self.supervisor.watch(frontend::accept(
-                listener,
-                self.listening.clone(),
-                spawn_client,
-            )));
+            let closing = self.closing_of(&listener);
+            self.runtimes.relay.spawn(self.supervisor.watch(frontend::accept(listener, closing, spawn_client)));
         }
     }
 }

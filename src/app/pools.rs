@@ -1,6 +1,9 @@
 //! Starts, changes and ends pools, each with its broker.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
 
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::Semaphore};
@@ -13,14 +16,16 @@ use super::{
 use crate::{
     clock::Timers,
     config::{CredentialsConfig, PoolConfig, Protocol},
-    credentials::{Broker, CredentialSource, Subscription, vault::Vault},
-    frontend::Route,
-    pool::{Connector, Pool, PoolHandle, budget_keeper, housekeeper},
+    credentials::{Broker, ClientLogin, CredentialSource, Subscription, vault::Vault},
+    frontend::{Frontend, ProtocolPool, Route},
+    pool::{CapKeeper, Connector, Pool, PoolHandle, budget_keeper, housekeeper},
     supervisor::Supervisor,
 };
 
 /// This keeps a reload that changes every pool from filling the server with trial logins.
 const MAX_TRIALS: usize = 4;
+/// A cloud's tool may take 100 MiB, so a thousand pools must not run theirs at once.
+const MAX_COMMANDS: usize = 8;
 
 /// Where a pooler's tasks run.
 #[derive(Clone)]
@@ -38,34 +43,62 @@ pub struct Pools {
     pub brokers: TaskTracker,
     by_name: Mutex<HashMap<String, RunningPool>>,
     trials: Arc<Semaphore>,
+    commands: Arc<Semaphore>,
+    pub caps: Arc<CapKeeper>,
+    pub frontend: Weak<Frontend>,
 }
 
 struct RunningPool {
     pool: AnyPool,
     in_force: Arc<Mutex<BackendLogin>>,
     pending: Option<PendingSwitch>,
+    client: Option<Arc<ClientLogin>>,
 }
 
 impl Pools {
-    pub fn new(runtimes: Runtimes, supervisor: Supervisor, stopping: CancellationToken) -> Self {
+    pub fn new(
+        runtimes: Runtimes,
+        supervisor: Supervisor,
+        stopping: CancellationToken,
+        frontend: Weak<Frontend>,
+    ) -> Self {
         let (running, brokers, trials) = (TaskTracker::new(), TaskTracker::new(), Arc::new(Semaphore::new(MAX_TRIALS)));
-        Self { runtimes, supervisor, stopping, running, brokers, by_name: Mutex::default(), trials }
+        let (commands, caps) = (Arc::new(Semaphore::new(MAX_COMMANDS)), Arc::<CapKeeper>::default());
+        runtimes.relay.spawn(supervisor.watch(caps.clone().run()));
+        Self {
+            runtimes,
+            supervisor,
+            stopping,
+            running,
+            brokers,
+            by_name: Mutex::default(),
+            trials,
+            commands,
+            caps,
+            frontend,
+        }
     }
 
     /// Starts a pool and its broker. Stopping the pool later stops the broker too.
-    pub fn start(&self, config: &PoolConfig, vault: Option<&Arc<Vault>>) -> Arc<Route> {
-        let pool = AnyPool::start(self, config, self.start_broker(config, vault));
-        pool.get().set_rules(config.rules, &config.harmless_routines);
-        let route = Route::new(&config.profile.database, pool.get());
+    pub fn start(
+        &self,
+        config: &PoolConfig,
+        vault: Option<&Arc<Vault>>,
+        client: Option<Arc<ClientLogin>>,
+    ) -> Arc<dyn ProtocolPool> {
+        let pool = AnyPool::start(self, config, self.start_broker(config, vault, client.as_ref()));
+        let protocol = pool.get();
+        protocol.set_rules(config.rules, &config.harmless_routines);
         let in_force = Arc::new(Mutex::new(BackendLogin::of(config)));
-        self.by_name.lock().insert(config.name.clone(), RunningPool { pool, in_force, pending: None });
-        route
+        self.by_name.lock().insert(config.name.clone(), RunningPool { pool, in_force, pending: None, client });
+        protocol
     }
 
     /// Makes a pool, and starts the tasks that keep it.
     pub fn run<C: Connector>(&self, config: &PoolConfig, connector: C, credentials: Arc<Subscription>) -> Arc<Pool<C>> {
         let supervisor = &self.supervisor;
         let pool = Pool::new(&config.name, connector, credentials, config.settings.clone(), supervisor.clone());
+        self.caps.add(&pool);
         self.running.spawn_on(supervisor.watch(budget_keeper::run(pool.clone())), &self.runtimes.control);
         let (kept, timers) = (pool.clone(), self.runtimes.timers.clone());
         let life = async move {
@@ -80,9 +113,28 @@ impl Pools {
         self.by_name.lock().get(pool).map(|running| running.pool.protocol())
     }
 
-    fn start_broker(&self, config: &PoolConfig, vault: Option<&Arc<Vault>>) -> Arc<Subscription> {
+    /// Whether a running pool would have to try a new login for this config.
+    pub fn has_other_login(&self, config: &PoolConfig) -> bool {
+        self.by_name
+            .lock()
+            .get(&config.name)
+            .is_some_and(|running| *running.in_force.lock() != BackendLogin::of(config))
+    }
+
+    fn start_broker(
+        &self,
+        config: &PoolConfig,
+        vault: Option<&Arc<Vault>>,
+        client: Option<&Arc<ClientLogin>>,
+    ) -> Arc<Subscription> {
         let (rules, supervisor) = (config.credential_rules.clone(), self.supervisor.clone());
-        let broker = Broker::new(&config.name, config.url.clone(), source(config, vault), rules, supervisor);
+        let broker = Broker::new(
+            &config.name,
+            config.url.clone(),
+            source(config, vault, &self.commands, client),
+            rules,
+            supervisor,
+        );
         let subscription = Subscription::new(broker.clone(), config.url.clone());
         self.brokers.spawn_on(self.supervisor.watch(broker.run()), &self.runtimes.control);
         subscription
@@ -92,7 +144,8 @@ impl Pools {
     pub fn reconfigure(&self, route: &Route, new: &PoolConfig, vault: Option<&Arc<Vault>>) {
         route.pool.reconfigure(new.settings.clone());
         let mut by_name = self.by_name.lock();
-        let Some(RunningPool { pool, in_force, pending }) = by_name.get_mut(&new.name) else { return };
+        let Some(RunningPool { pool, in_force, pending, client }) = by_name.get_mut(&new.name) else { return };
+        pool.join_caps(&self.caps);
         route.protocol.set_rules(new.rules, &new.harmless_routines);
         let (old, wanted, mut rules) = (in_force.lock().clone(), BackendLogin::of(new), new.credential_rules.clone());
         (rules.per_connection, rules.is_from_vault) = (old.per_connection, route.pool.credentials().broker.is_vault());
@@ -101,7 +154,7 @@ impl Pools {
         if old == wanted {
             return;
         }
-        let successor = (!old.has_source_of(&wanted)).then(|| self.start_broker(new, vault));
+        let successor = (!old.has_source_of(&wanted)).then(|| self.start_broker(new, vault, client.as_ref()));
         let switch = LoginSwitch { pool: pool.clone(), in_force: in_force.clone(), wanted, successor };
         // The operator has paused the pool to move it, so after RESUME nothing may reach the old server.
         if route.pool.is_paused() {
@@ -139,12 +192,19 @@ impl Pools {
     }
 }
 
-pub fn source(config: &PoolConfig, vault: Option<&Arc<Vault>>) -> CredentialSource {
-    match (&config.credentials, vault) {
-        (CredentialsConfig::Vault { path }, Some(vault)) => {
+pub fn source(
+    config: &PoolConfig,
+    vault: Option<&Arc<Vault>>,
+    commands: &Arc<Semaphore>,
+    client: Option<&Arc<ClientLogin>>,
+) -> CredentialSource {
+    match (&config.credentials, vault, client) {
+        (CredentialsConfig::Vault { path }, Some(vault), _) => {
             CredentialSource::Vault { vault: vault.clone(), path: path.clone() }
         }
-        (CredentialsConfig::File(path), _) => CredentialSource::File(path.clone()),
+        (CredentialsConfig::File(path), ..) => CredentialSource::File(path.clone()),
+        (CredentialsConfig::Command(command), ..) => CredentialSource::Command(command.clone(), commands.clone()),
+        (CredentialsConfig::Client, _, Some(login)) => CredentialSource::Client(login.clone()),
         _ => CredentialSource::Fixed,
     }
 }

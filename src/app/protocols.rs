@@ -1,6 +1,6 @@
 //! Makes a pool of either protocol, and tries logins for it.
 
-use std::sync::Arc;
+use std::{any::TypeId, sync::Arc};
 
 use super::pools::Pools;
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
     credentials::Subscription,
     frontend::{BackendProfile, ProtocolPool},
     mysql::{MyConnector, MyPool},
-    pool,
+    pool::{self, CapKeeper},
     postgres::{PgConnector, PgPool},
 };
 
@@ -18,13 +18,23 @@ pub enum AnyPool {
     Mysql(Arc<MyPool>),
 }
 
+/// Returns the type by which the directory knows a protocol's pools.
+pub fn pool_type(protocol: Protocol) -> TypeId {
+    match protocol {
+        Protocol::Postgres => TypeId::of::<PgPool>(),
+        Protocol::Mysql => TypeId::of::<MyPool>(),
+    }
+}
+
 impl AnyPool {
     pub fn start(pools: &Pools, config: &PoolConfig, credentials: Arc<Subscription>) -> Self {
         let (profile, rules) = (config.profile.clone(), config.rules);
         match config.protocol {
-            Protocol::Postgres => {
-                Self::Postgres(PgPool::new(pools.run(config, PgConnector::new(profile), credentials), rules))
-            }
+            Protocol::Postgres => Self::Postgres(PgPool::new(
+                pools.run(config, PgConnector::new(profile), credentials),
+                rules,
+                pools.frontend.clone(),
+            )),
             Protocol::Mysql => {
                 Self::Mysql(MyPool::new(pools.run(config, MyConnector::new(profile), credentials), rules))
             }
@@ -42,6 +52,13 @@ impl AnyPool {
         match self {
             Self::Postgres(pool) => pool.clone(),
             Self::Mysql(pool) => pool.clone(),
+        }
+    }
+
+    pub fn join_caps(&self, keeper: &CapKeeper) {
+        match self {
+            Self::Postgres(pool) => keeper.add(&pool.backends),
+            Self::Mysql(pool) => keeper.add(&pool.backends),
         }
     }
 

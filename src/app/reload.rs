@@ -5,14 +5,15 @@ use std::{collections::HashMap, io, sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
-use super::{descriptors, passwords::PasswordWatcher, state::App, systemd};
+use super::{descriptors, passwords::PasswordWatcher, protocols::pool_type, state::App, systemd};
 use crate::{
     config::{Config, PoolConfig},
     credentials::vault::Vault,
-    frontend::{Route, Users},
+    frontend::{PoolEntry, Route, Users},
     pool::{Borrower, Signal},
 };
 
+const AUTH_FILE_INTERVAL: Duration = Duration::from_millis(500);
 const DEPARTURE_POLL: Duration = Duration::from_millis(50);
 
 impl App {
@@ -66,30 +67,57 @@ impl App {
         self.for_process(|| descriptors::raise_limit(&config));
         *self.config.lock() = config.clone();
         self.frontend.statement_texts.set_limit(config.listen.rules.max_statement_bytes);
-        let directory = self.frontend.directory();
+        config.notes.iter().for_each(|note| warn!(note, "not carried over from PgBouncer as it was"));
+        let (directory, mut removed) = (self.frontend.directory(), self.reconfigure_on_demand(&config));
         // A pool whose database or protocol has changed is replaced, since its clients asked for the old one.
-        let has_protocol = |pool: &&PoolConfig| self.pools.protocol_of(&pool.name) == Some(pool.protocol);
-        let databases: HashMap<_, _> =
-            config.pools.iter().filter(has_protocol).map(|pool| (&*pool.name, &pool.profile.database)).collect();
-        let is_kept = |route: &Route| databases.get(route.pool.name()) == Some(&&route.database);
-        let removed: Vec<_> = directory.routes().filter(|route| !is_kept(route)).cloned().collect();
-        removed.iter().for_each(|route| self.pools.forget(route.pool.name()));
-        let mut added = Vec::new();
-        for pool in &config.pools {
-            match directory.get(&pool.name).filter(|route| is_kept(route)) {
-                Some(route) => self.pools.reconfigure(route, pool, self.vault.get()),
-                None => added.push(self.pools.start(pool, self.vault.get())),
-            }
-        }
+        let is_kept = |route: &Arc<Route>| {
+            config.pool(route.pool.name()).is_some_and(|pool| {
+                let has_protocol = self.pools.protocol_of(&pool.name) == Some(pool.protocol);
+                has_protocol && !pool.settings.is_on_demand && pool.profile.database == route.database
+            })
+        };
+        let running = directory.entries().filter_map(|entry| entry.route.clone());
+        let (kept, dropped): (Vec<_>, Vec<_>) = running.partition(is_kept);
+        dropped.iter().for_each(|route| self.pools.forget(route.pool.name()));
+        removed.extend(dropped);
+        let kept: HashMap<_, _> = kept.iter().map(|route| (route.pool.name(), route)).collect();
+        let entries: Vec<_> =
+            config.pools.iter().map(|pool| self.entry_for(pool, kept.get(&*pool.name).copied())).collect();
         let users = directory.users.successor(config.users.iter().map(|user| user.rules.clone()));
         self.watch_passwords(&config, &users);
         let dismissed = self.frontend.update(|directory| {
-            removed.iter().for_each(|route| directory.remove(route.pool.name()));
-            added.into_iter().for_each(|route| directory.add(route));
+            directory.set_entries(entries);
+            directory.access = config.access.as_slice().into();
             (directory.users, directory.rules) = (Arc::new(users), config.listen.rules.clone());
         });
         self.drain_and_stop(dismissed, removed, config.listen.drain_timeout);
         Ok(())
+    }
+
+    /// Starts or changes the pool, unless it is one that is made on demand.
+    fn entry_for(&self, pool: &PoolConfig, running: Option<&Arc<Route>>) -> PoolEntry {
+        let (database, vault) = (pool.profile.database.clone(), self.vault.get());
+        running.inspect(|route| self.pools.reconfigure(route, pool, vault));
+        let start =
+            || (!pool.settings.is_on_demand).then(|| Route::new(&database, self.pools.start(pool, vault, None)));
+        let (route, protocol) = (running.cloned().or_else(start), pool_type(pool.protocol));
+        PoolEntry { name: pool.name.clone(), database, protocol, route, rules: pool.entry.clone() }
+    }
+
+    /// PgBouncer needs no reload to see a change in its `auth_file`, so a user that is taken out must go here too.
+    pub async fn watch_auth_file(self: Arc<Self>) {
+        let read = || self.config().auth_file.as_ref().and_then(|path| std::fs::read(path).ok());
+        let (mut applied, mut seen) = (read(), None);
+        while self.config().auth_file.is_some() {
+            sleep(AUTH_FILE_INTERVAL).await;
+            // The file is used only once it has stopped changing, since an editor may have written half of it.
+            let content = read();
+            if content.is_some() && content != applied && content == seen {
+                applied.clone_from(&content);
+                self.reload_file().await.ok();
+            }
+            seen = content;
+        }
     }
 
     fn watch_passwords(&self, config: &Config, users: &Users) {

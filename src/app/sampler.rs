@@ -19,7 +19,9 @@ pub async fn sample_pools(app: Arc<App>) {
         let now = Instant::now();
         if sample_at <= now {
             app.apportion_descriptors();
-            let busy = app.frontend.directory().routes().filter(|route| !route.pool.sample(skipped)).count();
+            let directory = app.frontend.directory();
+            directory.stop_unused_pools(now);
+            let busy = directory.all_routes().iter().filter(|route| !route.pool.sample(skipped)).count();
             skipped = if busy == 0 { SKIPPED_AT_REST } else { 0 };
             sample_at = (sample_at + SAMPLE_INTERVAL).max(now + SAMPLE_INTERVAL / 2) + SAMPLE_INTERVAL * skipped;
         }

@@ -5,7 +5,7 @@ use std::{
     io,
     path::PathBuf,
     sync::{
-        Arc, OnceLock,
+        Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
@@ -23,12 +23,12 @@ use super::{
     read_limiter::ReadLimiter,
 };
 use crate::{
-    admin::{ConfigEntry, Console, ConsoleLogin, PoolerHandle},
+    admin::{ConfigEntry, Console, ConsoleLogin, PoolerHandle, StopMode},
     config::{Config, Protocol},
     credentials::vault::Vault,
-    frontend::{Directory, Frontend, Users},
+    frontend::{Directory, Frontend, PoolEntry, PoolFactory, Users},
     mysql::{self, MyServer},
-    net::{Endpoint, Peer, tls::Acceptor},
+    net::{Endpoint, Peer, Siblings, tls::Acceptor},
     postgres::{self, PgServer},
     supervisor::Supervisor,
     telemetry::{Scrape, logs::DroppedLines},
@@ -55,8 +55,12 @@ pub struct App {
     pub console_sessions: TaskTracker,
     /// Cancelled when a stop begins.
     pub stopping: CancellationToken,
-    /// Cancelled when the listeners must close.
+    /// The most urgent kind of stop that has been asked for.
+    pub stop_mode: Mutex<Option<StopMode>>,
+    /// Cancelled when the listeners must close. Those of TCP may close sooner.
     pub listening: CancellationToken,
+    pub listening_on_tcp: CancellationToken,
+    pub serving_http: CancellationToken,
     /// Cancelled when the clients have gone during a stop.
     pub drained: CancellationToken,
     pub owns_process: AtomicBool,
@@ -70,21 +74,31 @@ pub struct App {
 
 impl App {
     /// Nothing happens until the runtimes are driven. TLS handshakes run on `handshakes`.
-    pub fn new(config: Config, runtimes: Runtimes, handshakes: Option<&Handle>) -> io::Result<Arc<Self>> {
+    pub fn new(
+        config: Config,
+        runtimes: Runtimes,
+        handshakes: Option<&Handle>,
+        siblings: Arc<Siblings>,
+    ) -> io::Result<Arc<Self>> {
         let tls =
             config.listen.tls.clone().zip(handshakes).map(|(files, runtime)| Acceptor::new(files, runtime.clone()));
         let empty = Directory::new(Users::none()?, config.listen.rules.clone());
-        let frontend = Frontend::new(empty, tls.transpose()?, runtimes.timers.clone());
+        let frontend =
+            Frontend::new(empty, tls.transpose()?, runtimes.timers.clone(), runtimes.control.clone(), siblings);
+        let listening = CancellationToken::new();
         let (postgres, mut at_console) = PgServer::new(frontend.clone());
         let (mysql, mut at_mysql_console) = MyServer::new(frontend.clone());
         let (config, supervisor, stopping) = (Arc::new(config), Supervisor::default(), CancellationToken::new());
         let app = Arc::new(Self {
-            frontend,
             postgres,
             mysql,
             mysql_listeners: MysqlListeners::default(),
-            listening: CancellationToken::new(),
-            pools: Pools::new(runtimes.clone(), supervisor.clone(), stopping.clone()),
+            listening_on_tcp: listening.child_token(),
+            listening,
+            serving_http: CancellationToken::new(),
+            stop_mode: Mutex::default(),
+            pools: Pools::new(runtimes.clone(), supervisor.clone(), stopping.clone(), Arc::downgrade(&frontend)),
+            frontend,
             vault: OnceLock::new(),
             runtimes,
             config: Mutex::new(config.clone()),
@@ -102,6 +116,7 @@ impl App {
             started_at: Instant::now(),
             has_read_passwords: AtomicBool::new(false),
         });
+        app.frontend.directory().on_demand.factory.get_or_init(|| Arc::downgrade(&app) as Weak<dyn PoolFactory>);
         app.apply(config)?;
         let for_console = app.clone();
         app.runtimes.control.spawn(async move {
@@ -168,7 +183,9 @@ impl PoolerHandle for App {
             return Err("some users' passwords have not been read yet");
         }
         self.has_read_passwords.store(true, Ordering::Relaxed);
-        directory.routes().any(|route| route.pool.can_serve()).then_some(()).ok_or("no pool can open a backend")
+        // A pool that is made on demand says nothing about the next one, which may be for another database or user.
+        let can_serve = |entry: &PoolEntry| entry.route.as_ref().is_none_or(|route| route.pool.can_serve());
+        directory.entries().any(can_serve).then_some(()).ok_or("no pool can open a backend")
     }
 
     fn started_at(&self) -> Instant {
@@ -213,7 +230,9 @@ impl PoolerHandle for App {
         self.reload_file()
     }
 
-    fn shut_down(&self) {
+    fn shut_down(&self, mode: StopMode) {
+        let mut asked = self.stop_mode.lock();
+        *asked = Some(mode).max(*asked);
         self.stopping.cancel();
     }
 }

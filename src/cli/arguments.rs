@@ -49,6 +49,9 @@ pub enum Command {
         /// Also try Vault and each backend, and then revoke what that made.
         #[arg(long)]
         connect: bool,
+        /// The name with which --connect tries the pools that are patterns.
+        #[arg(long, requires = "connect", value_name = "NAME")]
+        database: Option<String>,
     },
     /// Print the config that does what a pgbouncer.ini does, with comments on what is not carried over.
     Import {
@@ -78,7 +81,7 @@ pub struct ConfigSource {
     /// One pool with no config file: postgres://USER:PASSWORD@HOST/DATABASE, or the same with mysql://
     #[arg(env = "LEASEPOOL_URL", hide_env_values = true)]
     pub url: Option<String>,
-    /// The config file.
+    /// The config file, or a pgbouncer.ini.
     #[arg(long, short, env = "LEASEPOOL_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// Where PostgreSQL clients connect: HOST:PORT, or a socket directory. Several may be given.

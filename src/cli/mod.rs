@@ -28,7 +28,7 @@ const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 pub fn main() -> ExitCode {
     let outcome = match Cli::read().command {
         Command::Run(run) => serve(run),
-        Command::Check { source, connect } => check(source, connect),
+        Command::Check { source, connect, database } => check(source, connect, database.as_deref()),
         Command::Import { file } => print_import(&file),
         Command::Health { http, live } => Ok(status_of(ask_health(&http, if live { "healthz" } else { "readyz" }))),
         Command::HashPassword => hash_password().map(|()| ExitCode::SUCCESS).map_err(ConfigError::new),
@@ -80,11 +80,12 @@ fn serve(run: Run) -> Result<ExitCode, ConfigError> {
     Ok(outcome.inspect_err(|cause| error!("{cause}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
 }
 
-fn check(source: ConfigSource, connect: bool) -> Result<ExitCode, ConfigError> {
+fn check(source: ConfigSource, connect: bool, database: Option<&str>) -> Result<ExitCode, ConfigError> {
     let ((config, origin), mut out) = (load(source)?, io::stdout());
     let names: Vec<_> = config.pools.iter().map(|pool| pool.name.as_str()).collect();
     let passed = writeln!(out, "ok    config: {origin} is valid; pools: {}", names.join(", "))
-        .and_then(|()| if connect { check_connections(&config, &mut out) } else { Ok(true) })
+        .and_then(|()| config.notes.iter().try_for_each(|note| writeln!(out, "note  {note}")))
+        .and_then(|()| if connect { check_connections(&config, database, &mut out) } else { Ok(true) })
         .inspect_err(|error| eprintln!("error: {error}"));
     Ok(if passed.unwrap_or(false) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -5,7 +5,9 @@ use super::{Config, import};
 /// PgBouncer's keys that leasepool has an equivalent for, each with the words that name that equivalent.
 const EQUIVALENTS: &[(&[&str], &str)] = &[
     (&["max_client_conn"], "`max_clients` in [listen]"),
-    (&["default_pool_size", "pool_size", "max_db_connections", "max_user_connections"], "the pool's `max_size`"),
+    (&["default_pool_size", "pool_size"], "the pool's `max_size`"),
+    (&["max_db_client_connections"], "the pool's `max_db_clients`"),
+    (&["autodb_idle_timeout"], "the pool's `remove_after`"),
     (&["min_pool_size"], "the pool's `min_size`"),
     (&["pool_mode"], "the pool's `mode`"),
     (&["query_wait_timeout"], "the pool's `acquire_timeout`"),
@@ -21,7 +23,8 @@ const EQUIVALENTS: &[(&[&str], &str)] = &[
     (&["so_reuseport"], "`reuse_port` in [listen]"),
     (&["max_user_client_connections"], "the user's `max_clients`"),
     (&["admin_users", "stats_users"], "the user's `admin`"),
-    (&["auth_type", "auth_file"], "[users.NAME]"),
+    (&["auth_type", "auth_file", "auth_user", "auth_query", "auth_dbname", "auth_ldap_options"], "[users.NAME]"),
+    (&["auth_hba_file", "auth_ident_file"], "[[access]]"),
 ];
 /// PgBouncer's keys that are neither in the list above nor known to the import.
 const OTHERS: [&str; 3] = ["cancel_wait_timeout", "query_wait_notify", "scram_iterations"];

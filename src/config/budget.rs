@@ -11,7 +11,7 @@ use crate::{
     credentials::{Conninfo, MAX_POOL_SIZE},
 };
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Clone)]
 #[serde(deny_unknown_fields, expecting = "a table, such as { name = \"orders\", connections = 200 }")]
 pub struct BudgetTable {
     name: String,

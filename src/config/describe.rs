@@ -41,7 +41,7 @@ impl Config {
     fn pairs(&self) -> Pairs {
         let (listen, rules) = (&self.listen, &self.listen.rules);
         let address = |address: &ListenAddress| match address {
-            ListenAddress::Tcp(address) => address.to_string(),
+            ListenAddress::Tcp(address) | ListenAddress::AlsoTcp(address) => address.to_string(),
             ListenAddress::Socket(directory) => directory.display().to_string(),
         };
         vec![
@@ -51,14 +51,19 @@ impl Config {
             ("listen.peers", list(rules.peers.iter().cloned())),
             ("listen.tls", listen.tls.is_some().to_string()),
             ("listen.max_clients", rules.max_clients.to_string()),
-            // Metrics exporters look for `listen.max_clients` under PgBouncer's name for it.
+            // Metrics exporters look for these two of PgBouncer's keys.
             ("max_client_conn", rules.max_clients.to_string()),
+            (
+                "max_user_connections",
+                self.pools.iter().map(|pool| pool.caps.user.unwrap_or(0)).min().unwrap_or(0).to_string(),
+            ),
             ("listen.max_pending_logins", rules.max_pending_logins.to_string()),
             ("listen.max_statement_bytes", rules.max_statement_bytes.to_string()),
             ("listen.login_timeout", span(rules.login_timeout)),
             ("listen.stall_timeout", span(rules.stall_timeout)),
             ("listen.drain_delay", span(listen.drain_delay)),
             ("listen.drain_timeout", span(listen.drain_timeout)),
+            ("listen.on_sigterm", listen.on_sigterm.label().to_owned()),
             ("listen.insecure_allow_anyone", listen.allows_anyone.to_string()),
             ("http.address", self.http.address.to_string()),
             ("http.networks", list(self.http.networks.iter().map(ToString::to_string))),
@@ -74,7 +79,10 @@ impl PoolConfig {
             CredentialsConfig::InUrl => String::new(),
             CredentialsConfig::File(path) => format!("file {}", path.display()),
             CredentialsConfig::Vault { path } => format!("vault {path}"),
+            CredentialsConfig::Command(command) => format!("command {}", command.program.display()),
+            CredentialsConfig::Client => "client".to_owned(),
         };
+        let limit = |most: Option<usize>| most.unwrap_or(0).to_string();
         vec![
             ("credentials", credentials),
             ("credentials.login_only", self.url.takes_only_login().to_string()),
@@ -82,6 +90,7 @@ impl PoolConfig {
             ("role", self.profile.role.clone().unwrap_or_default()),
             // A custom setting may hold a secret, so only the names are shown.
             ("settings", list(self.profile.settings.iter().map(|(name, _)| name.clone()))),
+            ("connect_query", self.profile.connect_query.as_ref().map(|_| "[redacted]".to_owned()).unwrap_or_default()),
             ("mode", rules.mode.label().to_owned()),
             ("min_size", limits.min_size.to_string()),
             ("max_size", limits.max_size.to_string()),
@@ -105,6 +114,13 @@ impl PoolConfig {
             ("statements_per_backend", rules.statements_per_backend.to_string()),
             ("statement_bytes_per_client", rules.statement_bytes_per_client.to_string()),
             ("harmless_routines", list(self.harmless_routines.iter().cloned())),
+            ("max_pools", self.entry.max_pools.to_string()),
+            ("remove_after", span(self.entry.remove_after)),
+            ("max_total_connections", limit(self.caps.total)),
+            ("max_db_connections", limit(self.caps.database)),
+            ("max_user_connections", limit(self.caps.user)),
+            ("max_db_clients", limit(self.entry.max_db_clients)),
+            ("users", list(self.users.keys().cloned())),
         ]
     }
 }

@@ -58,6 +58,9 @@ impl Variable {
 impl Config {
     pub(crate) fn from_variables(mut variables: Vec<Variable>, overrides: &Overrides) -> Result<Self, ConfigError> {
         let blame = |error: KeyError| {
+            if error.file.is_some() {
+                return error.locate("".as_ref(), "");
+            }
             let problem = error.problem.replace(", with no quotes", "").replace(" and in quotes", "");
             ConfigError::new(format!("{}: {}", name_of(&error.key), problem,))
         };

@@ -1,7 +1,7 @@
 //! The `[listen]` and `[http]` tables.
 
 use std::{
-    net::{SocketAddr, ToSocketAddrs},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
     path::PathBuf,
     time::Duration,
 };
@@ -11,9 +11,10 @@ use serde::Deserialize;
 
 use super::{
     Environment, KeyError, Overrides,
-    values::{Strings, TimeSpan, in_range},
+    values::{Keyword, Strings, TimeSpan, in_range},
 };
 use crate::{
+    admin::StopMode,
     frontend::{DEFAULT_STATEMENT_BYTES, ListenRules, TlsRequired},
     mysql,
     net::{ListenAddress, tls::ServerFiles},
@@ -32,6 +33,9 @@ pub struct ListenConfig {
     pub tls: Option<ServerFiles>,
     pub drain_delay: Duration,
     pub drain_timeout: Duration,
+    /// This takes the place of `drain_timeout` in a stop that waits for clients or servers.
+    pub wait_timeout: Duration,
+    pub on_sigterm: StopMode,
     pub reuse_port: bool,
     pub allows_anyone: bool,
 }
@@ -51,7 +55,8 @@ pub struct ListenTable {
     max_clients: usize,
     login_timeout: TimeSpan,
     drain_delay: TimeSpan,
-    drain_timeout: TimeSpan,
+    drain_timeout: Option<TimeSpan>,
+    on_sigterm: Keyword<StopMode>,
     max_pending_logins: usize,
     max_statement_bytes: usize,
     stall_timeout: TimeSpan,
@@ -68,6 +73,7 @@ struct TlsTable {
     key: PathBuf,
     client_ca: Option<PathBuf>,
     require: Option<bool>,
+    require_certificate: Option<bool>,
 }
 
 impl Default for ListenTable {
@@ -78,7 +84,8 @@ impl Default for ListenTable {
             max_clients: 10_000,
             login_timeout: TimeSpan::seconds(10),
             drain_delay: TimeSpan::seconds(0),
-            drain_timeout: TimeSpan::seconds(25),
+            drain_timeout: None,
+            on_sigterm: Keyword(StopMode::Drain),
             max_pending_logins: 1024,
             max_statement_bytes: DEFAULT_STATEMENT_BYTES,
             stall_timeout: TimeSpan::seconds(300),
@@ -103,10 +110,19 @@ impl Default for HttpTable {
     }
 }
 
-/// If a name has both IPv4 and IPv6 addresses, IPv4 is used, since that always works.
-fn socket_address(key: &str, text: &str) -> Result<SocketAddr, KeyError> {
-    let found = text.trim().to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
-    found.ok_or_else(|| KeyError::at(key, "expected an address with a port, such as \"127.0.0.1:6432\""))
+/// Returns at least one address. Those of IPv4 come first, since that always works. `*` stands for all of this machine's.
+pub(super) fn socket_addresses(key: &str, text: &str) -> Result<Vec<SocketAddr>, KeyError> {
+    let split = text.trim().rsplit_once(':').and_then(|(host, port)| Some((host, port.parse::<u16>().ok()?)));
+    let mut found: Vec<_> = match split {
+        None => return Err(KeyError::at(key, "expected an address with a port, such as \"127.0.0.1:6432\"")),
+        Some(("*", port)) => vec![(Ipv4Addr::UNSPECIFIED, port).into(), (Ipv6Addr::UNSPECIFIED, port).into()],
+        Some(_) => text.trim().to_socket_addrs().into_iter().flatten().collect(),
+    };
+    // A resolver may change the order, which a reload would take for another address.
+    found.sort_unstable();
+    found.dedup();
+    let unknown = || KeyError::at(key, "a host here is neither an address nor a name that this machine can resolve");
+    Some(found).filter(|found| !found.is_empty()).ok_or_else(unknown)
 }
 
 /// Checks only the form `host:port`. The name is resolved later, because a service may have no addresses yet.
@@ -128,10 +144,16 @@ impl ListenTable {
         environment: &Environment,
     ) -> Result<Vec<ListenAddress>, KeyError> {
         let (directories, hosts): (Vec<_>, Vec<_>) = given.iter().partition(|address| address.starts_with(['/', '.']));
-        let sockets = hosts.into_iter().map(|host| socket_address(key, host)).collect::<Result<Vec<_>, _>>()?;
-
+        let mut sockets = Vec::new();
+        for host in hosts {
+            let found = socket_addresses(key, host)?;
+            // With port 0, each further address would get a port of its own.
+            let others =
+                found.iter().skip(1).filter(|address| address.port() != 0).copied().map(ListenAddress::AlsoTcp);
+            sockets.extend(found.first().copied().map(ListenAddress::Tcp).into_iter().chain(others));
+        }
         let directories = directories.into_iter().map(|path| ListenAddress::Socket(environment.folder.join(path)));
-        let addresses: Vec<_> = sockets.into_iter().map(ListenAddress::Tcp).chain(directories).collect();
+        let addresses: Vec<_> = sockets.into_iter().chain(directories).collect();
         if addresses.is_empty() {
             return Err(KeyError::at(key, "the list is empty; give an address or a socket directory"));
         }
@@ -155,7 +177,17 @@ impl ListenTable {
                 .map(|(overridden, given)| if overridden.is_empty() { given } else { overridden });
         let addresses = self.addresses("address", postgres, !has_users, environment)?;
         let mysql_addresses = self.addresses("mysql_address", mysql, has_mysql && !has_users, environment)?;
+        let requires_certificate = self.tls.as_ref().is_some_and(|tls| tls.require_certificate == Some(true));
+        if self
+            .tls
+            .as_ref()
+            .is_some_and(|tls| requires_certificate && (tls.client_ca.is_none() || tls.require == Some(false)))
+        {
+            let problem = "needs `client_ca`, and does not go with require = false";
+            return Err(KeyError::within("tls")(KeyError::at("require_certificate", problem)));
+        }
         let tls_required = match self.tls.as_ref().map(|tls| tls.require) {
+            _ if requires_certificate => TlsRequired::Always,
             None | Some(Some(false)) => TlsRequired::Never,
             Some(None) => TlsRequired::UnlessLocal,
             Some(Some(true)) => TlsRequired::Always,
@@ -179,10 +211,13 @@ impl ListenTable {
                 login_timeout: self.login_timeout.not_zero("login_timeout")?,
                 stall_timeout: self.stall_timeout.not_zero("stall_timeout")?,
                 tls_required,
+                requires_certificate,
                 peers: self.peers.0.iter().map(|peer| name_with_port(peer)).collect::<Result<_, _>>()?,
             },
             drain_delay: self.drain_delay.0,
-            drain_timeout: self.drain_timeout.0,
+            drain_timeout: self.drain_timeout.unwrap_or(TimeSpan::seconds(25)).0,
+            wait_timeout: self.drain_timeout.unwrap_or(TimeSpan::seconds(3600)).0,
+            on_sigterm: self.on_sigterm.0,
             reuse_port: self.reuse_port,
             allows_anyone: self.insecure_allow_anyone,
         })
@@ -192,7 +227,7 @@ impl ListenTable {
 impl HttpTable {
     pub(super) fn resolve(self, overridden: Option<&str>) -> Result<HttpConfig, KeyError> {
         Ok(HttpConfig {
-            address: socket_address("address", overridden.unwrap_or(&self.address))?,
+            address: socket_addresses("address", overridden.unwrap_or(&self.address))?[0],
             networks: self.networks.as_networks()?,
         })
     }

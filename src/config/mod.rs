@@ -7,13 +7,18 @@
 //! To add a key, give its table a field, and use it in that table's `resolve`. Then list it in `describe`, for
 //! SHOW CONFIG, and in `reload` if a change needs a restart.
 
+mod access;
 mod advice;
 mod budget;
+mod credentials;
 mod describe;
 mod environment;
 mod error;
 pub mod import;
+mod include;
+mod ldap;
 mod listen;
+mod on_demand;
 mod pools;
 mod protocol;
 mod reload;
@@ -24,21 +29,25 @@ mod values;
 mod vault;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
+pub use credentials::CredentialsConfig;
 pub use environment::Variable;
 pub use error::ConfigError;
 use error::KeyError;
+use include::Includes;
 pub use listen::{DEFAULT_HTTP, HttpConfig, ListenConfig};
-pub use pools::{CredentialsConfig, PoolConfig};
+pub use pools::PoolConfig;
 pub use protocol::Protocol;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 pub use users::{PasswordSource, UserConfig};
+use values::Strings;
 
 use crate::{
-    credentials::{self, Conninfo},
+    credentials::{Conninfo, vault::VaultSettings},
+    frontend::AccessRule,
     text,
 };
 
@@ -48,9 +57,15 @@ pub struct Config {
     pub(crate) listen: ListenConfig,
     pub(crate) http: HttpConfig,
     /// This is `None` if no pool or user needs Vault.
-    pub(crate) vault: Option<credentials::vault::VaultSettings>,
+    pub(crate) vault: Option<VaultSettings>,
+    /// They are in the order of their names.
     pub(crate) pools: Vec<PoolConfig>,
     pub(crate) users: Vec<UserConfig>,
+    pub(crate) access: Vec<AccessRule>,
+    /// For a pgbouncer.ini, what was not carried over as it was.
+    pub(crate) notes: Vec<String>,
+    /// For a pgbouncer.ini, its `auth_file`, which PgBouncer reads again whenever it changes.
+    pub(crate) auth_file: Option<PathBuf>,
     /// The file that a reload reads, and the command line that overrides it.
     origin: Option<(PathBuf, Overrides)>,
 }
@@ -76,10 +91,13 @@ struct Environment<'a> {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "a table")]
 struct File {
+    include: Option<Strings>,
     listen: listen::ListenTable,
     http: listen::HttpTable,
     vault: vault::VaultTable,
     users: BTreeMap<String, users::UserTable>,
+    access: Vec<access::AccessTable>,
+    defaults: pools::PoolTable,
     pools: BTreeMap<String, pools::PoolTable>,
 }
 
@@ -94,12 +112,20 @@ fn from_environment(name: &str) -> Option<String> {
 }
 
 impl Config {
-    /// Reads a TOML file. Relative paths in it start at its folder.
+    /// Reads a TOML file, or a pgbouncer.ini. Relative paths in it start at its folder.
     pub fn load(path: &Path, overrides: &Overrides) -> Result<Self, ConfigError> {
         let text = text::read(path).map_err(ConfigError::new)?;
         let environment = Environment::of_process(path.parent().unwrap_or(Path::new(".")));
-        let config = Self::parse(&text, overrides, &environment).map_err(|error| error.locate(path, &text))?;
+        let config = match Self::parse(&text, overrides, &environment) {
+            Ok(config) => config,
+            Err(_) if import::is_pgbouncers(path, &text) => import::load(path, overrides)?,
+            Err(error) => return Err(error.locate(path, &text)),
+        };
         Ok(Self { origin: Some((path.to_owned(), overrides.clone())), ..config })
+    }
+
+    pub(crate) fn pool(&self, name: &str) -> Option<&PoolConfig> {
+        pools::named(&self.pools, name)
     }
 
     pub(crate) fn file(&self) -> Option<&Path> {
@@ -128,32 +154,51 @@ impl Config {
     }
 
     fn parse(text: &str, overrides: &Overrides, environment: &Environment) -> Result<Self, KeyError> {
-        let document = toml::Deserializer::parse(text).map_err(|error| KeyError::of_syntax(&error, text))?;
-        let file: File = serde_path_to_error::deserialize(document).map_err(|error| KeyError::of_shape(&error))?;
-        file.resolve(overrides, environment)
+        parse_toml::<File>(text)?.resolve(overrides, environment)
     }
 }
 
+fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, KeyError> {
+    let document = toml::Deserializer::parse(text).map_err(|error| KeyError::of_syntax(&error, text))?;
+    serde_path_to_error::deserialize(document).map_err(|error| KeyError::of_shape(&error))
+}
+
 impl File {
-    fn resolve(self, overrides: &Overrides, environment: &Environment) -> Result<Config, KeyError> {
+    fn resolve(mut self, overrides: &Overrides, environment: &Environment) -> Result<Config, KeyError> {
+        let includes = Includes::read(&mut self, environment.folder)?;
+        self.resolve_tables(overrides, environment, &includes).map_err(|error| includes.attribute(error))
+    }
+
+    fn resolve_tables(
+        self,
+        overrides: &Overrides,
+        environment: &Environment,
+        includes: &Includes,
+    ) -> Result<Config, KeyError> {
         if self.pools.is_empty() {
             return Err(KeyError::at("pools", "there is no pool; add [pools.NAME] with url = \"postgres://...\""));
         }
         let has_users = !self.users.is_empty();
-        let pools = pools::resolve_all(self.pools, has_users, environment).map_err(KeyError::within("pools"))?;
+        let mut pools = pools::resolve_all(self.pools, &self.defaults, has_users, environment, includes)?;
         let has_mysql = pools.iter().any(|pool| pool.protocol == Protocol::Mysql);
         let listen =
             self.listen.resolve(overrides, has_users, has_mysql, environment).map_err(KeyError::within("listen"))?;
         let has_client_ca = listen.tls.as_ref().is_some_and(|files| files.client_ca.is_some());
         let users = self.users.into_iter().map(|(name, table)| {
-            table.resolve(&name, &pools, has_client_ca, environment).map_err(KeyError::within(&name))
+            let environment = includes.environment_of("users", &name, environment);
+            table.resolve(&name, &pools, has_client_ca, &environment).map_err(KeyError::within(&name))
         });
         let users = users.collect::<Result<Vec<_>, _>>().map_err(KeyError::within("users"))?;
+        let access =
+            access::resolve_all(self.access, &users, has_client_ca, environment).map_err(KeyError::within("access"))?;
+        let queries = users.iter().flat_map(|user| &user.rules.auth_queries);
+        let for_lookups: BTreeSet<_> = queries.map(|query| &query.pool).collect();
+        pools.iter_mut().for_each(|pool| pool.entry.is_for_lookups = for_lookups.contains(&pool.name));
         let needs_vault = pools.iter().any(|pool| matches!(pool.credentials, CredentialsConfig::Vault { .. }))
             || users.iter().any(|user| matches!(user.password, Some(PasswordSource::Vault { .. })));
         let vault =
             needs_vault.then(|| self.vault.resolve(environment)).transpose().map_err(KeyError::within("vault"))?;
         let http = self.http.resolve(overrides.http.as_deref()).map_err(KeyError::within("http"))?;
-        Ok(Config { listen, http, vault, pools, users, origin: None })
+        Ok(Config { listen, http, vault, pools, users, access, notes: Vec::new(), auth_file: None, origin: None })
     }
 }

@@ -1,22 +1,29 @@
 //! The `[pools.NAME]` tables. A [`PoolTable`] is what the file says, and `resolve` checks it and fills in the defaults.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use toml::Value;
 
 use super::{
-    Environment, KeyError, Protocol,
+    CredentialsConfig, Environment, Includes, KeyError, Protocol,
     budget::BudgetTable,
-    values::{Keyword, TimeSpan, identifier, in_range, vault_path},
+    credentials::CredentialsTable,
+    on_demand::{CapLimits, DATABASE, PoolUserTable},
+    values::{Keyword, TimeSpan, identifier, in_range, sql},
 };
 use crate::{
     credentials::{self, Conninfo, MAX_POOL_SIZE},
-    frontend::{BackendProfile, Isolation, Mode, SessionRules},
+    frontend::{BackendProfile, EntryRules, Isolation, Mode, SessionRules},
     mysql,
     pool::{ClientTimeouts, Limits, PoolSettings},
-    postgres, text,
+    postgres,
 };
 
 const DEFAULT_SIZE: usize = 20;
@@ -25,7 +32,7 @@ const DEFAULT_SIZE: usize = 20;
 /// working after the revocation, so short transactions can finish.
 const REVOCATION_GRACE: Duration = Duration::from_secs(2);
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct PoolConfig {
     pub name: String,
     pub protocol: Protocol,
@@ -36,96 +43,117 @@ pub struct PoolConfig {
     pub settings: PoolSettings,
     pub rules: SessionRules,
     pub harmless_routines: Vec<String>,
+    pub entry: EntryRules,
+    pub(super) caps: CapLimits,
+    /// The same pool, as it is for each user that has settings of its own.
+    pub(super) users: Arc<BTreeMap<String, PoolConfig>>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum CredentialsConfig {
-    InUrl,
-    File(PathBuf),
-    Vault { path: String },
+/// Defines [`PoolTable`], so that each of its keys is sure to take its value from `[defaults]`.
+macro_rules! pool_table {
+    ($($key:ident: $type:ty,)*) => {
+        #[derive(Deserialize, Default, Clone)]
+        #[serde(deny_unknown_fields, default, expecting = "a table, such as [pools.orders]")]
+        pub struct PoolTable {
+            $(pub(super) $key: Option<$type>,)*
+        }
+
+        impl PoolTable {
+            /// Returns the keys that it has taken.
+            fn inherit(&mut self, defaults: &Self) -> Vec<&'static str> {
+                let mut taken = Vec::new();
+                $(if self.$key.is_none() && defaults.$key.is_some() {
+                    self.$key.clone_from(&defaults.$key);
+                    taken.push(stringify!($key));
+                })*
+                taken
+            }
+        }
+    };
 }
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a table, such as [pools.orders]")]
-pub struct PoolTable {
-    url: Option<SecretString>,
-    database: Option<String>,
-    credentials: Option<CredentialsTable>,
-    role: Option<String>,
+pool_table! {
+    url: SecretString,
+    database: String,
+    credentials: CredentialsTable,
+    role: String,
     settings: BTreeMap<String, Value>,
-    mode: Option<Keyword<Mode>>,
-    min_size: Option<usize>,
-    max_size: Option<usize>,
-    max_waiters: Option<usize>,
-    max_pinned: Option<usize>,
-    acquire_timeout: Option<TimeSpan>,
-    pause_timeout: Option<TimeSpan>,
-    idle_timeout: Option<TimeSpan>,
-    max_lifetime: Option<TimeSpan>,
-    check_after: Option<TimeSpan>,
-    validation_interval: Option<TimeSpan>,
-    leak_threshold: Option<TimeSpan>,
-    idle_in_transaction_timeout: Option<TimeSpan>,
-    query_timeout: Option<TimeSpan>,
-    client_idle_timeout: Option<TimeSpan>,
-    isolation: Option<Keyword<Isolation>>,
-    move_sessions: Option<bool>,
-    statements_per_backend: Option<usize>,
-    statement_bytes_per_client: Option<usize>,
+    connect_query: String,
+    mode: Keyword<Mode>,
+    min_size: usize,
+    max_size: usize,
+    max_waiters: usize,
+    max_pinned: usize,
+    acquire_timeout: TimeSpan,
+    pause_timeout: TimeSpan,
+    idle_timeout: TimeSpan,
+    max_lifetime: TimeSpan,
+    check_after: TimeSpan,
+    validation_interval: TimeSpan,
+    leak_threshold: TimeSpan,
+    idle_in_transaction_timeout: TimeSpan,
+    query_timeout: TimeSpan,
+    client_idle_timeout: TimeSpan,
+    isolation: Keyword<Isolation>,
+    move_sessions: bool,
+    statements_per_backend: usize,
+    statement_bytes_per_client: usize,
     harmless_routines: Vec<String>,
-    budget: Option<BudgetTable>,
+    budget: BudgetTable,
+    max_pools: usize,
+    remove_after: TimeSpan,
+    max_total_connections: usize,
+    max_db_connections: usize,
+    max_user_connections: usize,
+    max_db_clients: usize,
+    users: BTreeMap<String, PoolUserTable>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table, such as { source = \"vault\", path = \"database/creds/orders\" }")]
-struct CredentialsTable {
-    source: Keyword<SourceKind>,
-    path: String,
-    lease: Option<Keyword<LeaseMode>>,
-    login_only: Option<bool>,
-    rotate_before: Option<TimeSpan>,
-    expired_grace: Option<TimeSpan>,
-    check_interval: Option<TimeSpan>,
-}
-
-#[derive(Deserialize, PartialEq)]
-#[serde(rename_all = "lowercase")]
-enum SourceKind {
-    Vault,
-    File,
-}
-
-#[derive(Deserialize, PartialEq)]
-#[serde(rename_all = "kebab-case")]
-enum LeaseMode {
-    Shared,
-    PerConnection,
+/// The folders at which the relative paths in `url` and in `credentials` start.
+#[derive(Clone, Copy)]
+pub(super) struct Folders<'a> {
+    url: &'a Path,
+    credentials: &'a Path,
 }
 
 /// Resolves every pool. With no users, a client's database name chooses its pool, so no two pools may share one.
 pub(super) fn resolve_all(
     tables: BTreeMap<String, PoolTable>,
+    defaults: &PoolTable,
     has_users: bool,
-    environment: &Environment,
+    main: &Environment,
+    includes: &Includes,
 ) -> Result<Vec<PoolConfig>, KeyError> {
-    let mut pools: Vec<PoolConfig> = Vec::new();
-    for (name, table) in tables {
-        let pool = table.resolve(&name, environment).map_err(KeyError::within(&name))?;
-        if !has_users && let Some(other) = pools.iter().find(|other| other.has_database_of(&pool)) {
+    let (mut pools, mut by_database) = (Vec::new(), HashMap::new());
+    for (name, mut table) in tables {
+        let (inherited, own) = (table.inherit(defaults), includes.environment_of("pools", &name, main));
+        let folder_of = |key| if inherited.contains(&key) { main.folder } else { own.folder };
+        let place = |error: KeyError| match error.key.first().is_some_and(|key| inherited.contains(&&**key)) {
+            true => KeyError::within("defaults")(KeyError {
+                problem: format!("for pool `{name}`: {}", error.problem),
+                ..error
+            }),
+            false => KeyError::within("pools")(KeyError::within(&name)(error)),
+        };
+        let folders = Folders { url: folder_of("url"), credentials: folder_of("credentials") };
+        let pool = table.resolve_with_users(&name, folders).map_err(place)?;
+        if !has_users && (pool.entry.is_per_user || !pool.users.is_empty()) {
+            let key = if pool.entry.is_per_user { "credentials" } else { "users" };
+            return Err(place(KeyError::at(key, "needs to know who a client is; add [users.NAME] or [users.\"*\"]")));
+        }
+        let other = by_database.insert((pool.protocol, pool.profile.database.clone()), name.clone());
+        if let Some(other) = other.filter(|_| !has_users) {
             let fix = "give each its own, or add [users.NAME] whose `pools` choose";
-            let problem = format!("pool `{}` has the same database; {fix}", other.name);
-            return Err(KeyError::within(&name)(KeyError::at("database", problem)));
+            return Err(place(KeyError::at("database", format!("pool `{other}` has the same database; {fix}"))));
         }
         pools.push(pool);
     }
     Ok(pools)
 }
 
-impl PoolConfig {
-    /// Whether a client could not tell the two apart. Each protocol has an address of its own.
-    pub(super) fn has_database_of(&self, other: &Self) -> bool {
-        (self.protocol, &self.profile.database) == (other.protocol, &other.profile.database)
-    }
+/// `pools` must be in the order of their names.
+pub(super) fn named<'p>(pools: &'p [PoolConfig], name: &str) -> Option<&'p PoolConfig> {
+    pools.get(pools.binary_search_by(|pool| pool.name.as_str().cmp(name)).ok()?)
 }
 
 impl PoolTable {
@@ -133,16 +161,17 @@ impl PoolTable {
         Self { url: Some(url.into()), ..Self::default() }
     }
 
-    fn url(&self, environment: &Environment) -> Result<(Protocol, Conninfo), KeyError> {
+    fn url(&self, folder: &Path) -> Result<(Protocol, Conninfo), KeyError> {
         let url =
             self.url.as_ref().ok_or_else(|| KeyError::at("url", "is required: url = \"postgres://HOST/DATABASE\""))?;
         let protocol = Protocol::of_url(url.expose_secret());
         let mut url =
             Conninfo::parse(protocol.syntax(), url.expose_secret()).map_err(|error| KeyError::at("url", error))?;
-        url.anchor_paths(environment.folder);
+        url.anchor_paths(folder);
         // A secret may add TLS options that the URL lacks, but cannot fix a bad file that the URL
         // names, so that is checked now.
-        if self.credentials.is_none() || url.get("sslrootcert").or(url.get("ssl-ca")).is_some() {
+        let has_placeholder = url.values_mut().any(|(key, value)| key.starts_with("ssl") && value.contains(DATABASE));
+        if !has_placeholder && (self.credentials.is_none() || url.get("sslrootcert").or(url.get("ssl-ca")).is_some()) {
             let loaded = match protocol {
                 Protocol::Postgres => postgres::tls_config(&url).map(drop),
                 Protocol::Mysql => mysql::TlsSettings::load(&url).map(drop),
@@ -152,13 +181,46 @@ impl PoolTable {
         Ok((protocol, url))
     }
 
-    fn resolve(self, name: &str, environment: &Environment) -> Result<PoolConfig, KeyError> {
-        let (protocol, mut url) = self.url(environment)?;
-        if protocol == Protocol::Mysql && self.budget.is_some() {
-            return Err(KeyError::at("budget", mysql::NO_BUDGETS));
+    /// Refuses the keys that work only for PostgreSQL.
+    fn check_for_mysql(&self) -> Result<(), KeyError> {
+        if self.budget.is_some() {
+            Err(KeyError::at("budget", mysql::NO_BUDGETS))
+        } else if self.connect_query.is_some() {
+            Err(KeyError::at("connect_query", "works only for PostgreSQL; use `settings` and `role`"))
+        } else if self.mode == Some(Keyword(Mode::Statement)) {
+            Err(KeyError::at("mode", "statement mode works only for PostgreSQL; use \"transaction\""))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn database(&self, name: &str) -> Result<String, KeyError> {
+        if name.contains('*') && self.database.is_some() {
+            return Err(KeyError::at("database", "this pool's name is the pattern of its databases; remove this key"));
+        }
+        identifier("database", self.database.as_deref().unwrap_or(name))
+    }
+
+    fn profile(&self, name: &str) -> Result<BackendProfile, KeyError> {
+        let of_members = self.budget.iter().flat_map(|_| postgres::MEMBER_SETTINGS);
+        let mut settings = of_members.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        flatten("", self.settings.iter().flatten(), &mut settings).map_err(KeyError::within("settings"))?;
+        Ok(BackendProfile {
+            database: self.database(name)?,
+            role: self.role.as_deref().map(|role| identifier("role", role)).transpose()?,
+            settings,
+            connect_query: self.connect_query.as_deref().map(|query| sql("connect_query", query)).transpose()?,
+        })
+    }
+
+    /// `is_for_user` says that the result is one user's own pool, which is always made on demand.
+    pub(super) fn resolve(&self, name: &str, folders: Folders, is_for_user: bool) -> Result<PoolConfig, KeyError> {
+        let (protocol, mut url) = self.url(folders.url)?;
+        if protocol == Protocol::Mysql {
+            self.check_for_mysql()?;
         }
         let (credentials, mut credential_rules) = match &self.credentials {
-            Some(table) => table.resolve(environment).map_err(KeyError::within("credentials"))?,
+            Some(table) => table.resolve(&url, folders.credentials).map_err(KeyError::within("credentials"))?,
             None => {
                 url.require_complete()
                     .map_err(|error| KeyError::at("url", format!("{error}, and there are no `credentials`")))?;
@@ -168,7 +230,10 @@ impl PoolTable {
         if self.credentials.as_ref().is_some_and(|table| table.login_only == Some(true)) {
             url.take_only_login();
         }
-        credential_rules.on_demand = self.min_size == Some(0);
+        let (profile, is_per_user) = (self.profile(name)?, credentials == CredentialsConfig::Client);
+        let is_on_demand = is_for_user || is_per_user || profile.database.contains('*');
+        let limits = self.limits(&url, is_on_demand)?;
+        credential_rules.on_demand = limits.min_size == 0;
         credential_rules.revocation_grace = match protocol {
             Protocol::Postgres if self.role.is_none() => Duration::ZERO,
             Protocol::Postgres => REVOCATION_GRACE,
@@ -177,22 +242,20 @@ impl PoolTable {
         };
         let budget = self.budget.as_ref().map(|table| table.resolve(&url));
         let budget = budget.transpose().map_err(KeyError::within("budget"))?;
-        let of_members = budget.iter().flat_map(|_| postgres::MEMBER_SETTINGS);
-        let mut settings = of_members.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        flatten("", &self.settings, &mut settings).map_err(KeyError::within("settings"))?;
         Ok(PoolConfig {
             name: name.to_owned(),
             protocol,
-            profile: BackendProfile {
-                database: identifier("database", self.database.as_deref().unwrap_or(name))?,
-                role: self.role.as_deref().map(|role| identifier("role", role)).transpose()?,
-                settings,
-            },
+            profile,
+            entry: self.entry_rules(is_per_user, limits.idle_timeout)?,
+            caps: self.cap_limits()?,
+            users: Arc::default(),
             settings: PoolSettings {
-                limits: self.limits(&url)?,
+                limits,
                 size_from_secret: self.max_size.is_none(),
                 timeouts: self.timeouts(),
                 budget,
+                caps: Vec::new(),
+                is_on_demand,
             },
             rules: self.session_rules()?,
             harmless_routines: self.harmless_routines()?,
@@ -221,7 +284,7 @@ impl PoolTable {
             }
             false => identifier("harmless_routines", name),
         };
-        self.harmless_routines.iter().map(check).collect()
+        self.harmless_routines.iter().flatten().map(check).collect()
     }
 
     fn timeouts(&self) -> ClientTimeouts {
@@ -233,10 +296,10 @@ impl PoolTable {
         }
     }
 
-    fn limits(&self, url: &Conninfo) -> Result<Limits, KeyError> {
+    fn limits(&self, url: &Conninfo, is_on_demand: bool) -> Result<Limits, KeyError> {
         let max_size =
             in_range("max_size", self.max_size.or(url.pool_size()).unwrap_or(DEFAULT_SIZE), 1..=MAX_POOL_SIZE)?;
-        let min_size = self.min_size.unwrap_or(1);
+        let min_size = self.min_size.unwrap_or(usize::from(!is_on_demand));
         if min_size > max_size {
             let problem = format!("is above max_size ({max_size}); lower it, or raise max_size");
             return Err(KeyError::at("min_size", problem));
@@ -254,33 +317,6 @@ impl PoolTable {
             check_after: span(self.check_after, 5).0,
             validation_interval: span(self.validation_interval, 30).not_zero("validation_interval")?,
         })
-    }
-}
-
-impl CredentialsTable {
-    fn resolve(&self, environment: &Environment) -> Result<(CredentialsConfig, credentials::LeaseRules), KeyError> {
-        let credentials = match self.source.0 {
-            SourceKind::Vault => CredentialsConfig::Vault { path: vault_path("path", &self.path)? },
-            SourceKind::File if self.lease.is_some() => {
-                return Err(KeyError::at("lease", "a file has no lease; remove this key"));
-            }
-            SourceKind::File if self.rotate_before.is_some() => {
-                return Err(KeyError::at("rotate_before", "a file has no lease; remove this key"));
-            }
-            SourceKind::File if text::looks_like_secret(&self.path) => {
-                return Err(KeyError::at("path", "expected the path of a file, not its content"));
-            }
-            SourceKind::File => CredentialsConfig::File(environment.folder.join(&self.path)),
-        };
-        let rules = credentials::LeaseRules {
-            per_connection: self.lease == Some(Keyword(LeaseMode::PerConnection)),
-            is_from_vault: self.source.0 == SourceKind::Vault,
-            check_interval: self.check_interval.map(|span| span.not_zero("check_interval")).transpose()?,
-            rotate_before: self.rotate_before.map(|span| span.not_zero("rotate_before")).transpose()?,
-            expired_grace: self.expired_grace.map_or(Duration::ZERO, |grace| grace.0),
-            ..credentials::LeaseRules::default()
-        };
-        Ok((credentials, rules))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::{credentials::Syntax, mysql::MYSQL, postgres::LIBPQ};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Protocol {
     Postgres,
     /// MariaDB speaks this too.

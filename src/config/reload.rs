@@ -31,6 +31,7 @@ impl Config {
         let switches_tls = listen.tls.is_some() != running.tls.is_some();
         if switches_tls {
             (listen.tls, listen.rules.tls_required) = (running.tls.clone(), running.rules.tls_required);
+            listen.rules.requires_certificate = running.rules.requires_certificate;
         }
         let has_other_vault = fresh.vault.is_some() && self.vault.is_some() && fresh.vault != self.vault;
         fresh.vault = self.vault.clone().or(fresh.vault);

@@ -1,19 +1,27 @@
 //! The `[users.NAME]` tables.
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::HashMap, path::PathBuf, time::Duration};
 
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use toml::Value;
 
 use super::{
-    Environment, KeyError, PoolConfig,
-    values::{Strings, TimeSpan, identifier, in_range, vault_path},
+    Environment, KeyError, PoolConfig, Protocol,
+    access::NEEDS_CLIENT_CA,
+    ldap::LdapTable,
+    pools,
+    values::{Keyword, Strings, Tables, TimeSpan, identifier, in_range, sql, vault_path},
 };
 use crate::{
-    frontend::{ConsoleAccess, Password, UserRules},
+    frontend::{ANY_USER, AuthMethod, AuthQuery, ConsoleAccess, Password, UserRules},
     text,
 };
+
+/// Every name has its schema, since a database's owner chooses its `search_path`.
+const DEFAULT_AUTH_QUERY: &str = "SELECT rolname, \
+    CASE WHEN rolvaliduntil OPERATOR(pg_catalog.<) pg_catalog.now() THEN NULL ELSE rolpassword END \
+    FROM pg_catalog.pg_authid WHERE rolname OPERATOR(pg_catalog.=) $1 AND rolcanlogin";
 
 #[derive(Debug)]
 pub struct UserConfig {
@@ -43,6 +51,10 @@ pub struct UserTable {
     password_env: Option<String>,
     password_vault: Option<VaultPassword>,
     password_overlap: Option<TimeSpan>,
+    auth_query: Option<Tables<AuthQueryTable>>,
+    ldap: Option<LdapTable>,
+    auth: Option<Keyword<AuthMethod>>,
+    system_user: Option<Strings>,
     certificate: Option<String>,
     pools: Option<Strings>,
     networks: Option<Strings>,
@@ -59,7 +71,47 @@ struct VaultPassword {
     refresh: Option<TimeSpan>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, such as { pool = \"lookup\" }")]
+struct AuthQueryTable {
+    pool: String,
+    sql: Option<String>,
+    databases: Option<Strings>,
+    cache: Option<TimeSpan>,
+}
+
 impl UserTable {
+    /// Returns how the user logs in where no access rule says otherwise.
+    fn method(&self, has_password: bool, has_client_ca: bool) -> Result<AuthMethod, KeyError> {
+        let is_known = has_password || self.auth_query.is_some();
+        let implied = [
+            (self.ldap.is_some(), AuthMethod::Ldap),
+            (is_known, AuthMethod::Password),
+            (self.system_user.is_some(), AuthMethod::Peer),
+            // The certificate is checked whatever the method.
+            (self.certificate.is_some(), AuthMethod::Trust),
+        ];
+        let given = self.auth.map(|word| word.0);
+        let method = given.or(implied.into_iter().find_map(|(is_so, method)| is_so.then_some(method)));
+        let no_password =
+            "give password, password_file, password_env, password_vault, auth_query, ldap, certificate or auth";
+        let (key, problem) = match method {
+            _ if self.certificate.is_some() && !has_client_ca => ("certificate", NEEDS_CLIENT_CA),
+            _ if has_password && self.auth_query.is_some() => ("auth_query", "the user has a password too; keep one"),
+            None => ("password", no_password),
+            Some(AuthMethod::Password | AuthMethod::Scram | AuthMethod::Md5) if !is_known => {
+                ("auth", "needs a password or an auth_query")
+            }
+            Some(AuthMethod::Ldap) if self.ldap.is_none() => ("auth", "needs an `ldap` table"),
+            Some(AuthMethod::Cert) if !has_client_ca => ("auth", NEEDS_CLIENT_CA),
+            Some(AuthMethod::Trust) if given.is_some() && self.networks.is_none() => {
+                ("auth", "trust needs `networks`, to say who is trusted, as in [\"127.0.0.1\"]")
+            }
+            Some(method) => return Ok(method),
+        };
+        Err(KeyError::at(key, problem))
+    }
+
     pub(super) fn resolve(
         self,
         name: &str,
@@ -68,13 +120,9 @@ impl UserTable {
         environment: &Environment,
     ) -> Result<UserConfig, KeyError> {
         let password = self.password_source(environment)?;
-        if password.is_none() && self.certificate.is_none() {
-            let problem = "give password, password_file, password_env, password_vault or certificate";
-            return Err(KeyError::at("password", problem));
-        }
-        if self.certificate.is_some() && !has_client_ca {
-            let problem = "needs `client_ca` in [listen.tls], to say who signs clients' certificates";
-            return Err(KeyError::at("certificate", problem));
+        let method = self.method(password.is_some(), has_client_ca)?;
+        if name == ANY_USER && self.admin.as_ref().is_some_and(|admin| admin.as_bool() == Some(true)) {
+            return Err(KeyError::at("admin", "would make everyone an admin; give it to users by name"));
         }
         let admin = match &self.admin {
             None | Some(Value::Boolean(false)) => None,
@@ -82,10 +130,19 @@ impl UserTable {
             Some(Value::String(text)) if text.eq_ignore_ascii_case("read-only") => Some(ConsoleAccess::ReadOnly),
             Some(_) => return Err(KeyError::at("admin", "expected true, false or \"read-only\"")),
         };
+        let queries = self.auth_query.into_iter().flat_map(|tables| tables.0).map(|table| table.resolve(pools));
         let default_overlap = if self.password_vault.is_some() { 300 } else { 0 };
         let rules = UserRules {
             name: identifier("password", name).map_err(|_| KeyError::here("a user's name must be 1 to 63 bytes"))?,
+            method,
             has_password: password.is_some(),
+            auth_queries: queries.collect::<Result<_, _>>().map_err(KeyError::within("auth_query"))?,
+            ldap: self
+                .ldap
+                .map(|table| table.resolve(environment.folder))
+                .transpose()
+                .map_err(KeyError::within("ldap"))?,
+            system_users: self.system_user.map(|names| names.0),
             admin,
             may_replicate: self.replication.unwrap_or(true),
             certificate: self.certificate,
@@ -139,20 +196,44 @@ impl VaultPassword {
     }
 }
 
-fn granted(names: Vec<String>, pools: &[PoolConfig]) -> Result<Vec<String>, KeyError> {
-    let mut found: Vec<&PoolConfig> = Vec::new();
-    for name in &names {
-        let Some(pool) = pools.iter().find(|pool| pool.name == *name) else {
-            let meant = text::closest(name, pools.iter().map(|pool| pool.name.as_str()));
-            let fix = meant
-                .map_or("list the names of [pools.NAME] tables".to_owned(), |meant| format!("did you mean `{meant}`?"));
-            return Err(KeyError::at("pools", format!("one of these is not a pool; {fix}")));
-        };
-        if let Some(other) = found.iter().find(|other| other.has_database_of(pool) && other.name != pool.name) {
-            let problem = format!("`{}` and `{name}` have the same database; list only one", other.name);
-            return Err(KeyError::at("pools", problem));
+impl AuthQueryTable {
+    fn resolve(self, pools: &[PoolConfig]) -> Result<AuthQuery, KeyError> {
+        let pool = pools::named(pools, &self.pool).ok_or_else(|| no_such_pool("pool", "this", &self.pool, pools))?;
+        if pool.protocol != Protocol::Postgres || pool.entry.is_per_user {
+            return Err(KeyError::at("pool", "must be a PostgreSQL pool with a login of its own"));
         }
-        found.push(pool);
+        let sql = sql("sql", self.sql.as_deref().unwrap_or(DEFAULT_AUTH_QUERY))?;
+        if !sql.contains("$1") {
+            return Err(KeyError::at("sql", "must take the user's name as $1"));
+        }
+        let cache = self.cache.unwrap_or(TimeSpan::seconds(1)).0;
+        Ok(AuthQuery { pool: self.pool, sql, databases: self.databases.map(|names| names.0), cache })
+    }
+}
+
+fn no_such_pool(key: &str, subject: &str, name: &str, pools: &[PoolConfig]) -> KeyError {
+    let meant = text::closest(name, pools.iter().map(|pool| pool.name.as_str()));
+    let fix =
+        meant.map_or("list the names of [pools.NAME] tables".to_owned(), |meant| format!("did you mean `{meant}`?"));
+    KeyError::at(key, format!("{subject} is not a pool; {fix}"))
+}
+
+/// A pattern need not fit any pool yet.
+fn granted(names: Vec<String>, pools: &[PoolConfig]) -> Result<Vec<String>, KeyError> {
+    let mut by_database = HashMap::new();
+    for name in names.iter().filter(|name| !name.contains('*')) {
+        let Some(pool) = pools::named(pools, name) else {
+            if pools.iter().any(|pool| text::matches(&pool.name, name)) {
+                continue;
+            }
+            return Err(no_such_pool("pools", "one of these", name, pools));
+        };
+        // Each protocol has an address of its own.
+        if let Some(other) =
+            by_database.insert((pool.protocol, &pool.profile.database), name).filter(|other| *other != name)
+        {
+            return Err(KeyError::at("pools", format!("`{other}` and `{name}` have the same database; list only one")));
+        }
     }
     Ok(names)
 }

@@ -1,11 +1,20 @@
 //! The value types that several config tables share.
 
-use std::{fmt::Display, net::IpAddr, ops::RangeInclusive, time::Duration};
+use std::{
+    fmt::{self, Display},
+    marker::PhantomData,
+    net::IpAddr,
+    ops::RangeInclusive,
+    time::Duration,
+};
 
 use ipnet::IpNet;
 use serde::{
     Deserialize, Deserializer,
-    de::{Error, IntoDeserializer},
+    de::{
+        Error, IntoDeserializer, MapAccess, SeqAccess, Visitor,
+        value::{MapAccessDeserializer, SeqAccessDeserializer},
+    },
 };
 use toml::Value;
 
@@ -50,8 +59,7 @@ pub struct Strings(pub Vec<String>);
 
 impl Strings {
     pub fn as_networks(&self) -> Result<Vec<IpNet>, KeyError> {
-        let network = |text: &str| text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
-        let networks: Option<_> = self.0.iter().map(|text| network(text.trim())).collect();
+        let networks: Option<_> = self.0.iter().map(|text| network(text)).collect();
         networks.ok_or_else(|| KeyError::at("networks", "expected addresses or networks, such as \"10.0.0.0/8\""))
     }
 }
@@ -65,6 +73,35 @@ impl<'de> Deserialize<'de> for Strings {
         };
         strings.map(Self).ok_or_else(|| D::Error::custom("expected a string, or a list of strings"))
     }
+}
+
+/// One table, or a list of them.
+pub struct Tables<T>(pub Vec<T>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Tables<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        struct Either<T>(PhantomData<T>);
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Either<T> {
+            type Value = Vec<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a table, or a list of tables")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Vec<T>, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(table)).map(|one| vec![one])
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Vec<T>, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(list))
+            }
+        }
+        from.deserialize_any(Either(PhantomData)).map(Self)
+    }
+}
+
+pub fn network(text: &str) -> Option<IpNet> {
+    text.trim().parse().ok().or_else(|| text.trim().parse::<IpAddr>().ok().map(IpNet::from))
 }
 
 pub fn in_range<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>) -> Result<T, KeyError> {
@@ -82,6 +119,13 @@ pub fn vault_path(key: &str, path: &str) -> Result<String, KeyError> {
         return Err(KeyError::at(key, "expected a path in Vault, such as \"database/creds/orders\""));
     }
     Ok(path.to_owned())
+}
+
+pub fn sql(key: &str, text: &str) -> Result<String, KeyError> {
+    if text.trim().is_empty() || text.contains('\0') {
+        return Err(KeyError::at(key, "expected SQL, with no NUL character"));
+    }
+    Ok(text.to_owned())
 }
 
 pub fn identifier(key: &str, name: &str) -> Result<String, KeyError> {

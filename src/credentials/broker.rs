@@ -69,7 +69,7 @@ impl Broker {
         rules: LeaseRules,
         supervisor: Supervisor,
     ) -> Arc<Self> {
-        let generations = Generations::new(rules, matches!(source, CredentialSource::Fixed), fastrand::Rng::new());
+        let generations = Generations::new(rules, !source.is_watched(), fastrand::Rng::new());
         let state = BrokerState {
             generations,
             leases: SecondaryMap::new(),
@@ -100,11 +100,15 @@ impl Broker {
 
     /// Whether asking again could give other credentials.
     pub fn may_change(&self) -> bool {
-        !matches!(self.source, CredentialSource::Fixed)
+        !matches!(self.source, CredentialSource::Fixed | CredentialSource::Client(_))
     }
 
     pub fn is_vault(&self) -> bool {
         matches!(self.source, CredentialSource::Vault { .. })
+    }
+
+    pub fn has_vault_login_trouble(&self) -> bool {
+        matches!(&self.source, CredentialSource::Vault { vault, .. } if vault.login_trouble().is_some())
     }
 
     /// Applies new rules. They must leave `per_connection` as it is.
@@ -137,7 +141,8 @@ impl Broker {
     /// Says what keeps the credentials from being renewed or replaced, if anything does.
     pub fn trouble(&self, now: Instant) -> Option<CredentialTrouble> {
         let (read, vault_login) = match &self.source {
-            CredentialSource::Fixed => return None,
+            CredentialSource::Fixed | CredentialSource::Client(_) => return None,
+            CredentialSource::Command(..) => (FailingStep::Command, None),
             CredentialSource::File(_) => (FailingStep::FileRead, None),
             CredentialSource::Vault { vault, .. } => (FailingStep::VaultRead, vault.login_trouble()),
         };
@@ -206,6 +211,8 @@ impl Broker {
                 }
                 BrokerAction::Forget(id) => drop(state.leases.remove(id)),
                 BrokerAction::Answer(answer) => answers.push((state.waiters.pop_front(), answer)),
+                // A command may well print another token each time.
+                BrokerAction::Rotated(_) if matches!(self.source, CredentialSource::Command(..)) => {}
                 BrokerAction::Rotated(reason) => {
                     info!(pool = self.pool, reason, "credentials rotated");
                     state.rotations.count(reason);

@@ -15,6 +15,7 @@ use percent_encoding::percent_decode_str;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value};
 
+use super::{ClientSecret, ScramKeys};
 use crate::text;
 
 pub const MAX_POOL_SIZE: usize = 10_000;
@@ -94,13 +95,38 @@ pub struct Conninfo {
     syntax: &'static Syntax,
     fields: BTreeMap<&'static str, String>,
     password: Option<SecretString>,
+    scram_keys: Option<Box<ScramKeys>>,
     /// Whether a secret supplies only the user and the password, and not the host or any other key.
     takes_only_login: bool,
 }
 
 impl Conninfo {
     pub fn empty(syntax: &'static Syntax) -> Self {
-        Self { syntax, fields: BTreeMap::new(), password: None, takes_only_login: false }
+        Self { syntax, fields: BTreeMap::new(), password: None, scram_keys: None, takes_only_login: false }
+    }
+
+    pub(super) fn of_login(syntax: &'static Syntax, user: Option<&str>, secret: Option<ClientSecret>) -> Self {
+        let mut info = Self::empty(syntax);
+        info.fields.extend(user.map(|user| ("user", user.to_owned())));
+        match secret {
+            Some(ClientSecret::Password(password)) => info.password = Some(password),
+            Some(ClientSecret::Scram(keys)) => info.scram_keys = Some(Box::new(keys)),
+            None => {}
+        }
+        info
+    }
+
+    /// Reads what a command has printed: a connection string, or else one line that is the password.
+    pub(super) fn from_output(syntax: &'static Syntax, output: &str) -> Result<Self, ConninfoError> {
+        let text = text::trim_file_text(output).trim();
+        let starts_with_key = text.split_once('=').is_some_and(|(name, _)| syntax.canonical(name.trim_end()).is_some());
+        if text.is_empty() || text.starts_with('{') || syntax.has_scheme_of(text) || starts_with_key {
+            return Self::parse(syntax, text);
+        }
+        if text.contains(char::is_control) {
+            return invalid("expected a password on one line, or a connection string");
+        }
+        Ok(Self::of_login(syntax, None, Some(ClientSecret::Password(text.into()))))
     }
 
     /// Reads a URL, a `key=value` string or a JSON object.
@@ -150,7 +176,7 @@ impl Conninfo {
         fields.extend(secret.fields.clone().into_iter().filter(|(key, _)| *key == "user" || !self.takes_only_login));
         let same_user = secret.user().is_none_or(|user| self.user().is_none_or(|own| own == user));
         let password = secret.password.clone().or_else(|| self.password.clone().filter(|_| same_user));
-        Self { syntax: self.syntax, fields, password, takes_only_login: false }
+        Self { syntax: self.syntax, fields, password, scram_keys: secret.scram_keys.clone(), takes_only_login: false }
     }
 
     /// Makes [`overlaid_with`](Self::overlaid_with) take only the user and the password from a secret.
@@ -175,6 +201,11 @@ impl Conninfo {
                 *value = folder.join(&*value).to_string_lossy().into_owned();
             }
         }
+    }
+
+    /// Lists each key but the password, with its value to change.
+    pub fn values_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut String)> {
+        self.fields.iter_mut().map(|(key, value)| (*key, value))
     }
 
     /// Checks that nothing is missing. Call it after the secret has been merged in.
@@ -207,6 +238,10 @@ impl Conninfo {
 
     pub fn password(&self) -> Option<&SecretString> {
         self.password.as_ref()
+    }
+
+    pub fn scram_keys(&self) -> Option<ScramKeys> {
+        self.scram_keys.as_deref().copied()
     }
 
     pub fn pool_size(&self) -> Option<usize> {
@@ -393,7 +428,9 @@ fn take_value(text: &str) -> Result<(String, &str), ConninfoError> {
 impl PartialEq for Conninfo {
     fn eq(&self, other: &Self) -> bool {
         let [own, others] = [self, other].map(|info| info.password().map(ExposeSecret::expose_secret));
-        self.same_but_for_password(other) && own == others && self.takes_only_login == other.takes_only_login
+        self.same_but_for_password(other)
+            && own == others
+            && (self.scram_keys(), self.takes_only_login) == (other.scram_keys(), other.takes_only_login)
     }
 }
 

@@ -1,7 +1,8 @@
 //! Supplies the credentials that pools log in with, and renews, replaces and revokes them. It knows no wire protocol.
 //!
 //! - [`Conninfo`] says where and how to log in. A protocol describes its connection strings with a [`Syntax`].
-//! - [`CredentialSource`] is where credentials are read from: the pool's URL, a file, or [`vault`].
+//! - [`CredentialSource`] is where credentials are read from: the pool's URL, a file, a command, a client's login,
+//!   or [`vault`].
 //! - [`Broker`] reads one source and keeps its leases alive. Each pool that uses the broker holds a [`Subscription`].
 //! - [`Credential`] lets one connection stay open, and its [`Validity`] says for how long.
 //! - [`CredentialTrouble`] tells the diagnosis what keeps failing, before any client notices.
@@ -15,6 +16,8 @@
 //! dropped.
 
 mod broker;
+mod client;
+mod command;
 mod conninfo;
 mod generations;
 mod lifetime;
@@ -29,6 +32,8 @@ pub mod vault;
 use std::time::{Duration, Instant};
 
 pub use broker::{Broker, Credential};
+pub use client::{ClientLogin, ClientSecret, ScramKeys};
+pub use command::Command;
 pub use conninfo::{Conninfo, MAX_POOL_SIZE, OptionKind, Syntax};
 pub use generations::{GenerationRecord, LeaseRules, LeaseSchedule};
 use lifetime::{LeaseRequest, Lifetime, MAX_DRAIN_TIME, Rotation, TtlStatus, VAULT_RETRY};

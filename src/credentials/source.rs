@@ -7,9 +7,10 @@ use std::{
 };
 
 use serde_json::{Map, Value};
+use tokio::sync::Semaphore;
 
 use super::{
-    Conninfo, CredentialError, LeaseRequest, Syntax,
+    ClientLogin, Command, Conninfo, CredentialError, LeaseRequest, Syntax,
     vault::{HeldLease, Vault},
 };
 use crate::text;
@@ -20,10 +21,21 @@ use crate::text;
 pub enum CredentialSource {
     Fixed,
     File(PathBuf),
-    Vault { vault: Arc<Vault>, path: String },
+    Vault {
+        vault: Arc<Vault>,
+        path: String,
+    },
+    /// The semaphore bounds how many commands of all pools run at once.
+    Command(Command, Arc<Semaphore>),
+    Client(Arc<ClientLogin>),
 }
 
 impl CredentialSource {
+    /// Whether it is read in the background too, and not only for each new connection.
+    pub(super) fn is_watched(&self) -> bool {
+        matches!(self, Self::File(_) | Self::Vault { .. })
+    }
+
     /// Reads the source once and lays its answer over the pool's URL. The lease of an unusable secret is revoked.
     pub async fn read(&self, url: &Conninfo) -> Result<(Conninfo, Option<HeldLease>), CredentialError> {
         let syntax = url.syntax();
@@ -38,6 +50,11 @@ impl CredentialSource {
                 let secret = vault.read(path).await?;
                 (Conninfo::from_fields(syntax, &secret.fields), secret.lease)
             }
+            Self::Command(command, turns) => {
+                let failed = |error| CredentialError::Unavailable(format!("{self} failed: {error}"));
+                (Conninfo::from_output(syntax, &command.run(turns).await.map_err(failed)?), None)
+            }
+            Self::Client(login) => (Ok(login.read(syntax)), None),
         };
         let merged = secret.map(|secret| url.overlaid_with(&secret));
         match merged.and_then(|merged| merged.require_complete().map(|()| merged)) {
@@ -58,6 +75,8 @@ impl std::fmt::Display for CredentialSource {
             Self::Fixed => f.write_str("the pool's url"),
             Self::File(path) => write!(f, "the file {}", path.display()),
             Self::Vault { path, .. } => write!(f, "the Vault secret {path}"),
+            Self::Command(command, _) => write!(f, "the command {}", command.program.display()),
+            Self::Client(_) => f.write_str("the client's login"),
         }
     }
 }

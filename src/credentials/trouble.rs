@@ -29,6 +29,7 @@ pub enum FailingStep {
     Renewal,
     VaultRead,
     FileRead,
+    Command,
     /// The database refuses the successor.
     DatabaseLogin,
     /// Nothing has failed, and yet the lease is near its end with no successor.

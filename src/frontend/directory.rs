@@ -1,13 +1,23 @@
 //! The pools, the users, and the rules on who may reach what.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    any::TypeId,
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tracing::info;
 
-use super::{ClientError, ClientErrorKind, ProtocolPool, RegisteredClient, Rejection, Route, User, Users};
-use crate::net::Peer;
+use super::{
+    AccessRule, AuthMethod, ClientError, ClientErrorKind, OnDemandPools, PoolClaim, PoolEntry, PoolKey,
+    RegisteredClient, Rejection, Route, User, Users, auth::Arrival,
+};
+use crate::{credentials::ClientSecret, net::Peer, text};
 
-const CONSOLE_NAMES: [&str; 2] = ["leasepool", "pgbouncer"];
+/// Access rules know the console by this name alone.
+pub(super) const CONSOLE_IN_RULES: &str = "pgbouncer";
+const CONSOLE_NAMES: [&str; 2] = ["leasepool", CONSOLE_IN_RULES];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum TlsRequired {
@@ -36,6 +46,8 @@ pub struct ListenRules {
     pub login_timeout: Duration,
     pub stall_timeout: Duration,
     pub tls_required: TlsRequired,
+    /// Every client that uses TLS must show a certificate.
+    pub requires_certificate: bool,
     /// The names and ports of the other replicas, for which a cancel request may be meant.
     pub peers: Vec<String>,
 }
@@ -50,58 +62,125 @@ pub enum ConsoleAccess {
 /// Change it through [`Frontend::update`](super::Frontend::update).
 #[derive(Clone)]
 pub struct Directory {
-    /// The key is the pool's name.
-    routes: BTreeMap<String, Arc<Route>>,
+    /// The key is the entry's name.
+    entries: BTreeMap<String, Arc<PoolEntry>>,
+    /// The same entries by their database, other than the patterns, which are listed apart.
+    by_database: BTreeMap<String, Vec<Arc<PoolEntry>>>,
+    patterns: Vec<Arc<PoolEntry>>,
+    /// All versions of the directory share these.
+    pub on_demand: Arc<OnDemandPools>,
     pub users: Arc<Users>,
+    /// If there are any, the first that applies to a client decides, and a client that none applies to is refused.
+    pub access: Arc<[AccessRule]>,
     pub rules: ListenRules,
 }
 
 impl Directory {
     pub fn new(users: Users, rules: ListenRules) -> Self {
-        Self { routes: BTreeMap::new(), users: Arc::new(users), rules }
+        let (entries, by_database, patterns, on_demand, access) = Default::default();
+        Self { entries, by_database, patterns, on_demand, users: Arc::new(users), access, rules }
     }
 
-    /// Replaces any pool of the same name.
-    pub fn add(&mut self, route: Arc<Route>) {
-        self.routes.insert(route.pool.name().to_owned(), route);
+    /// A pool that is left out keeps running, so that its clients can finish. The caller stops it after that.
+    pub fn set_entries(&mut self, entries: impl IntoIterator<Item = PoolEntry>) {
+        self.entries = entries.into_iter().map(|entry| (entry.name.clone(), Arc::new(entry))).collect();
+        (self.by_database, self.patterns) = Default::default();
+        for entry in self.entries.values() {
+            let list = if entry.is_pattern() {
+                &mut self.patterns
+            } else {
+                self.by_database.entry(entry.database.clone()).or_default()
+            };
+            list.push(entry.clone());
+        }
     }
 
-    /// The pool keeps running, so that its clients can finish. The caller stops it after that.
-    pub fn remove(&mut self, pool: &str) {
-        self.routes.remove(pool);
+    pub fn entry(&self, name: &str) -> Option<&PoolEntry> {
+        self.entries.get(name).map(|entry| &**entry)
     }
 
-    pub fn get(&self, pool: &str) -> Option<&Arc<Route>> {
-        self.routes.get(pool)
+    pub fn entries(&self) -> impl Iterator<Item = &PoolEntry> {
+        self.entries.values().map(|entry| &**entry)
     }
 
-    /// Lists the pools in the order of their names.
-    pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
-        self.routes.values()
+    /// Returns a pool that is listed.
+    pub fn get(&self, pool: &str) -> Option<Arc<Route>> {
+        let configured = self.entry(pool).and_then(|entry| entry.route.clone());
+        configured.or_else(|| self.on_demand.get(pool).filter(|route| route.is_listed()))
     }
 
-    /// Lists the pools of one protocol that `user` may use. That is `None` for a client that did not authenticate.
-    pub fn pools_of<P: ProtocolPool>(&self, user: Option<&User>) -> impl Iterator<Item = (&Arc<Route>, Arc<P>)> {
-        let granted = self.routes().filter(move |route| is_granted(route, user));
-        granted.filter_map(|route| Some((route, route.protocol_pool()?)))
+    /// Returns the pools that operators see, in the order of their names.
+    pub fn routes(&self) -> Vec<Arc<Route>> {
+        let mut routes = self.all_routes();
+        routes.retain(|route| route.is_listed());
+        routes.sort_by(|one, other| one.pool.name().cmp(other.pool.name()));
+        routes
     }
 
-    /// Pools of different protocols may have the same database.
-    pub(super) fn routes_for(&self, database: &[u8], user: Option<&User>) -> impl Iterator<Item = &Arc<Route>> {
-        // Most pools are named after their database, so that one is tried first.
-        let namesake = str::from_utf8(database).ok().and_then(|name| self.get(name));
-        let candidates = namesake.into_iter().chain(self.routes());
-        candidates.filter(move |route| route.database.as_bytes() == database && is_granted(route, user))
+    /// Returns every pool, even those that have not had a backend yet.
+    pub fn all_routes(&self) -> Vec<Arc<Route>> {
+        self.entries().filter_map(|entry| entry.route.clone()).chain(self.on_demand.routes(|_| true)).collect()
+    }
+
+    pub(super) fn routes_of_database(&self, database: &str) -> Vec<Arc<Route>> {
+        let configured = self.named(database).filter_map(|entry| entry.route.clone());
+        configured.chain(self.on_demand.routes(|route| route.database == database)).collect()
+    }
+
+    pub fn stop_unused_pools(&self, now: Instant) {
+        self.on_demand.stop_unused(now, |name| Some(self.entry(name)?.rules.remove_after));
+    }
+
+    fn named(&self, database: &str) -> impl Iterator<Item = &PoolEntry> + Clone + use<'_> {
+        self.by_database.get(database).into_iter().flatten().map(|entry| &**entry)
+    }
+
+    /// Whether any entry fits the name, whoever asks.
+    pub fn serves(&self, database: &str) -> bool {
+        self.by_database.contains_key(database)
+            || self.patterns.iter().any(|entry| text::matches(&entry.database, database))
+    }
+
+    /// Returns the entry that a login leads to. An exact name wins, and then the longest pattern, even if the user may
+    /// not use it. Among equals, the user's grants choose. With no `protocol`, any will do.
+    pub(super) fn find(&self, database: &str, user: Option<&User>, protocol: Option<TypeId>) -> Option<&PoolEntry> {
+        let patterns = self.patterns.iter().map(|entry| &**entry);
+        let fitting = self.named(database).chain(patterns.filter(|entry| text::matches(&entry.database, database)));
+        let fitting =
+            fitting.filter(|entry| entry.is_visible_to(user) && protocol.is_none_or(|own| own == entry.protocol));
+        let best = fitting.clone().map(PoolEntry::rank).max()?;
+        let granted = fitting.filter(|entry| entry.rank() == best && entry.is_granted(database, user));
+        granted.min_by_key(|entry| (!user.is_some_and(|user| user.names(&entry.name)), entry.name != entry.database))
+    }
+
+    /// Returns the entry's pool for this database and client, and makes it if need be.
+    pub(super) fn route_to(
+        &self,
+        entry: &PoolEntry,
+        database: &str,
+        client: Option<(&str, Option<ClientSecret>)>,
+    ) -> Result<(Arc<Route>, Option<PoolClaim>), Rejection> {
+        let client = client.filter(|(name, _)| entry.rules.is_per_user || entry.rules.own_pools.contains(*name));
+        if let (Some(route), None) = (&entry.route, &client) {
+            return Ok((route.clone(), None));
+        }
+        let (user, secret) = client.unzip();
+        let key = PoolKey { entry: entry.name.clone(), database: database.to_owned(), user: user.map(str::to_owned) };
+        let secret = secret.flatten().filter(|_| entry.rules.is_per_user);
+        self.on_demand.claim(entry, key, secret).map(|(route, claim)| (route, Some(claim)))
     }
 
     /// Tells the diagnosis of a login that leasepool could not take up, before it knew which user was asking.
     pub fn note_refused_login(&self, database: &[u8], rejection: &Rejection) {
-        self.routes_for(database, None).next().inspect(|route| route.pool.note_refused_login(&rejection.error.text));
+        let routes = self.routes_of_database(&String::from_utf8_lossy(database));
+        routes.first().inspect(|route| route.pool.note_refused_login(&rejection.error.text));
     }
 
-    /// A pool whose database has one of the console's names takes that name over.
+    /// A pool whose database has one of the console's names takes that name over. A pattern does not.
     pub fn is_console(&self, database: &[u8]) -> bool {
-        CONSOLE_NAMES.map(str::as_bytes).contains(&database) && self.routes_for(database, None).next().is_none()
+        CONSOLE_NAMES
+            .iter()
+            .any(|name| name.as_bytes() == database && self.named(name).all(|entry| entry.rules.is_for_lookups))
     }
 
     /// Returns a database name that leads to the console.
@@ -120,8 +199,14 @@ impl Directory {
     /// Returns the client's user, if that still exists and may still come from the client's address.
     fn user_of(&self, client: &RegisteredClient) -> Option<&User> {
         let identity = &client.borrower.identity;
-        let user = self.users.get(identity.user.as_bytes())?;
-        (user.id == client.user_id && user.may_come_from(identity.peer)).then_some(user)
+        let (name, peer) = (identity.user.as_bytes(), identity.peer);
+        let user = self.users.find(name)?;
+        let database = client.route.as_ref().map_or(CONSOLE_IN_RULES, |route| &route.database);
+        let arrival = Arrival { user: &identity.user, database, peer, has_tls: identity.tls.is_some() };
+        let rule = self.access.iter().find(|rule| rule.applies_to(&arrival));
+        let is_allowed = (rule.is_some() || self.access.is_empty())
+            && rule.and_then(|rule| rule.method).unwrap_or(user.rules.method) != AuthMethod::Reject;
+        (self.users.id_of(user, name) == client.user_id && user.may_come_from(peer) && is_allowed).then_some(user)
     }
 
     /// Checks that a client of the console may run a `command` that changes something, and logs it.
@@ -138,15 +223,13 @@ impl Directory {
     pub(super) fn still_admits(&self, client: &RegisteredClient) -> bool {
         let (identity, user) = (&client.borrower.identity, self.user_of(client));
         let Some(route) = &client.route else { return self.access_of(identity.peer, user).is_some() };
-        let pool = route.pool.name();
-        let is_granted = |user: &User| user.may_use(pool) && (user.rules.may_replicate || !identity.is_replication);
-        self.get(pool).is_some_and(|listed| Arc::ptr_eq(listed, route))
-            && user.map_or(self.users.is_empty(), is_granted)
+        let Some(entry) = self.entry(route.entry_name()) else { return false };
+        let current = if route.origin.is_some() { self.on_demand.get(route.pool.name()) } else { entry.route.clone() };
+        let is_granted = |user: &User| {
+            entry.is_granted(&route.database, Some(user)) && (user.rules.may_replicate || !identity.is_replication)
+        };
+        current.is_some_and(|current| Arc::ptr_eq(&current, route)) && user.map_or(self.users.is_empty(), is_granted)
     }
-}
-
-fn is_granted(route: &Route, user: Option<&User>) -> bool {
-    user.is_none_or(|user| user.may_use(route.pool.name()))
 }
 
 #[cfg(test)]

@@ -73,7 +73,10 @@ impl Rejection {
         "tls",
         "user",
         "network",
+        "access",
         "certificate",
+        "peer",
+        "lookup",
         "password",
         "database",
         "replication",
@@ -88,6 +91,10 @@ impl Rejection {
 
     pub fn timed_out() -> Self {
         Self::new("timeout", ClientErrorKind::Timeout, "the login took longer than login_timeout")
+    }
+
+    pub fn unknown_database(name: &str) -> Self {
+        Self::new("database", ClientErrorKind::UnknownDatabase, format!("database \"{name}\" does not exist"))
     }
 
     pub(super) fn too_many(text: impl Display) -> Self {

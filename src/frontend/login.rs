@@ -1,21 +1,29 @@
 //! Decides whether a client may come in, and to which pool.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{any::TypeId, net::SocketAddr, sync::Arc};
 
-use super::{ClientErrorKind, ConsoleAccess, Directory, Frontend, ProtocolPool, Registration, Rejection, Route, User};
-use crate::{net::Peer, pool::ClientIdentity};
+use super::{
+    Authenticated, ClientErrorKind, ConsoleAccess, Directory, Frontend, PoolEntry, ProtocolPool, Registration,
+    Rejection, User, auth::Arrival, directory::CONSOLE_IN_RULES, registry::Placement,
+};
+use crate::{
+    net::{Peer, tls::TlsInfo},
+    pool::ClientIdentity,
+};
 
 /// One client's login. It keeps the directory that was in force when it started.
 ///
 /// Call [`start`](Self::start) once the client has named its database. If it
-/// [`needs_authentication`](Self::needs_authentication), run the protocol's exchange against
-/// [`Users`](super::Users). Then call [`admit`](Self::admit).
+/// [`needs_authentication`](Self::needs_authentication), run an [`Authentication`](super::Authentication). Then call
+/// [`admit`](Self::admit).
 pub struct Login<'a> {
-    pub directory: Arc<Directory>,
-    frontend: &'a Frontend,
-    peer: Peer,
-    database: &'a [u8],
-    is_console: bool,
+    pub(super) directory: Arc<Directory>,
+    pub(super) frontend: &'a Frontend,
+    pub(super) peer: Peer,
+    pub(super) tls: Option<&'a TlsInfo>,
+    pub(super) database: &'a [u8],
+    pub(super) is_console: bool,
+    protocol: TypeId,
 }
 
 /// What a protocol says about a client that has authenticated.
@@ -28,43 +36,58 @@ pub struct NewClient<'a> {
     pub draw_pid: &'a dyn Fn(Option<SocketAddr>) -> i32,
 }
 
-type FoundPool<'d, P> = (&'d Arc<Route>, Arc<P>);
-
 impl<'a> Login<'a> {
-    pub fn start(frontend: &'a Frontend, peer: Peer, database: &'a [u8], has_tls: bool) -> Result<Self, Rejection> {
+    /// `P` is the type of the pools that the client's protocol can use.
+    pub fn start<P: ProtocolPool>(
+        frontend: &'a Frontend,
+        peer: Peer,
+        database: &'a [u8],
+        tls: Option<&'a TlsInfo>,
+    ) -> Result<Self, Rejection> {
         let directory = frontend.directory();
         let is_console = directory.is_console(database);
-        if frontend.clients.is_draining() && !is_console {
+        if frontend.clients.is_closed() && !is_console {
             return Err(Rejection::unavailable("leasepool is shutting down"));
         }
-        if directory.rules.tls_required.applies_to(peer) && !has_tls {
+        if directory.rules.tls_required.applies_to(peer) && tls.is_none() {
             return Err(Rejection::new("tls", ClientErrorKind::TlsRequired, "TLS is required"));
         }
-        Ok(Self { directory, frontend, peer, database, is_console })
+        if directory.rules.requires_certificate && tls.is_some_and(|tls| tls.names.is_none()) {
+            return Err(Rejection::new(
+                "certificate",
+                ClientErrorKind::WrongPassword,
+                "a client certificate is required",
+            ));
+        }
+        Ok(Self { directory, frontend, peer, tls, database, is_console, protocol: TypeId::of::<P>() })
     }
 
     pub fn needs_authentication(&self) -> bool {
         !(self.directory.users.is_empty() || self.is_console && self.directory.access_of(self.peer, None).is_some())
     }
 
-    /// Returns the error for a failed exchange. `identified` is what [`Users::identify`](super::Users::identify) gave.
-    pub fn reject(&self, name: &[u8], identified: Result<&User, &'static str>) -> Rejection {
-        let rejection = self.directory.users.reject(name, identified);
-        if rejection.error.kind == ClientErrorKind::Unavailable {
-            self.directory.note_refused_login(self.database, &rejection);
-        }
-        rejection
+    /// A login that names no database is judged by the one that it will get.
+    pub(super) fn arrival<'s>(&'s self, user: &'s str) -> Arrival<'s> {
+        let database = match self.database {
+            _ if self.is_console => CONSOLE_IN_RULES,
+            [] => self
+                .only_entry(self.directory.users.find(user.as_bytes()).map(|user| &**user))
+                .map_or("", |entry| &entry.database),
+            named => str::from_utf8(named).unwrap_or_default(),
+        };
+        Arrival { user, database, peer: self.peer, has_tls: self.tls.is_some() }
+    }
+
+    pub(super) fn unknown_database(&self) -> Rejection {
+        Rejection::unknown_database(&String::from_utf8_lossy(self.database))
     }
 
     /// A login that names no database gets the only pool of its protocol that the user may use.
-    fn find_pool<P: ProtocolPool>(&self, user: Option<&User>) -> Result<Option<FoundPool<'_, P>>, Rejection> {
-        if !self.database.is_empty() {
-            let mut routes = self.directory.routes_for(self.database, user);
-            return Ok(routes.find_map(|route| Some((route, route.protocol_pool()?))));
-        }
-        let mut pools = self.directory.pools_of(user);
-        let problem = match (pools.next(), pools.next()) {
-            (Some(only), None) => return Ok(Some(only)),
+    fn only_entry(&self, user: Option<&User>) -> Result<&PoolEntry, Rejection> {
+        let is_usable = |entry: &&PoolEntry| entry.protocol == self.protocol && entry.is_granted(&entry.database, user);
+        let mut entries = self.directory.entries().filter(is_usable);
+        let problem = match (entries.next(), entries.next()) {
+            (Some(only), None) if !only.is_pattern() => return Ok(only),
             (None, _) => "this user may use no pool on this address",
             _ => "this user may use several pools; name one of them as the database",
         };
@@ -72,35 +95,52 @@ impl<'a> Login<'a> {
         Err(Rejection::new("database", ClientErrorKind::UnknownDatabase, text))
     }
 
-    /// Registers the client, and returns its pool, or `None` for the console.
-    ///
     /// A pool that the user may not use looks like one that does not exist.
+    fn find_entry(&self, user: Option<&User>) -> Result<(&PoolEntry, &str), Rejection> {
+        if self.database.is_empty() {
+            return self.only_entry(user).map(|entry| (entry, &*entry.database));
+        }
+        let database = str::from_utf8(self.database).map_err(|_| self.unknown_database())?;
+        let entry = self.directory.find(database, user, Some(self.protocol)).ok_or_else(|| {
+            let (mut rejection, elsewhere) = (self.unknown_database(), self.directory.find(database, user, None));
+            rejection.error.text.extend(elsewhere.map(|_| " on this address; its pool speaks another protocol"));
+            rejection
+        })?;
+        Ok((entry, database))
+    }
+
+    fn place(&self, user: Option<&Authenticated>, name: &str) -> Result<Placement, Rejection> {
+        let (entry, database) = self.find_entry(user.map(|user| user.user))?;
+        let (route, claim) = self.directory.route_to(entry, database, user.map(|user| (name, user.secret.clone())))?;
+        if route.pool.is_disabled() {
+            return Err(Rejection::unavailable(format!(
+                "database \"{database}\" is disabled, and takes no new clients"
+            )));
+        }
+        let max_db_clients = entry.rules.max_db_clients.map(|most| (most, self.directory.routes_of_database(database)));
+        Ok(Placement { route, claim, max_db_clients })
+    }
+
+    /// Registers the client, and returns its pool, or `None` for the console.
     pub fn admit<P: ProtocolPool>(
         &self,
-        user: Option<&User>,
+        user: Option<&Authenticated>,
         client: NewClient,
     ) -> Result<(Registration, Option<Arc<P>>), Rejection> {
-        let unknown = || {
-            let text = format!("database \"{}\" does not exist", String::from_utf8_lossy(self.database));
-            Rejection::new("database", ClientErrorKind::UnknownDatabase, text)
+        let access = self.directory.access_of(self.peer, user.map(|user| user.user));
+        let placement = match (self.is_console, access) {
+            (true, Some(_)) => None,
+            (true, None) => return Err(self.unknown_database()),
+            (false, _) => Some(self.place(user, &client.identity.user)?),
         };
-        let (directory, access) = (&self.directory, self.directory.access_of(self.peer, user));
-        let (route, pool) = self.find_pool(user)?.unzip();
-        if let Some(route) = route.filter(|route| route.pool.is_disabled()) {
-            let text = format!("database \"{}\" is disabled, and takes no new clients", route.database);
-            return Err(Rejection::unavailable(text));
-        }
-        if route.is_none() && !(self.is_console && access.is_some()) {
-            let mut rejection = unknown();
-            let elsewhere = directory.routes_for(self.database, user).next();
-            rejection.error.text.extend(elsewhere.map(|_| " on this address; its pool speaks another protocol"));
-            return Err(rejection);
-        }
-        let is_admin = access == Some(ConsoleAccess::Full);
-        let added = self.frontend.clients.add(client, user, route, is_admin, directory.rules.max_clients);
+        let (route, is_admin) = (placement.as_ref().map(|own| own.route.clone()), access == Some(ConsoleAccess::Full));
+        let pool =
+            route.as_ref().map(|route| route.protocol_pool().ok_or_else(|| self.unknown_database())).transpose()?;
+        let added = self.frontend.clients.add(client, user, placement, is_admin, self.directory.rules.max_clients);
         let registration = added
             .inspect_err(|limit| route.iter().for_each(|route| route.pool.note_refused_login(&limit.error.text)))?;
         // An update that came during the login has not seen this client.
-        self.frontend.directory().still_admits(&registration).then_some((registration, pool)).ok_or_else(unknown)
+        let is_admitted = self.frontend.directory().still_admits(&registration);
+        is_admitted.then_some((registration, pool)).ok_or_else(|| self.unknown_database())
     }
 }

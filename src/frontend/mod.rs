@@ -5,24 +5,29 @@
 //!
 //! 1. [`accept()`] hands a new connection to the listener's protocol. Either side may speak first.
 //! 2. [`Frontend::begin_login`] gives a [`LoginPermit`], which bounds how many logins run and for how long.
-//! 3. A [`Login`] decides whether the client may come in, finds its [`Route`] and registers it.
+//! 3. A [`Login`] decides whether the client may come in, finds its [`Route`] and registers it. `auth` checks who
+//!    it is, and `on_demand` makes its pool if a [`PoolEntry`] stands for many.
 //! 4. The protocol's relay moves bytes with the functions in [`pump`]. A client of the console gets its answers from
 //!    an [`Interpreter`] instead.
 //!
 //! Whatever is refused here is a [`ClientError`], which each protocol renders with its own error codes.
 
 mod accept;
+mod auth;
 mod console;
 mod directory;
+mod entry;
 mod error;
 mod leak;
 mod limits;
 mod login;
 mod mode;
 mod moves;
+mod on_demand;
 mod profile;
 pub mod pump;
 mod registry;
+mod relayed;
 mod route;
 mod rules;
 pub mod scram;
@@ -33,6 +38,7 @@ pub mod stored_code;
 mod tests;
 mod text_store;
 mod users;
+mod vacate;
 
 use std::{
     sync::Arc,
@@ -40,8 +46,13 @@ use std::{
 };
 
 pub use accept::accept;
+pub use auth::{
+    AccessRule, AuthMethod, AuthQuery, Authenticated, Authentication, Challenge, Ldap, LdapLogin, LookupError,
+    Password, PasswordHashes, PasswordKind, Sources, USER, is_md5_hash, md5_response,
+};
 pub use console::{Cell, ColumnType, Columns, Interpreter, Table};
 pub use directory::{ConsoleAccess, Directory, ListenRules, TlsRequired};
+pub use entry::{EntryRules, PoolEntry};
 pub use error::{ClientError, ClientErrorKind, Rejection};
 pub use leak::LeakWatch;
 use limits::LoginLimits;
@@ -49,19 +60,22 @@ pub use limits::{LoginPermit, SPARE_CONNECTIONS};
 pub use login::{Login, NewClient};
 pub use mode::{Isolation, Mode};
 pub use moves::SessionMoves;
+pub use on_demand::{OnDemandPools, PoolClaim, PoolFactory, PoolKey, Restriction};
 use parking_lot::Mutex;
 pub use profile::BackendProfile;
 pub use registry::{RegisteredClient, Registration, Registry};
-pub use route::{ProtocolPool, Route, SuspectRoutine};
+pub use route::{LookupResult, ProtocolPool, Route, SuspectRoutine};
 pub use rules::SessionRules;
 pub use stall::StallTimer;
 pub use text_store::{DEFAULT_STATEMENT_BYTES, EvictableText, SharedText, StatementTextStore, TextId, fingerprint};
+use tokio::runtime::Handle;
 use tracing::{debug, warn};
-pub use users::{Password, PasswordHashes, User, UserRules, Users};
+pub use users::{ANY_USER, User, UserRules, Users};
+pub use vacate::vacate_while_running;
 
 use crate::{
     clock::Timers,
-    net::{Peer, tls::Acceptor},
+    net::{Peer, Siblings, tls::Acceptor},
     pool::{Borrower, Signal},
     telemetry::{LabeledCounter, Scrape},
 };
@@ -71,18 +85,29 @@ pub struct Frontend {
     pub logins: LoginLimits,
     pub tls: Option<Acceptor>,
     pub timers: Timers,
+    pub siblings: Arc<Siblings>,
+    /// Runs the parts of a login that could hold up a query.
+    control: Handle,
     pub statement_texts: Arc<StatementTextStore>,
     directory: Mutex<Arc<Directory>>,
     rejections: Mutex<LabeledCounter>,
 }
 
 impl Frontend {
-    pub fn new(directory: Directory, tls: Option<Acceptor>, timers: Timers) -> Arc<Self> {
+    pub fn new(
+        directory: Directory,
+        tls: Option<Acceptor>,
+        timers: Timers,
+        control: Handle,
+        siblings: Arc<Siblings>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             clients: Arc::default(),
             logins: LoginLimits::new(directory.rules.max_pending_logins),
             tls,
             timers,
+            control,
+            siblings,
             statement_texts: Arc::default(),
             directory: Mutex::new(Arc::new(directory)),
             rejections: Mutex::new(LabeledCounter::of(Rejection::REASONS)),
@@ -111,7 +136,9 @@ impl Frontend {
     /// Counts and logs a login that failed. A health check is logged only at debug level, unless it tried a password.
     pub fn log_rejection(&self, reason: &'static str, error: &str, peer: Peer, is_health_check: bool) {
         self.rejections.lock().count(reason);
-        if is_health_check && !["user", "network", "certificate", "password"].contains(&reason) {
+        if is_health_check
+            && !["user", "network", "access", "certificate", "peer", "lookup", "password"].contains(&reason)
+        {
             debug!(%peer, reason, error, "turned a probe away");
         } else {
             warn!(%peer, reason, error, "login failed");
@@ -130,7 +157,7 @@ impl Frontend {
             };
             timeouts.signal_overdue(&clients, now)
         };
-        self.directory().routes().filter_map(signal).min()
+        self.directory().all_routes().iter().filter_map(signal).min()
     }
 
     pub fn report(&self, scrape: &mut Scrape) {
@@ -141,7 +168,7 @@ impl Frontend {
         scrape.counters("login_failures_total", "Logins refused.", &[], "reason", &rejections);
         let remembered = self.statement_texts.bytes() as f64;
         scrape.gauge("statement_bytes", "Statement text remembered for clients.", &[], remembered);
-        for route in self.directory().routes() {
+        for route in &self.directory().routes() {
             route.protocol.report(scrape, &self.clients.of_route(route));
             route.pool.credentials().broker.report(scrape, route.pool.name());
         }

@@ -5,11 +5,13 @@
 pub enum Mode {
     Transaction,
     Session,
+    /// As in transaction mode, but a client that leaves a transaction open is disconnected.
+    Statement,
 }
 
 impl Mode {
     pub fn label(self) -> &'static str {
-        ["transaction", "session"][self as usize]
+        ["transaction", "session", "statement"][self as usize]
     }
 }
 

@@ -8,6 +8,8 @@ pub struct BackendProfile {
     /// These two hold on a new backend, and again after each reset.
     pub role: Option<String>,
     pub settings: Vec<(String, String)>,
+    /// SQL that each new backend runs once.
+    pub connect_query: Option<String>,
 }
 
 /// A custom setting may well hold a key, so only the names are shown.

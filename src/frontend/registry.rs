@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
-use super::{NewClient, Rejection, Route, User};
+use super::{Authenticated, NewClient, PoolClaim, Rejection, Route};
 use crate::pool::{Borrower, Signal};
 
 /// These come on top of `max_clients`, so that an operator can look into a pooler that is full.
@@ -34,6 +34,7 @@ struct State {
     by_user: HashMap<u64, usize>,
     at_console: usize,
     admitted: u64,
+    is_closed: bool,
     is_draining: bool,
 }
 
@@ -49,7 +50,19 @@ pub struct RegisteredClient {
 }
 
 /// Keeps a client in the registry until it is dropped.
-pub struct Registration(RegisteredClient, Arc<Registry>);
+pub struct Registration {
+    client: RegisteredClient,
+    registry: Arc<Registry>,
+    _claim: Option<Box<PoolClaim>>,
+}
+
+/// The pool that a new client goes to.
+pub(super) struct Placement {
+    pub route: Arc<Route>,
+    pub claim: Option<PoolClaim>,
+    /// The limit on the clients of its database, and all the pools of that.
+    pub max_db_clients: Option<(usize, Vec<Arc<Route>>)>,
+}
 
 /// Identifies a route by its address, since a removed route's name may be in use again.
 fn key_of(route: &Arc<Route>) -> usize {
@@ -61,15 +74,32 @@ impl State {
         self.clients.len() - self.at_console
     }
 
+    fn count_of_route(&self, route: &Arc<Route>) -> usize {
+        self.by_route.get(&key_of(route)).map_or(0, HashSet::len)
+    }
+
     /// Counts one more client of a pool, or says which limit forbids it.
-    fn count_in(&mut self, user: Option<&User>, max_clients: usize) -> Result<(), String> {
-        let is_full = self.count_of_pools() >= max_clients;
-        let count = self.by_user.entry(user.map_or(0, |user| user.id)).or_default();
-        match user.and_then(|user| Some((&user.rules.name, user.rules.max_clients?))) {
-            Some((name, max)) if *count >= max => return Err(format!("user \"{name}\" has max_clients = {max}")),
-            _ if is_full => return Err(format!("leasepool has max_clients = {max_clients}")),
-            _ => *count += 1,
+    fn count_in(
+        &mut self,
+        user: Option<&Authenticated>,
+        name: &str,
+        to: &Placement,
+        max_clients: usize,
+    ) -> Result<(), String> {
+        let id = user.map_or(0, |user| user.id);
+        let count = self.by_user.get(&id).copied().unwrap_or(0);
+        if let Some(max) = user.and_then(|user| user.user.rules.max_clients).filter(|max| count >= *max) {
+            return Err(format!("user \"{name}\" has max_clients = {max}"));
         }
+        if let Some((max, routes)) = &to.max_db_clients
+            && routes.iter().map(|route| self.count_of_route(route)).sum::<usize>() >= *max
+        {
+            return Err(format!("database \"{}\" has max_db_clients = {max}", to.route.database));
+        }
+        if self.count_of_pools() >= max_clients {
+            return Err(format!("leasepool has max_clients = {max_clients}"));
+        }
+        self.by_user.insert(id, count + 1);
         Ok(())
     }
 }
@@ -78,15 +108,16 @@ impl Registry {
     pub(super) fn add(
         self: &Arc<Self>,
         new: NewClient,
-        user: Option<&User>,
-        route: Option<&Arc<Route>>,
+        user: Option<&Authenticated>,
+        placement: Option<Placement>,
         is_admin: bool,
         max_clients: usize,
     ) -> Result<Registration, Rejection> {
         let too_many = |limit| Rejection::too_many(format!("too many clients: {limit}"));
         let mut state = self.state.lock();
-        match route {
-            Some(_) => state.count_in(user, max_clients).map_err(too_many)?,
+        let route = placement.as_ref().map(|placement| &placement.route);
+        match &placement {
+            Some(placement) => state.count_in(user, &new.identity.user, placement, max_clients).map_err(too_many)?,
             None if state.at_console < MAX_AT_CONSOLE + usize::from(is_admin) * KEPT_FOR_ADMINS => {
                 state.at_console += 1
             }
@@ -104,7 +135,7 @@ impl Registry {
         let client = RegisteredClient { pid, user_id: user.map_or(0, |user| user.id), route: route.cloned(), borrower };
         state.clients.insert(pid, (client.clone(), new.cancel_secret.into()));
         route.inspect(|route| _ = state.by_route.entry(key_of(route)).or_default().insert(pid));
-        Ok(Registration(client, self.clone()))
+        Ok(Registration { client, registry: self.clone(), _claim: placement.and_then(|own| own.claim).map(Box::new) })
     }
 
     /// Returns whether the key is that of a client. The client's own task cancels, since only it knows what runs where.
@@ -118,8 +149,13 @@ impl Registry {
         self.state.lock().clients.get(&pid).map(|(client, _)| client.clone())
     }
 
-    pub fn is_draining(&self) -> bool {
-        self.state.lock().is_draining
+    /// Has logins to pools refused from now on.
+    pub fn close(&self) {
+        self.state.lock().is_closed = true;
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.state.lock().is_closed
     }
 
     /// Counts the clients that are not at the console.
@@ -150,14 +186,14 @@ impl Registry {
     }
 
     pub fn count_of_route(&self, route: &Arc<Route>) -> usize {
-        self.state.lock().by_route.get(&key_of(route)).map_or(0, HashSet::len)
+        self.state.lock().count_of_route(route)
     }
 
     /// Tells every client to leave between transactions, and returns when all have. Clients of the console stay.
     pub async fn drain(&self) {
         {
             let mut state = self.state.lock();
-            state.is_draining = true;
+            (state.is_closed, state.is_draining) = (true, true);
             state.clients.values().for_each(|(client, _)| client.borrower.signals.send(Signal::DRAIN));
         }
         while self.count_of_pools() > 0 {
@@ -170,18 +206,20 @@ impl Deref for Registration {
     type Target = RegisteredClient;
 
     fn deref(&self) -> &RegisteredClient {
-        &self.0
+        &self.client
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let Self(client, registry) = self;
+        let Self { client, registry, .. } = self;
         client.route.iter().for_each(|route| route.pool.collect_usage(&client.borrower));
         let mut state = registry.state.lock();
         state.clients.remove(&client.pid);
         if let Some(key) = client.route.as_ref().map(key_of) {
-            *state.by_user.entry(client.user_id).or_insert(1) -= 1;
+            if *state.by_user.entry(client.user_id).and_modify(|count| *count -= 1).or_default() == 0 {
+                state.by_user.remove(&client.user_id);
+            }
             if state.by_route.get_mut(&key).is_some_and(|pids| pids.remove(&client.pid) && pids.is_empty()) {
                 state.by_route.remove(&key);
             }

@@ -1,8 +1,8 @@
 //! One entry of the directory: a pool, and the database name that leads to it.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, pin::Pin, sync::Arc};
 
-use super::{BackendProfile, Mode, SessionRules};
+use super::{BackendProfile, LookupError, Mode, PoolKey, SessionRules};
 use crate::{
     pool::{Borrower, PoolHandle},
     telemetry::Scrape,
@@ -11,6 +11,10 @@ use crate::{
 pub struct Route {
     /// The name that clients ask for.
     pub database: String,
+    /// The pool's name without its user's. The console shows all pools that have the same one as one database.
+    pub shown_name: String,
+    /// This is `None` unless the pool was made on demand.
+    pub origin: Option<PoolKey>,
     pub pool: Arc<dyn PoolHandle>,
     pub protocol: Arc<dyn ProtocolPool>,
 }
@@ -28,7 +32,15 @@ pub trait ProtocolPool: Any + Send + Sync {
     fn listening_clients(&self) -> usize;
     fn suspect_routines(&self) -> Vec<SuspectRoutine>;
     fn report(&self, scrape: &mut Scrape, clients: &[Arc<Borrower>]);
+
+    /// Runs an `auth_query`.
+    fn look_up<'a>(&'a self, _sql: &'a str, _user: &'a str) -> Pin<Box<dyn Future<Output = LookupResult> + Send + 'a>> {
+        Box::pin(async { Err(LookupError::Failed("its pool is not one of PostgreSQL".into())) })
+    }
 }
+
+/// The outer `None` means that there is no such user, and the inner one that it has no password.
+pub type LookupResult = Result<Option<Option<String>>, LookupError>;
 
 /// Stored code that may leave session state, or that leads to such code.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,7 +52,23 @@ pub struct SuspectRoutine {
 
 impl Route {
     pub fn new(database: &str, protocol: Arc<dyn ProtocolPool>) -> Arc<Self> {
-        Arc::new(Self { database: database.into(), pool: protocol.handle(), protocol })
+        let pool = protocol.handle();
+        Arc::new(Self { database: database.into(), shown_name: pool.name().into(), origin: None, pool, protocol })
+    }
+
+    /// The name of its table in the config.
+    pub fn entry_name(&self) -> &str {
+        self.origin.as_ref().map_or(self.pool.name(), |key| &key.entry)
+    }
+
+    /// Whether an operator's command for `name` may mean this pool.
+    pub fn answers_to(&self, name: &str) -> bool {
+        [self.pool.name(), &self.shown_name, self.entry_name(), &self.database].contains(&name)
+    }
+
+    /// A name that a client chose is shown to nobody until a backend has logged in with it.
+    pub fn is_listed(&self) -> bool {
+        self.origin.is_none() || self.pool.has_connected()
     }
 
     /// Returns `None` if the pool speaks another protocol.

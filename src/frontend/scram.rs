@@ -49,14 +49,8 @@ impl Verifier {
         Self { salt, iterations: ITERATIONS, stored_key: [0; 32], server_key: [0; 32] }
     }
 
-    /// Returns `Ok(None)` if the text is a plain password.
+    /// Returns `Ok(None)` if the text is not meant as a verifier.
     pub fn parse(text: &str) -> Result<Option<Self>, &'static str> {
-        if text
-            .strip_prefix("md5")
-            .is_some_and(|hex| hex.len() == 32 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()))
-        {
-            return Err("an MD5 hash cannot check a SCRAM login; use `leasepool hash-password`");
-        }
         let Some(rest) = text.strip_prefix(PREFIX) else { return Ok(None) };
         let parsed = || {
             let ((iterations, salt), keys) =

@@ -38,7 +38,19 @@ const URL: &str = "postgres://app@db/shop";
 
 fn frontend() -> Arc<Frontend> {
     let directory = Directory::new(Users::none().unwrap(), fake::config(URL).listen.rules);
-    Frontend::new(directory, None, Timers(tokio::runtime::Handle::current()))
+    Frontend::new(directory, None, Timers(Handle::current()), Handle::current(), Arc::new(Siblings::new(&[])))
+}
+
+/// Returns the clients that are dismissed.
+fn serve(frontend: &Frontend, routes: &[&Arc<Route>]) -> Vec<Arc<Borrower>> {
+    let entry = |route: &&Arc<Route>| PoolEntry {
+        name: route.pool.name().to_owned(),
+        database: route.database.clone(),
+        protocol: std::any::TypeId::of::<Protocol<1>>(),
+        route: Some(Arc::clone(route)),
+        rules: EntryRules::default(),
+    };
+    frontend.update(|directory| directory.set_entries(routes.iter().map(entry)))
 }
 
 fn route(pool: &str, database: &str) -> Arc<Route> {
@@ -47,22 +59,22 @@ fn route(pool: &str, database: &str) -> Arc<Route> {
 
 fn log_in<const N: u8>(frontend: &Frontend, database: &str) -> Result<Registration, ClientErrorKind> {
     let identity = fake::identity();
-    let login = Login::start(frontend, identity.peer, database.as_bytes(), false).unwrap();
+    let login = Login::start::<Protocol<N>>(frontend, identity.peer, database.as_bytes(), None).unwrap();
     let client = NewClient { identity, application_name: "", cancel_secret: b"key", draw_pid: &|_| fastrand::i32(..) };
     login.admit::<Protocol<N>>(None, client).map(|(registration, _)| registration).map_err(|refused| refused.error.kind)
 }
 
 #[tokio::test]
 async fn a_pool_is_added_and_removed_while_others_keep_their_clients() {
-    let frontend = frontend();
-    frontend.update(|directory| directory.add(route("orders", "orders")));
+    let (frontend, orders) = (frontend(), route("orders", "orders"));
+    serve(&frontend, &[&orders]);
     let stays = log_in::<1>(&frontend, "orders").unwrap();
     assert_eq!(log_in::<1>(&frontend, "shop").err(), Some(ClientErrorKind::UnknownDatabase));
 
-    assert!(frontend.update(|directory| directory.add(route("a_shop", "shop"))).is_empty());
+    assert!(serve(&frontend, &[&orders, &route("a_shop", "shop")]).is_empty());
     let leaves = log_in::<1>(&frontend, "shop").unwrap();
 
-    let dismissed = frontend.update(|directory| directory.remove("a_shop"));
+    let dismissed = serve(&frontend, &[&orders]);
     assert_eq!(dismissed.iter().map(|client| client.id).collect::<Vec<_>>(), [leaves.borrower.id]);
     let signals = [&stays, &leaves].map(|client| client.borrower.signals.take(Signal::all()));
     assert_eq!(signals, [Signal::empty(), Signal::DISMISS]);
@@ -76,16 +88,16 @@ async fn a_pool_is_added_and_removed_while_others_keep_their_clients() {
 #[tokio::test]
 async fn a_new_pool_of_the_same_name_does_not_inherit_clients() {
     let (frontend, old, new) = (frontend(), route("shop", "shop"), route("shop", "shop"));
-    frontend.update(|directory| directory.add(old.clone()));
+    serve(&frontend, &[&old]);
     let _client = log_in::<1>(&frontend, "shop").unwrap();
-    assert_eq!(frontend.update(|directory| directory.add(new.clone())).len(), 1);
+    assert_eq!(serve(&frontend, &[&new]).len(), 1);
     assert_eq!([&old, &new].map(|route| frontend.clients.count_of_route(route)), [1, 0]);
 }
 
 #[tokio::test]
 async fn a_pool_of_another_protocol_looks_like_none() {
     let frontend = frontend();
-    frontend.update(|directory| directory.add(route("shop", "shop")));
+    serve(&frontend, &[&route("shop", "shop")]);
     assert_eq!(log_in::<2>(&frontend, "shop").err(), Some(ClientErrorKind::UnknownDatabase));
     assert_eq!(frontend.clients.connections(), 0);
 }

@@ -2,65 +2,40 @@
 
 use std::{
     collections::HashMap,
-    fmt, io,
+    io,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::Notify;
 
 use super::{
     ClientErrorKind, ConsoleAccess, Rejection,
-    scram::{self, Verifier},
-    scramble::ScrambleHashes,
+    auth::{AuthMethod, AuthQuery, Ldap, Lookups, Password, PasswordHashes, PasswordKind},
+    scram,
 };
-use crate::net::Peer;
+use crate::{net::Peer, text};
 
+/// The user that stands for every name that is not listed.
+pub const ANY_USER: &str = "*";
 const SALT_LENGTH: usize = 16;
 const FIRST_READ_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A password as an operator may give it: plainly, or as a verifier.
-#[derive(Clone)]
-pub enum Password {
-    Plain(SecretString),
-    Stored(Verifier),
-}
-
-impl Password {
-    pub fn parse(text: &str) -> Result<Self, &'static str> {
-        match Verifier::parse(text)? {
-            Some(verifier) => Ok(Self::Stored(verifier)),
-            None if text.is_empty() => Err("the password is empty"),
-            None => Ok(Self::Plain(text.into())),
-        }
-    }
-}
-
-impl PartialEq for Password {
-    fn eq(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Plain(own), Self::Plain(other)) => own.expose_secret() == other.expose_secret(),
-            (Self::Stored(own), Self::Stored(other)) => own == other,
-            _ => false,
-        }
-    }
-}
-
-impl fmt::Debug for Password {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("[redacted]")
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub struct UserRules {
     pub name: String,
+    pub method: AuthMethod,
     pub has_password: bool,
+    /// The first that applies to a client's database gives its password.
+    pub auth_queries: Vec<AuthQuery>,
+    pub ldap: Option<Ldap>,
+    /// The system users that `peer` accepts, in place of the user's own name.
+    pub system_users: Option<Vec<String>>,
     /// A name that the client's certificate must have.
     pub certificate: Option<String>,
+    /// Each is a pool's name, or a pattern of names.
     pub pools: Vec<String>,
     /// `None` allows any address.
     pub networks: Option<Vec<IpNet>>,
@@ -71,27 +46,13 @@ pub struct UserRules {
 
 pub struct User {
     /// It is never zero, and stays the same across reloads.
-    pub(super) id: u64,
+    id: u64,
     pub rules: UserRules,
     salt: Vec<u8>,
     /// `None` until the password's source has answered once. A reload passes these on to the user's new version.
     passwords: Arc<Mutex<Option<Passwords>>>,
     /// Notified at each login with a wrong password. A reload passes this on too.
     wrong_passwords: Arc<Notify>,
-}
-
-/// One password, in each form that a protocol checks.
-#[derive(Clone, PartialEq, Eq)]
-pub struct PasswordHashes {
-    pub scram: Verifier,
-    /// These match nothing if the operator gave only a verifier.
-    pub scramble: ScrambleHashes,
-}
-
-impl PasswordHashes {
-    pub fn is_verifier_only(&self) -> bool {
-        self.scramble == ScrambleHashes::default() && self.scram.stored_key != scram::Key::default()
-    }
 }
 
 #[derive(Default)]
@@ -110,18 +71,24 @@ pub struct Users {
     /// Until this time, a login waits for passwords that are still being read.
     wait_until: Instant,
     last_id: u64,
+    /// How the last good login with a password went.
+    usual_login: Mutex<Option<(AuthMethod, PasswordKind)>>,
+    pub(super) lookups: Lookups,
 }
 
 impl Users {
     pub fn none() -> io::Result<Self> {
-        let (salt_key, wait_until) = (scram::random()?, Instant::now());
-        Ok(Self { by_name: HashMap::new(), unread: Mutex::default(), salt_key, wait_until, last_id: 0 })
+        Ok(Self::empty(scram::random()?, Instant::now(), 0))
+    }
+
+    fn empty(salt_key: [u8; 32], wait_until: Instant, last_id: u64) -> Self {
+        let (by_name, unread, usual_login, lookups) = Default::default();
+        Self { by_name, unread, salt_key, wait_until, last_id, usual_login, lookups }
     }
 
     /// Returns the users after a reload. A user that stays keeps its passwords and its clients.
     pub fn successor(&self, rules: impl IntoIterator<Item = UserRules>) -> Self {
-        let wait_until = Instant::now() + FIRST_READ_TIMEOUT;
-        let mut next = Self { by_name: HashMap::new(), unread: Mutex::default(), wait_until, ..*self };
+        let mut next = Self::empty(self.salt_key, Instant::now() + FIRST_READ_TIMEOUT, self.last_id);
         for rules in rules {
             let name = rules.name.clone().into_bytes();
             let known = self.get(&name);
@@ -147,6 +114,36 @@ impl Users {
         self.by_name.get(name)
     }
 
+    /// Returns the user that a client of this name logs in as.
+    pub(super) fn find(&self, name: &[u8]) -> Option<&Arc<User>> {
+        let is_fit = |name: &str| !name.is_empty() && !name.contains(char::is_control);
+        self.get(name).or_else(|| self.get(ANY_USER.as_bytes()).filter(|_| str::from_utf8(name).is_ok_and(is_fit)))
+    }
+
+    /// The top bit keeps the ids of unlisted names apart from those of listed users.
+    pub(super) fn id_of(&self, user: &User, name: &[u8]) -> u64 {
+        let hashed = || scram::sign(&scram::hash(&self.salt_key), name).first_chunk().copied().map(u64::from_le_bytes);
+        if user.rules.name == ANY_USER { hashed().unwrap_or_default() | 1 << 63 } else { user.id }
+    }
+
+    /// Returns what a login that cannot succeed should look like. Before any has, it goes by the first listed user.
+    pub(super) fn usual_login(&self) -> (AuthMethod, PasswordKind) {
+        *self.usual_login.lock().get_or_insert_with(|| {
+            let of_user = |user: &Arc<User>| {
+                let kind = user.passwords.lock().as_ref().and_then(|known| known.current.as_ref()?.kind());
+                let method = Some(user.rules.method).filter(|method| method.takes_password());
+                (kind.is_some() || method.is_some()).then_some((user.id, method, kind))
+            };
+            let (_, method, kind) =
+                self.by_name.values().filter_map(of_user).min_by_key(|(id, ..)| *id).unwrap_or_default();
+            (method.unwrap_or(AuthMethod::Password), kind.unwrap_or(PasswordKind::Stored))
+        })
+    }
+
+    pub(super) fn note_login(&self, method: AuthMethod, kind: Option<PasswordKind>) {
+        *self.usual_login.lock() = Some((method, kind.unwrap_or(PasswordKind::Stored)));
+    }
+
     /// Lists the users in the order of their names.
     pub fn all(&self) -> Vec<&UserRules> {
         let mut all: Vec<_> = self.by_name.values().map(|user| &user.rules).collect();
@@ -161,20 +158,8 @@ impl Users {
         unread.is_empty()
     }
 
-    /// Finds the user, and checks its address and certificate. The error is the reason for the log.
-    ///
-    /// After an error, still run the password exchange, so that the client cannot tell what was wrong.
-    pub fn identify(&self, name: &[u8], peer: Peer, certificate_names: &[String]) -> Result<&User, &'static str> {
-        let user = self.get(name).ok_or("user")?;
-        match &user.rules.certificate {
-            _ if !user.may_come_from(peer) => Err("network"),
-            Some(wanted) if !certificate_names.contains(wanted) => Err("certificate"),
-            _ => Ok(user),
-        }
-    }
-
-    /// Returns the error for a failed exchange. `identified` is what [`identify`](Self::identify) returned.
-    pub fn reject(&self, name: &[u8], identified: Result<&User, &'static str>) -> Rejection {
+    /// Returns the error for a failed login. `identified` is the user, or else the reason for the log.
+    pub(super) fn reject(&self, name: &[u8], identified: Result<&User, &'static str>) -> Rejection {
         identified.iter().for_each(|user| user.wrong_passwords.notify_one());
         if !self.are_all_read() {
             return Rejection::unavailable("the login failed, and some passwords have not been read from Vault yet");
@@ -183,18 +168,18 @@ impl Users {
         Rejection::new(identified.err().unwrap_or("password"), ClientErrorKind::WrongPassword, text)
     }
 
-    fn salt_for(&self, name: &[u8]) -> Vec<u8> {
+    pub(super) fn salt_for(&self, name: &[u8]) -> Vec<u8> {
         scram::sign(&self.salt_key, name)[..SALT_LENGTH].to_vec()
     }
 
     /// Returns the current and the previous password. A missing one is faked, so that a client cannot tell.
-    pub async fn hashes_for(&self, name: &[u8]) -> [PasswordHashes; 2] {
+    pub(super) async fn hashes_for(&self, name: &[u8]) -> [PasswordHashes; 2] {
         // Unknown names wait too, so that the delay does not reveal which users exist.
         while Instant::now() < self.wait_until && !self.are_all_read() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let fake = PasswordHashes { scram: Verifier::unmatchable(self.salt_for(name)), scramble: Default::default() };
-        let passwords = self.get(name).map(|user| user.passwords.lock());
+        let fake = PasswordHashes::new(None, self.salt_for(name));
+        let passwords = self.find(name).map(|user| user.passwords.lock());
         let passwords = passwords.as_deref().and_then(Option::as_ref);
         let current = passwords.and_then(|known| known.current.as_ref());
         let previous = passwords.and_then(|known| known.previous.as_ref()).filter(|(_, until)| Instant::now() < *until);
@@ -205,13 +190,7 @@ impl Users {
 impl User {
     /// The old password stays good for `overlap`. This hashes, so never call it on a relay thread.
     pub fn set_password(&self, password: &Password, overlap: Duration) {
-        let hashes = match password {
-            Password::Plain(text) => PasswordHashes {
-                scram: Verifier::of_password(text.expose_secret(), self.salt.clone()),
-                scramble: ScrambleHashes::of_password(text.expose_secret()),
-            },
-            Password::Stored(verifier) => PasswordHashes { scram: verifier.clone(), scramble: Default::default() },
-        };
+        let hashes = PasswordHashes::new(Some(password.clone()), self.salt.clone());
         let mut passwords = self.passwords.lock();
         let passwords = passwords.get_or_insert_default();
         if let Some(old) = passwords.current.replace(hashes.clone()).filter(|old| *old != hashes) {
@@ -243,6 +222,11 @@ impl User {
     }
 
     pub fn may_use(&self, pool: &str) -> bool {
+        self.rules.pools.iter().any(|granted| text::matches(granted, pool))
+    }
+
+    /// Whether a grant has this very name, and not just a pattern that fits it.
+    pub fn names(&self, pool: &str) -> bool {
         self.rules.pools.iter().any(|granted| granted == pool)
     }
 }

@@ -13,6 +13,8 @@ pub enum ConnectErrorKind {
     Other,
     /// The server answered with an error of none of the kinds below.
     Declined,
+    /// The server has no such database.
+    NoDatabase,
     /// The server does not fit the pool's [`Target`](super::Target).
     WrongRole,
     /// The server has reached its limit on connections.

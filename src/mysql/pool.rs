@@ -70,6 +70,7 @@ impl MyPool {
 
     /// A client cannot be let in before these are known, since they tell it how to escape its strings.
     pub(super) async fn defaults(&self, borrower: &Arc<Borrower>) -> Result<Arc<Defaults>, MyError> {
+        self.backends.prove_login(borrower).await.map_err(|error| MyError::from(&*error))?;
         self.backends.await_defaults().await;
         if let Some(defaults) = self.backends.connector.defaults() {
             return Ok(defaults);

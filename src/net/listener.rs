@@ -3,21 +3,27 @@
 use std::{
     fmt, fs, io,
     net::{IpAddr, Ipv4Addr, SocketAddr},
-    os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
+    os::{
+        fd::AsFd,
+        unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
 };
 
 use ipnet::IpNet;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
+use tracing::info;
 
-use super::{Endpoint, SocketPath, Stream, TcpOptions};
+use super::{Endpoint, Siblings, SocketPath, Stream, TcpOptions};
 
 const BACKLOG: u32 = 4096;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ListenAddress {
     Tcp(SocketAddr),
+    /// A further address of a name. It is left out if this machine does not have it, as when IPv6 is off.
+    AlsoTcp(SocketAddr),
     /// A protocol's [`SocketPath`] makes the path of the socket from this.
     Socket(PathBuf),
 }
@@ -38,7 +44,7 @@ pub enum Peer {
 impl ListenAddress {
     pub fn is_local(&self) -> bool {
         match self {
-            Self::Tcp(address) => Peer::Tcp(*address).is_local(),
+            Self::Tcp(address) | Self::AlsoTcp(address) => Peer::Tcp(*address).is_local(),
             Self::Socket(..) => true,
         }
     }
@@ -62,16 +68,31 @@ impl Peer {
     }
 }
 
-/// Listens on `address`. If `is_shared`, it sets SO_REUSEPORT, so that other processes of this user
-/// can listen there too.
-pub fn listen_tcp(address: SocketAddr, is_shared: bool) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-    socket.set_reuseaddr(true)?;
-    socket.set_reuseport(is_shared)?;
-    // Accepted sockets inherit these options, which saves five system calls for each client.
-    TcpOptions::OF_CLIENTS.apply_to(SockRef::from(&socket))?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
+/// Listens on `address`. With `siblings`, other processes of this user can listen there too.
+pub fn listen_tcp(address: SocketAddr, siblings: Option<&Siblings>) -> io::Result<TcpListener> {
+    listen(address, siblings, false)
+}
+
+fn listen(address: SocketAddr, siblings: Option<&Siblings>, is_only_v6: bool) -> io::Result<TcpListener> {
+    let listener = match siblings.and_then(|siblings| siblings.take_listener(address)) {
+        Some(shared) => TcpListener::from_std(shared)?,
+        None => {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+            socket.set_reuseaddr(true)?;
+            socket.set_reuseport(siblings.is_some())?;
+            if is_only_v6 {
+                SockRef::from(&socket).set_only_v6(true)?;
+            }
+            // Accepted sockets inherit these options, which saves five system calls for each client.
+            TcpOptions::OF_CLIENTS.apply_to(SockRef::from(&socket))?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG)?
+        }
+    };
+    if let Some(siblings) = siblings {
+        siblings.offer(address, listener.as_fd().try_clone_to_owned()?);
+    }
+    Ok(listener)
 }
 
 impl Listener {
@@ -79,26 +100,34 @@ impl Listener {
     /// that address is not TCP.
     pub fn bind_all(
         addresses: &[ListenAddress],
-        is_shared: bool,
+        siblings: Option<&Siblings>,
         socket_path: SocketPath,
         default_port: u16,
     ) -> io::Result<Vec<Self>> {
-        let mut listeners = Vec::new();
+        let (mut listeners, mut places) = (Vec::new(), Vec::new());
         for address in addresses {
-            let (bound, place) = match address {
-                ListenAddress::Tcp(at) => (listen_tcp(*at, is_shared).map(Self::Tcp), Endpoint::Tcp(*at)),
-                ListenAddress::Socket(directory) => {
-                    let port = match listeners.first() {
-                        Some(Self::Tcp(first)) => first.local_addr()?.port(),
-                        _ => default_port,
-                    };
-                    let path = socket_path(directory, port);
-                    (Self::bind_unix(&path, is_shared), Endpoint::Unix(path))
+            let place = match (address, listeners.first()) {
+                (ListenAddress::Tcp(at) | ListenAddress::AlsoTcp(at), _) => Endpoint::Tcp(*at),
+                (ListenAddress::Socket(path), Some(Self::Tcp(first))) => {
+                    Endpoint::Unix(socket_path(path, first.local_addr()?.port()))
                 }
+                (ListenAddress::Socket(path), _) => Endpoint::Unix(socket_path(path, default_port)),
             };
-            listeners.push(
-                bound.map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {place}: {error}")))?,
-            );
+            let is_optional = matches!(address, ListenAddress::AlsoTcp(_));
+            let bound = match &place {
+                // A name and one of its addresses may both be given.
+                Endpoint::Tcp(at) if at.port() != 0 && places.contains(&place) => continue,
+                Endpoint::Tcp(at) => listen(*at, siblings, is_optional && at.is_ipv6()).map(Self::Tcp),
+                Endpoint::Unix(path) => Self::bind_unix(path, siblings.is_some()),
+            };
+            match bound {
+                Ok(listener) => listeners.push(listener),
+                Err(error) if is_optional => {
+                    info!(address = %place, %error, "not listening on a further address of a name")
+                }
+                Err(error) => return Err(io::Error::new(error.kind(), format!("cannot listen on {place}: {error}"))),
+            }
+            places.push(place);
         }
         Ok(listeners)
     }
@@ -184,7 +213,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_client_inherits_the_options_of_its_listener() {
-        let listener = listen_tcp((Ipv4Addr::LOCALHOST, 0).into(), false).unwrap();
+        let listener = listen_tcp((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
         let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let (accepted, _) = listener.accept().await.unwrap();
         let (socket, wanted) = (SockRef::from(&accepted), TcpOptions::OF_CLIENTS);

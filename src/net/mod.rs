@@ -8,6 +8,7 @@ mod link;
 mod listener;
 mod pipe;
 mod scratch;
+mod siblings;
 mod stream;
 pub mod tls;
 
@@ -15,4 +16,5 @@ pub use link::{LINGER, Link, consume};
 pub use listener::{ListenAddress, Listener, Peer, listen_tcp};
 pub use pipe::Pipe;
 pub use scratch::{Scratch, with_scratch};
+pub use siblings::Siblings;
 pub use stream::{Endpoint, SocketPath, Stream, TcpOptions};

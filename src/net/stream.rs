@@ -119,6 +119,11 @@ impl fmt::Display for Endpoint {
 }
 
 impl Stream {
+    /// Returns the system user at the other end of a Unix socket.
+    pub fn peer_uid(&self) -> Option<u32> {
+        if let Self::Unix(socket) = self { socket.peer_cred().ok().map(|peer| peer.uid()) } else { None }
+    }
+
     pub fn local_address(&self) -> Option<SocketAddr> {
         match self {
             Self::Tcp(socket) => socket.local_addr().ok(),

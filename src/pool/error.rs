@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::{BorrowErrorKind, PoolState, PooledConnection};
+use super::{BorrowErrorKind, Cap, PoolState, PooledConnection};
 use crate::budget::BudgetStatus;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -16,6 +16,7 @@ pub struct BorrowError {
     /// Why the last connect failed. It is left out if the pool is at its full size anyway.
     cause: Option<String>,
     budget: Option<BudgetStatus>,
+    cap: Option<Cap>,
 }
 
 impl BorrowError {
@@ -29,7 +30,7 @@ impl BorrowError {
         let outage = state.connects.failure.as_ref().filter(|_| ledger.open_count() < max_size);
         let (cause, budget) = (outage.map(|outage| outage.error.clone()), state.limiting_budget().cloned());
         let (pool, waiting, is_paused) = (pool.clone(), ledger.waiting(), ledger.is_paused());
-        Self { kind, pool, max_size, waiting, waited, is_paused, cause, budget }
+        Self { kind, pool, max_size, waiting, waited, is_paused, cause, budget, cap: state.caps.reached.clone() }
     }
 }
 
@@ -40,7 +41,7 @@ impl fmt::Display for BorrowError {
         let problem = match self.kind {
             BorrowErrorKind::QueueFull => format!("{pool_and_size} has a full queue of {waiting} clients"),
             BorrowErrorKind::TimedOut => format!("no connection of {pool_and_size} came free"),
-            BorrowErrorKind::Unreachable => {
+            BorrowErrorKind::Unreachable | BorrowErrorKind::NoDatabase | BorrowErrorKind::LoginRefused => {
                 let cause = self.cause.as_deref().unwrap_or("the server has not answered");
                 return write!(f, "pool \"{pool}\" cannot open a connection: {cause}");
             }
@@ -51,6 +52,7 @@ impl fmt::Display for BorrowError {
             return f.write_str("; the pool is paused, and requests wait for at most pause_timeout");
         }
         self.budget.iter().try_for_each(|budget| write!(f, "; {budget}"))?;
+        self.cap.iter().try_for_each(|cap| write!(f, "; the {cap}"))?;
         self.cause.as_ref().map_or(Ok(()), |cause| write!(f, "; the pool cannot grow: {cause}"))
     }
 }

@@ -20,6 +20,13 @@ pub trait PoolHandle: Send + Sync {
     fn can_serve(&self) -> bool;
     /// Whether a connection that is due to be closed is still open.
     fn has_connections_to_close(&self) -> bool;
+    /// Whether any connection has ever been opened.
+    fn has_connected(&self) -> bool;
+    /// Whether it has no connection, because its database or its login does not exist.
+    fn is_refused(&self) -> bool;
+    fn is_empty(&self) -> bool;
+    /// The database on the server, if the URL or the secret names one.
+    fn database(&self) -> Option<String>;
     /// Returns the borrowers that hold a connection now.
     fn holders(&self) -> Vec<Arc<Borrower>>;
     fn snapshot(&self) -> Snapshot;
@@ -46,6 +53,10 @@ pub trait PoolHandle: Send + Sync {
     fn reconfigure(&self, settings: PoolSettings);
     /// Replaces each connection, as it comes back, by one that uses `credentials`. Returns the old subscription.
     fn switch_credentials(&self, credentials: Arc<Subscription>) -> Arc<Subscription>;
+    /// Closes the connections that are not lent, and opens none before `until` unless a client comes.
+    fn vacate(&self, until: Instant);
+    /// Shrinks a pool that will get no new clients, and has this many left.
+    fn wind_down(&self, clients: usize);
     /// Denies waiters and evicts borrowers. The housekeeper returns when the last connection has closed.
     fn stop(&self);
 }
@@ -85,6 +96,25 @@ impl<C: Connector> PoolHandle for Pool<C> {
         let state = self.state.lock();
         state.ledger.slots().values().any(|slot| slot.close_reason.is_some() || slot.phase == Phase::Closing)
             || state.ledger.is_paused() && state.budget.has_control_connection()
+    }
+
+    fn has_connected(&self) -> bool {
+        self.state.lock().connects.opened > 0
+    }
+
+    fn is_refused(&self) -> bool {
+        let state = self.state.lock();
+        state.connects.is_refused && state.ledger.open_count() == 0
+    }
+
+    fn is_empty(&self) -> bool {
+        self.state.lock().ledger.open_count() == 0
+    }
+
+    fn database(&self) -> Option<String> {
+        let state = self.state.lock();
+        let in_use = state.backends.values().next().map(|entry| entry.credential.conninfo());
+        in_use.unwrap_or(&state.credentials.url).database().map(str::to_owned)
     }
 
     fn holders(&self) -> Vec<Arc<Borrower>> {
@@ -151,6 +181,14 @@ impl<C: Connector> PoolHandle for Pool<C> {
             state.budget.reconnect_control();
             std::mem::replace(&mut state.credentials, credentials)
         })
+    }
+
+    fn vacate(&self, until: Instant) {
+        self.update_later(|state| state.ledger.handle_vacate(until));
+    }
+
+    fn wind_down(&self, clients: usize) {
+        self.update_later(|state| state.ledger.handle_wind_down(clients, Instant::now()));
     }
 
     fn stop(&self) {

@@ -48,6 +48,7 @@ fn tick<K: PooledConnection>(state: &mut PoolState<K>, now: Instant) -> Option<O
         state.ledger.handle_validity(slot, entry.validity(), now);
     }
     let next_tick = state.ledger.handle_tick(state.credentials.broker.trial_logins_wanted(), now);
+    state.caps.notify(state.ledger.needs_room());
     // Once the ledger has stopped trying to connect, no success would ever clear the failure.
     state.connects.failure.take_if(|_| !state.ledger.is_failing());
     (!state.ledger.is_finished()).then_some(next_tick)

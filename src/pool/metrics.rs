@@ -48,7 +48,9 @@ impl Counts {
                 self.waits.observe(waited);
             }
             BorrowErrorKind::QueueFull => self.rejections.count("queue_full"),
-            BorrowErrorKind::Unreachable => self.rejections.count("unreachable"),
+            BorrowErrorKind::Unreachable | BorrowErrorKind::NoDatabase | BorrowErrorKind::LoginRefused => {
+                self.rejections.count("unreachable")
+            }
             BorrowErrorKind::Stopping => self.rejections.count("shutdown"),
         }
     }

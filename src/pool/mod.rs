@@ -9,11 +9,12 @@
 //! next in line. A borrower belongs to no pool, so it may hold loans from several.
 //!
 //! Everything slow runs in a task of its own: the [`housekeeper`], and what is in `tasks`, `role_check`, `wait_check`,
-//! `failover` and `budget_keeper`. Operators and reloads steer a pool of any protocol through [`PoolHandle`].
+//! `failover`, `caps` and `budget_keeper`. Operators and reloads steer a pool of any protocol through [`PoolHandle`].
 
 mod backends;
 mod borrower;
 pub mod budget_keeper;
+mod caps;
 mod connector;
 mod diagnosis;
 mod ending;
@@ -44,6 +45,7 @@ mod waiters;
 use std::{sync::Arc, time::Instant};
 
 pub use borrower::{Activity, Borrower, ClientIdentity, ClientProgress, ClientState, Usage};
+pub use caps::{Cap, CapKeeper};
 pub use connector::{BUSY_CLOSE, CHECK_TIMEOUT, ConnectionInfo, Connector, LockWaits, PooledConnection, QUIET_CLOSE};
 pub use diagnosis::{CHECK, Condition, Diagnosis, Finding, Product, SAMPLE_INTERVAL};
 pub use ending::Ending;
@@ -148,6 +150,17 @@ impl<C: Connector> Pool<C> {
                 return;
             }
         }
+    }
+
+    /// Has a pool that was made on demand, and has no connection, open one. A login then fails as a direct one would.
+    pub async fn prove_login(self: &Arc<Self>, borrower: &Arc<Borrower>) -> Result<(), Box<BorrowError>> {
+        let is_unproved = {
+            let state = self.state.lock();
+            state.is_on_demand
+                && state.ledger.open_count() == 0
+                && !(state.ledger.is_paused() && state.connects.opened > 0)
+        };
+        if is_unproved { self.acquire(borrower).await.map(Loan::release) } else { Ok(()) }
     }
 
     /// Runs a task of the pool's protocol, under the pool's supervisor.

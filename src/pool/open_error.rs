@@ -1,11 +1,11 @@
 //! Why a connection could not be opened, and whose fault that is.
 
 use super::{
-    Connector,
+    BorrowErrorKind, Connector,
     diagnosis::{Outage, OutageCause},
 };
 use crate::{
-    credentials::{Credential, CredentialError, Subscription},
+    credentials::{Credential, CredentialError, CredentialSource, Subscription},
     hosts::{ConnectError, ConnectErrorKind},
 };
 
@@ -29,8 +29,24 @@ impl OpenError {
         matches!(self, Self::Server(error) if error.kind == kind)
     }
 
+    /// Returns what to tell a client, if trying again would not help.
+    pub fn as_refusal(&self, credentials: &Subscription) -> Option<BorrowErrorKind> {
+        match self {
+            Self::Credentials(CredentialError::Withdrawn(_)) if !credentials.broker.has_vault_login_trouble() => {
+                Some(BorrowErrorKind::NoDatabase)
+            }
+            _ if self.is(ConnectErrorKind::NoDatabase) => Some(BorrowErrorKind::NoDatabase),
+            // A user that Vault has just made may not have reached a replica yet.
+            _ if self.is(ConnectErrorKind::Auth) && !credentials.broker.is_vault() => {
+                Some(BorrowErrorKind::LoginRefused)
+            }
+            _ => None,
+        }
+    }
+
     pub async fn into_outage<C: Connector>(self, credentials: &Subscription) -> Outage {
         let is_vault = credentials.broker.is_vault();
+        let is_command = matches!(credentials.broker.source(), CredentialSource::Command(..));
         let (cause, error) = match self {
             // Vault cannot create a user on a server that is down, and that is not Vault's fault.
             Self::Credentials(error @ CredentialError::Unavailable(_))
@@ -39,6 +55,7 @@ impl OpenError {
                 (OutageCause::Server, format!("{} takes no connections, and {error}", C::PRODUCT.name))
             }
             Self::Credentials(error) if is_vault => (OutageCause::Vault, error.to_string()),
+            Self::Credentials(error) if is_command => (OutageCause::Command, error.to_string()),
             Self::Credentials(error) => (OutageCause::File, error.to_string()),
             Self::Server(error) => (OutageCause::Server, error.text),
         };

@@ -6,8 +6,8 @@ use std::{
 };
 
 use super::{
-    Borrower, ConnectionInfo, Diagnosis, Limits, Phase, PoolState, PooledConnection, history::Totals, metrics::Counts,
-    monitor::Monitor,
+    Borrower, Cap, ConnectionInfo, Diagnosis, Limits, Phase, PoolState, PooledConnection, history::Totals,
+    metrics::Counts, monitor::Monitor,
 };
 use crate::budget::BudgetStatus;
 
@@ -15,6 +15,7 @@ pub struct Snapshot {
     pub taken_at: Instant,
     pub limits: Limits,
     pub budget: Option<BudgetStatus>,
+    pub max_db_connections: Option<usize>,
     pub is_paused: bool,
     pub is_disabled: bool,
     pub waiting: usize,
@@ -69,6 +70,12 @@ impl Snapshot {
             taken_at: now,
             limits: ledger.limits().clone(),
             budget: state.budget.status.clone(),
+            max_db_connections: state
+                .caps
+                .caps
+                .iter()
+                .find(|cap| cap.key == Cap::OF_DATABASE)
+                .map(|cap| cap.connections),
             is_paused: ledger.is_paused(),
             is_disabled: state.is_disabled,
             waiting: ledger.waiting(),

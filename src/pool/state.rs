@@ -8,6 +8,7 @@ use tracing::{info, warn};
 use super::{
     Borrower, ClientTimeouts, CloseReason, Limits, PooledConnection,
     backends::{Backends, Entry},
+    caps::{Cap, CapLink},
     diagnosis::{ClientFailures, Outage},
     ledger::{Allowance, Ledger, SlotId},
     metrics::Counts,
@@ -29,6 +30,10 @@ pub struct PoolSettings {
     pub size_from_secret: bool,
     pub timeouts: ClientTimeouts,
     pub budget: Option<Budget>,
+    /// The narrowest comes first.
+    pub caps: Vec<Cap>,
+    /// The pool was made for a client, which must be told at once if the server refuses its name.
+    pub is_on_demand: bool,
 }
 
 pub struct PoolState<K> {
@@ -37,6 +42,8 @@ pub struct PoolState<K> {
     pub waiters: Waiters<K>,
     pub connects: ConnectHistory,
     pub budget: BudgetLink,
+    pub caps: CapLink,
+    pub is_on_demand: bool,
     pub counts: Counts,
     pub locks: Option<LockReport>,
     /// The clients that have failed since the last sample, other than for want of a connection.
@@ -58,6 +65,8 @@ pub struct ConnectHistory {
     /// The same, and when it was. This is kept even after the pool has stopped trying.
     pub last_failure: Option<(Outage, Instant)>,
     pub opened: u64,
+    /// The last attempt has shown that the database or the login does not exist.
+    pub is_refused: bool,
 }
 
 /// What the pool shares with the task that keeps its budget.
@@ -115,6 +124,8 @@ impl<K: PooledConnection> PoolState<K> {
             waiters: Waiters::new(),
             connects: ConnectHistory::default(),
             budget: BudgetLink::default(),
+            caps: CapLink::default(),
+            is_on_demand: settings.is_on_demand,
             counts: Counts::default(),
             locks: None,
             failures: None,
@@ -125,15 +136,23 @@ impl<K: PooledConnection> PoolState<K> {
             size: SecretSize { fallback, in_secret: None },
         };
         state.set_budget(settings.budget);
+        state.set_caps(settings.caps);
         state
     }
 
-    pub fn reconfigure(&mut self, PoolSettings { mut limits, size_from_secret, timeouts, budget }: PoolSettings) {
+    pub fn reconfigure(&mut self, settings: PoolSettings) {
+        let PoolSettings { mut limits, size_from_secret, timeouts, budget, caps, is_on_demand: _ } = settings;
+        self.set_caps(caps);
         self.size.fallback = size_from_secret.then_some(limits.max_size);
         limits.max_size = self.size.size().unwrap_or(limits.max_size);
         self.timeouts = timeouts;
         self.set_budget(budget);
         self.ledger.handle_limits(limits);
+    }
+
+    fn set_caps(&mut self, caps: Vec<Cap>) {
+        self.ledger.handle_capped(!caps.is_empty());
+        (self.caps.caps, self.caps.reached) = (caps.into(), None);
     }
 
     fn set_budget(&mut self, budget: Option<Budget>) {
@@ -164,7 +183,7 @@ impl<K: PooledConnection> PoolState<K> {
         if self.connects.failure.take_if(|_| !self.ledger.is_server_full()).is_some() {
             info!(pool, "backends can be opened again");
         }
-        self.connects.last_failure = None;
+        (self.connects.last_failure, self.connects.is_refused) = (None, false);
         self.connects.opened += 1;
         self.counts.checks_passed += 1;
     }
@@ -196,6 +215,7 @@ impl<K: PooledConnection> PoolState<K> {
         }
         match returned {
             Returned::Unusable(reason) => self.ledger.handle_discard(slot, reason, now),
+            _ if self.caps.must_yield() => self.ledger.handle_discard(slot, CloseReason::Budget, now),
             _ => self.ledger.handle_release(slot, returned == Returned::NeedsReset, now),
         }
         if self.ledger.idle().last() == Some(&slot) {

@@ -8,7 +8,7 @@ use std::{
 use super::{
     Borrower, Phase, PoolState, PooledConnection,
     backends::Entry,
-    diagnosis::{Holders, LockWait, NamedClient, Outage, OutageCause, Sample},
+    diagnosis::{Holders, IDLE_HOLD, LockWait, NamedClient, Outage, OutageCause, Sample},
 };
 
 pub const CLIENTS_NAMED: usize = 3;
@@ -26,9 +26,15 @@ pub fn survey<K: PooledConnection>(state: &PoolState<K>, slow: Duration, now: In
         (sample.max_size, sample.queued) = (state.ledger.open_count(), state.ledger.waiting());
         sample.server_limit = state.connects.failure.as_ref().map(|refusal| refusal.error.clone());
     }
+    let cap = state.caps.reached.as_ref().filter(|_| state.ledger.waiting() > 0);
+    if cap.is_some() {
+        (sample.max_size, sample.needs_connection) = (state.ledger.slots().len(), false);
+    }
     Sample {
         budget: state.limiting_budget().map(ToString::to_string),
-        has_no_share: state.limiting_budget().is_some_and(|budget| budget.view.is_standing_back),
+        cap: cap.cloned(),
+        has_no_share: state.limiting_budget().is_some_and(|budget| budget.view.is_standing_back)
+            || cap.is_some() && sample.max_size == 0 && sample.longest_wait >= IDLE_HOLD,
         is_disabled: state.is_disabled,
         holders: holders(state, slow, now),
         outage: outage(state, &sample, now),

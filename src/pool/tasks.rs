@@ -21,7 +21,10 @@ pub async fn open<C: Connector>(pool: Arc<Pool<C>>, slot: SlotId) {
     let credentials = pool.credentials();
     let result = match connect(&pool, &credentials).await {
         Ok(opened) => Ok(opened),
-        Err(error) => Err((error.is(ConnectErrorKind::Full), error.into_outage::<C>(&credentials).await)),
+        Err(error) => {
+            let (is_server_full, refusal) = (error.is(ConnectErrorKind::Full), error.as_refusal(&credentials));
+            Err((is_server_full, refusal, error.into_outage::<C>(&credentials).await))
+        }
     };
     pool.update(|state, now| match result {
         Ok(Some((credential, connection))) => {
@@ -33,9 +36,13 @@ pub async fn open<C: Connector>(pool: Arc<Pool<C>>, slot: SlotId) {
             state.backends.insert(slot, entry);
         }
         Ok(None) => state.ledger.handle_closed(slot, now),
-        Err((is_server_full, outage)) => {
+        Err((is_server_full, refusal, outage)) => {
             state.note_outage(&pool.name, outage);
-            state.ledger.handle_open_failed(slot, is_server_full, now);
+            state.connects.is_refused = refusal.is_some();
+            match refusal.filter(|_| state.is_on_demand) {
+                Some(kind) => state.ledger.handle_open_refused(slot, kind, now),
+                None => state.ledger.handle_open_failed(slot, is_server_full, now),
+            }
         }
     });
     pool.refreshed.notify_waiters();

@@ -39,7 +39,7 @@ pub fn login(input: &[u8]) {
 /// Reads the backend's startup packet as the server would, where the last value of a name holds.
 fn assert_stays_in_its_pool(startup: &Startup) {
     let Ok(conninfo) = Conninfo::parse(LIBPQ, "user=own dbname=own") else { return };
-    let profile = BackendProfile { database: "own".into(), role: None, settings: Vec::new() };
+    let profile = BackendProfile { database: "own".into(), role: None, settings: Vec::new(), connect_query: None };
     let purpose =
         startup.replication.map_or(BackendKind::Queries, |kind| BackendKind::Replication(kind, &startup.settings));
     let packet = backend::startup::packet(&conninfo, &profile, purpose);

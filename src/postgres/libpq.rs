@@ -73,8 +73,10 @@ fn judge_unsupported(name: &str, value: &str) -> Option<Result<(), String>> {
     Some(if harmless.contains(&value) { Ok(()) } else { Err(format!("libpq's `{name}` is not supported: {advice}")) })
 }
 
+/// A path that is a socket's own already stays as it is.
 pub fn socket_path(directory: &Path, port: u16) -> PathBuf {
-    directory.join(format!(".s.PGSQL.{port}"))
+    let is_socket = directory.file_stem().is_some_and(|stem| stem == ".s.PGSQL");
+    if is_socket { directory.to_owned() } else { directory.join(format!(".s.PGSQL.{port}")) }
 }
 
 /// Returns the words of the psql command that runs `sql` at one of leasepool's own listeners, from the same host.

@@ -1,21 +1,29 @@
 //! One pool as PostgreSQL's clients see it: its session rules, and the greetings that it has learned from backends.
 
-use std::{io, num::NonZeroUsize, sync::Arc};
+use std::{
+    io,
+    num::NonZeroUsize,
+    pin::Pin,
+    sync::{Arc, Weak},
+};
 
 use lru::LruCache;
 use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     backend::{BackendProfile, PgConnector, ScriptError},
     listen::Listeners,
     routines::Routines,
-    sql::IDENTITIES,
+    sql::{IDENTITIES, Name},
     state::{Parameters, Settings},
     tracker::{PIN_REASONS, SessionRules},
     wire::{PgError, sqlstate},
 };
 use crate::{
-    frontend::{Mode, ProtocolPool, SessionMoves, SuspectRoutine},
+    frontend::{
+        Frontend, LookupError, LookupResult, Mode, ProtocolPool, SessionMoves, SuspectRoutine, vacate_while_running,
+    },
     pool::{BorrowError, BorrowErrorKind, Borrower, CloseReason, Connector as _, Loan, Pool, PoolHandle},
     telemetry::Scrape,
 };
@@ -25,6 +33,7 @@ pub(super) const REPLICATION: &str = "replication";
 
 pub struct PgPool {
     pub backends: Arc<Pool<PgConnector>>,
+    pub(super) frontend: Weak<Frontend>,
     pub(super) routines: Arc<Routines>,
     pub(super) listeners: Arc<Listeners>,
     rules: Mutex<SessionRules>,
@@ -48,6 +57,8 @@ impl From<&BorrowError> for PgError {
         let code = match error.kind {
             BorrowErrorKind::QueueFull | BorrowErrorKind::TimedOut => sqlstate::TOO_MANY_CONNECTIONS,
             BorrowErrorKind::Unreachable => sqlstate::CONNECTION_FAILURE,
+            BorrowErrorKind::NoDatabase => "3D000",
+            BorrowErrorKind::LoginRefused => sqlstate::INVALID_AUTHORIZATION,
             BorrowErrorKind::Stopping => sqlstate::ADMIN_SHUTDOWN,
         };
         Self::new(code, error)
@@ -55,11 +66,12 @@ impl From<&BorrowError> for PgError {
 }
 
 impl PgPool {
-    pub fn new(backends: Arc<Pool<PgConnector>>, rules: SessionRules) -> Arc<Self> {
+    pub fn new(backends: Arc<Pool<PgConnector>>, rules: SessionRules, frontend: Weak<Frontend>) -> Arc<Self> {
         let greetings = Mutex::new(LruCache::sparse(GREETINGS_KEPT));
         let (routines, listeners) = (Routines::new(backends.clone()), Listeners::new(backends.clone()));
         Arc::new(Self {
             backends,
+            frontend,
             routines,
             listeners,
             rules: Mutex::new(rules),
@@ -172,6 +184,17 @@ impl PgPool {
         Some(known.clone())
     }
 
+    /// Starts to move idle backends out of these databases, for the request that `client` has just sent.
+    #[cold]
+    pub(super) fn vacate(&self, databases: &[Name], client: &Arc<Borrower>) -> Option<AbortOnDropHandle<()>> {
+        let databases = databases.iter().map(|name| String::from_utf8_lossy(name).into_owned()).collect();
+        Some(AbortOnDropHandle::new(tokio::spawn(vacate_while_running(
+            self.frontend.upgrade()?,
+            client.clone(),
+            databases,
+        ))))
+    }
+
     pub(super) fn too_many_pins(&self, reason: &str, limit: usize) -> PgError {
         let text = self.backends.explain_max_pinned(reason, limit);
         let limits = "A Parse pins once statement_bytes_per_client or listen.max_statement_bytes is used up";
@@ -217,5 +240,28 @@ impl ProtocolPool for PgPool {
         self.moves.report(scrape, self.name());
         let pool = [("pool", self.name())];
         scrape.gauge("listening_clients", "Clients that listen on a channel.", &pool, self.listeners.count() as f64);
+    }
+
+    fn look_up<'a>(&'a self, sql: &'a str, user: &'a str) -> Pin<Box<dyn Future<Output = LookupResult> + Send + 'a>> {
+        Box::pin(async move {
+            let borrower = Arc::new(Borrower::of_leasepool("auth_query"));
+            let mut may_retry = true;
+            loop {
+                let mut loan = self.backends.acquire(&borrower).await.map_err(|error| match error.kind {
+                    BorrowErrorKind::NoDatabase => LookupError::NoDatabase,
+                    _ => LookupError::Failed(error.to_string()),
+                })?;
+                let found = loan.look_up(sql, user).await;
+                let is_broken = loan.server.is_broken;
+                if is_broken {
+                    loan.discard(CloseReason::Broken)
+                } else {
+                    loan.release()
+                }
+                if !(is_broken && std::mem::take(&mut may_retry)) {
+                    return found;
+                }
+            }
+        })
     }
 }

@@ -19,7 +19,7 @@ pub async fn serve(pool: &PgPool, admitted: &Admitted, kind: Replication, client
     // An ordinary backend checks the settings first, so that a bad one costs the pool nothing.
     pool.greeting_for(asked.clone(), borrower).await?;
     let mut loan = pool.borrow(borrower).await?;
-    if pool.rules().mode == Mode::Transaction
+    if pool.rules().mode != Mode::Session
         && let Err(limit) = loan.pin(REPLICATION)
     {
         loan.release();

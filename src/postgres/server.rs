@@ -92,7 +92,9 @@ impl PgServer {
         }
         let outcome = match (request, within_limits) {
             (Ok(FirstRequest::Cancel(Cancel { pid, secret, is_forwarded })), _) => {
-                if !frontend.clients.cancel(pid, &secret) && !is_forwarded {
+                let is_taken =
+                    frontend.clients.cancel(pid, &secret) || Box::pin(frontend.cancel_at_sibling(pid, &secret)).await;
+                if !is_taken && !is_forwarded {
                     Box::pin(self.peers.forward(&directory.rules.peers, link.stream.local_address(), pid, &secret))
                         .await;
                 }

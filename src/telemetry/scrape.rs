@@ -12,7 +12,28 @@ type Labels<'a> = [(&'a str, &'a str)];
 /// The metrics of one scrape. Each name gets the prefix `leasepool_`, and may be added many times with other labels.
 #[derive(Default)]
 pub struct Scrape {
-    families: BTreeMap<&'static str, proto::MetricFamily>,
+    families: BTreeMap<&'static str, Family>,
+}
+
+/// A series takes ten times its text until it is encoded, so they are encoded in batches of this many.
+const BATCH: usize = 64;
+
+struct Family {
+    batch: proto::MetricFamily,
+    /// The text of each earlier batch. Only the first has the family's heading.
+    encoded: Vec<prometheus::Result<Box<str>>>,
+}
+
+impl Family {
+    fn encode_batch(&mut self) {
+        let headings = if self.encoded.is_empty() { 0 } else { 2 };
+        let text = TextEncoder::new().encode_to_string(std::slice::from_ref(&self.batch));
+        // The encoder spells infinity as Rust does, and not as the format does.
+        let tidy =
+            |text: String| text.splitn(headings + 1, '\n').last().unwrap_or_default().replace(" inf\n", " +Inf\n");
+        self.encoded.push(text.map(|text| tidy(text).into()));
+        self.batch.mut_metric().clear();
+    }
 }
 
 impl Scrape {
@@ -64,16 +85,22 @@ impl Scrape {
             family.set_name(format!("leasepool_{name}"));
             family.set_help(help.to_owned());
             family.set_field_type(kind);
-            family
+            Family { batch: family, encoded: Vec::new() }
         });
-        family.mut_metric().push(metric);
+        if family.batch.get_metric().len() == BATCH {
+            family.encode_batch();
+        }
+        family.batch.mut_metric().push(metric);
     }
 
     /// Adds the standard `process_*` metrics, and encodes everything.
     pub fn into_text(self) -> prometheus::Result<String> {
-        let families: Vec<_> = self.families.into_values().chain(ProcessCollector::for_self().collect()).collect();
-        let text = TextEncoder::new().encode_to_string(&families)?;
-        // The encoder spells infinity as Rust does, and not as the format does.
-        Ok(text.replace(" inf\n", " +Inf\n"))
+        let mut parts = Vec::new();
+        for mut family in self.families.into_values() {
+            family.encode_batch();
+            parts.append(&mut family.encoded);
+        }
+        parts.push(TextEncoder::new().encode_to_string(&ProcessCollector::for_self().collect()).map(Box::from));
+        Ok(parts.into_iter().collect::<prometheus::Result<Vec<_>>>()?.concat())
     }
 }

@@ -84,7 +84,7 @@ fn client_socket<'v>(view: &View, client: &'v ClientView) -> Socket<'v> {
     Socket {
         kind: "C",
         user: &identity.user,
-        database: registered.route.as_ref().map_or("pgbouncer", |route| route.pool.name()),
+        database: registered.route.as_ref().map_or("pgbouncer", |route| &route.shown_name),
         state: if client.wait().is_some() { "waiting" } else { "active" },
         remote: address_of(identity.peer),
         local: identity.local,
@@ -116,7 +116,7 @@ fn server_socket<'v>((pool, open): (&'v PoolView, &'v ConnectionSnapshot)) -> So
     Socket {
         kind: "S",
         user: &info.login,
-        database: pool.name(),
+        database: pool.shown_name(),
         state: match open.phase {
             Phase::Lent => "active",
             Phase::Maintenance => "tested",
@@ -143,6 +143,16 @@ pub fn servers(view: &View) -> Table {
         .numeric_or_null("client_id", |socket| Some(socket.borrower?.id))
         .text_or_null("pinned", |socket| socket.connection?.pin)
         .done()
+}
+
+pub fn sockets(view: &View, frontend: &Frontend, wants_idle: bool) -> Table {
+    let clients = view.clients(frontend);
+    let all = clients
+        .iter()
+        .map(|client| client_socket(view, client))
+        .chain(view.connections().into_iter().map(server_socket));
+    let is_active = |socket: &Socket| socket.link.is_some() || socket.state == "waiting";
+    socket_columns(view, &all.filter(|socket| wants_idle || is_active(socket)).collect::<Vec<_>>()).done()
 }
 
 pub fn leaks(view: &View) -> Table {

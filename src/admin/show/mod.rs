@@ -14,7 +14,7 @@ use super::{
     view::View,
 };
 use crate::{
-    frontend::{Columns, ConsoleAccess, Frontend, Table},
+    frontend::{ColumnType, Columns, ConsoleAccess, Frontend, Table},
     pool::Phase,
 };
 
@@ -32,10 +32,17 @@ pub fn table(topic: ShowTopic, pooler: &impl PoolerHandle) -> Table {
         ShowTopic::Routines => pools::routines(&view),
         ShowTopic::Clients => connections::clients(&view, frontend),
         ShowTopic::Servers => connections::servers(&view),
+        ShowTopic::Totals => pools::grand_totals(&view),
+        ShowTopic::Sockets | ShowTopic::ActiveSockets => {
+            connections::sockets(&view, frontend, topic == ShowTopic::Sockets)
+        }
+        ShowTopic::Empty(names) => {
+            Table { columns: names.iter().map(|name| (*name, ColumnType::Text)).collect(), rows: Vec::new() }
+        }
         ShowTopic::Leaks => connections::leaks(&view),
         ShowTopic::Lists => lists(&view, frontend),
         ShowTopic::Users => users(frontend),
-        ShowTopic::State => state(&view),
+        ShowTopic::State => state(&view, frontend),
         ShowTopic::Config => Columns::of(&pooler.settings())
             .text("key", |setting| &setting.key)
             .text("value", |setting| &setting.value)
@@ -64,7 +71,7 @@ fn timestamp(view: &View, at: Instant) -> String {
 fn lists(view: &View, frontend: &Frontend) -> Table {
     let servers = view.pools.iter().flat_map(|pool| Phase::ALL.map(|phase| pool.snapshot.count(phase))).sum();
     let counts = [
-        ("databases", view.pools.len()),
+        ("databases", view.databases().len()),
         ("users", frontend.directory().users.all().len()),
         ("pools", view.pools.len()),
         ("free_clients", 0),
@@ -91,8 +98,11 @@ fn users(frontend: &Frontend) -> Table {
         .done()
 }
 
-fn state(view: &View) -> Table {
-    let is_paused = view.pools.iter().all(|pool| pool.snapshot.is_paused);
+fn state(view: &View, frontend: &Frontend) -> Table {
+    let is_paused = match &view.pools[..] {
+        [] => frontend.directory().on_demand.are_all_paused(),
+        pools => pools.iter().all(|pool| pool.snapshot.is_paused),
+    };
     Columns::of(&[("active", !is_paused), ("paused", is_paused), ("suspended", false)])
         .text("key", |(key, _)| key)
         .text("value", |(_, is_so)| yes_or_no(*is_so))

@@ -9,7 +9,7 @@ use crate::{
         advice::Adviser,
         view::{PoolView, View},
     },
-    credentials::GenerationRecord,
+    credentials::{CredentialSource, GenerationRecord},
     frontend::{Columns, Table},
     net::Endpoint,
     pool::{Finding, Phase, Totals, Usage},
@@ -28,15 +28,17 @@ const FIGURES: [[&str; 3]; 7] = [
 
 /// Returns a pool's `user` column. It stays the same through rotations, since exporters make a label of it.
 fn user(pool: &PoolView) -> String {
-    let role = pool.route.protocol.role();
-    role.or_else(|| pool.route.pool.credentials().url.user().map(str::to_owned))
+    let client = pool.route.origin.as_ref().and_then(|key| key.user.clone());
+    client
+        .or_else(|| pool.route.protocol.role())
+        .or_else(|| pool.route.pool.credentials().url.user().map(str::to_owned))
         .unwrap_or_else(|| pool.name().to_owned())
 }
 
 pub fn pools(view: &View) -> Table {
     let count = |phase| move |pool: &PoolView| pool.snapshot.count(phase);
     Columns::of(&view.pools)
-        .text("database", PoolView::name)
+        .text("database", PoolView::shown_name)
         .text("user", user)
         .int("cl_active", |pool| pool.clients.saturating_sub(pool.snapshot.waiting))
         .int("cl_waiting", |pool| pool.snapshot.waiting)
@@ -61,44 +63,63 @@ fn figures(Totals { usage, wait_time, .. }: &Totals) -> [u64; 7] {
     [transactions, queries, received, sent, transaction_micros, query_micros, wait_time.as_micros() as u64]
 }
 
-fn total_figures(pool: &PoolView) -> [u64; 7] {
-    figures(&pool.snapshot.totals)
+/// The pools that one row stands for. There is at least one, except over all pools.
+type Group<'v> = Vec<&'v PoolView>;
+
+fn total_figures(group: &Group) -> [u64; 7] {
+    let each: Vec<_> = group.iter().map(|pool| figures(&pool.snapshot.totals)).collect();
+    std::array::from_fn(|place| each.iter().map(|figures| figures[place]).sum())
 }
 
 /// Counts are averaged for each second. Times are averaged for each transaction, query or wait.
-fn average_figures(pool: &PoolView) -> [u64; 7] {
-    let [(began, before), (ended, after)] = &pool.snapshot.period;
-    let (old, new) = (figures(before), figures(after));
-    let seconds = (*ended - *began).max(Duration::from_secs(1)).as_secs_f64();
-    let [transactions, queries, waits] =
-        [new[0] - old[0], new[1] - old[1], after.waits - before.waits].map(|count| count.max(1) as f64);
-    let divisors = [seconds, seconds, seconds, seconds, transactions, queries, waits];
-    std::array::from_fn(|place| ((new[place] - old[place]) as f64 / divisors[place]) as u64)
-}
-
-/// Each group is which of the names in [`FIGURES`] to use, and the figures.
-fn figure_table(view: &View, groups: &[(usize, Figures)]) -> Table {
-    let mut columns = Columns::of(&view.pools).text("database", PoolView::name);
-    for (naming, figures) in groups {
-        for (place, names) in FIGURES.iter().enumerate() {
-            columns = columns.numeric(names[*naming], |pool| figures(pool)[place]);
+fn average_figures(group: &Group) -> [u64; 7] {
+    let (mut sums, mut divisors) = ([0.0; 7], [0.0_f64; 7]);
+    for [(began, before), (ended, after)] in group.iter().map(|pool| &pool.snapshot.period) {
+        let (old, new) = (figures(before), figures(after));
+        let seconds = (*ended - *began).max(Duration::from_secs(1)).as_secs_f64();
+        let counts = [0, 0, 0, 0, new[0] - old[0], new[1] - old[1], after.waits - before.waits];
+        for place in 0..FIGURES.len() {
+            sums[place] += (new[place] - old[place]) as f64 / if place < 4 { seconds } else { 1.0 };
+            divisors[place] += counts[place] as f64;
         }
     }
-    columns.done()
+    std::array::from_fn(|place| (sums[place] / divisors[place].max(1.0)) as u64)
 }
 
-type Figures = fn(&PoolView) -> [u64; 7];
+type Figures = fn(&Group) -> [u64; 7];
 
+/// Each of `sets` is which of the names in [`FIGURES`] to use, and the figures.
+fn figure_columns<'g>(groups: &'g [Group<'g>], sets: &[(usize, Figures)]) -> Columns<'g, Group<'g>> {
+    let mut columns = Columns::of(groups).text("database", |group| group[0].shown_name());
+    for (naming, figures) in sets {
+        for (place, names) in FIGURES.iter().enumerate() {
+            columns = columns.numeric(names[*naming], |group| figures(group)[place]);
+        }
+    }
+    columns
+}
+
+const ALL_FIGURES: [(usize, Figures); 2] = [(0, total_figures), (1, average_figures)];
+
+/// Debian's exporter reads the last column, which PgBouncer had until 1.8.
 pub fn stats(view: &View) -> Table {
-    figure_table(view, &[(0, total_figures), (1, average_figures)])
+    figure_columns(&view.databases(), &ALL_FIGURES).numeric("total_requests", |group| total_figures(group)[1]).done()
 }
 
 pub fn totals(view: &View) -> Table {
-    figure_table(view, &[(2, total_figures)])
+    figure_columns(&view.databases(), &[(2, total_figures)]).done()
 }
 
 pub fn averages(view: &View) -> Table {
-    figure_table(view, &[(2, average_figures)])
+    figure_columns(&view.databases(), &[(2, average_figures)]).done()
+}
+
+pub fn grand_totals(view: &View) -> Table {
+    let all = view.pools.iter().collect();
+    let rows = ALL_FIGURES
+        .into_iter()
+        .flat_map(|(naming, figures)| FIGURES.map(|names| names[naming]).into_iter().zip(figures(&all)));
+    Columns::of(&rows.collect::<Vec<_>>()).text("name", |(name, _)| name).numeric("value", |(_, value)| *value).done()
 }
 
 /// Returns the URL's hosts and first port. If a secret supplies the host, it returns a connection's instead.
@@ -112,22 +133,26 @@ fn host_and_port(pool: &PoolView) -> (String, u16) {
 }
 
 pub fn databases(view: &View) -> Table {
-    Columns::of(&view.pools)
-        .text("name", PoolView::name)
-        .text("host", |pool| host_and_port(pool).0)
-        .int("port", |pool| host_and_port(pool).1)
-        .text("database", |pool| {
-            pool.route.pool.credentials().url.database().unwrap_or(&pool.route.database).to_owned()
+    let connections = |pool: &&PoolView| Phase::ALL.iter().map(|phase| pool.snapshot.count(*phase)).sum::<usize>();
+    let sizes = |group: &Group| group.iter().map(|pool| pool.snapshot.limits.max_size).sum::<usize>();
+    let is_as_client =
+        |pool: &PoolView| matches!(pool.route.pool.credentials().broker.source(), CredentialSource::Client(_));
+    Columns::of(&view.databases())
+        .text("name", |group| group[0].shown_name())
+        .text("host", |group| host_and_port(group[0]).0)
+        .int("port", |group| host_and_port(group[0]).1)
+        .text("database", |group| {
+            group[0].route.pool.credentials().url.database().unwrap_or(&group[0].route.database).to_owned()
         })
-        .text("force_user", user)
-        .int("pool_size", |pool| pool.snapshot.limits.max_size)
-        .int("min_pool_size", |pool| pool.snapshot.limits.min_size)
+        .text_or_null("force_user", |group| (!is_as_client(group[0])).then(|| user(group[0])))
+        .int("pool_size", |group| group[0].snapshot.limits.max_size)
+        .int("min_pool_size", |group| group[0].snapshot.limits.min_size)
         .int("reserve_pool", |_| 0)
-        .text("pool_mode", |pool| pool.route.protocol.mode().label())
-        .int("max_connections", |pool| pool.snapshot.limits.max_size)
-        .int("current_connections", |pool| Phase::ALL.iter().map(|phase| pool.snapshot.count(*phase)).sum::<usize>())
-        .int("paused", |pool| pool.snapshot.is_paused)
-        .int("disabled", |pool| pool.snapshot.is_disabled)
+        .text("pool_mode", |group| group[0].route.protocol.mode().label())
+        .int("max_connections", |group| group[0].snapshot.max_db_connections.unwrap_or_else(|| sizes(group)))
+        .int("current_connections", |group| group.iter().map(connections).sum::<usize>())
+        .int("paused", |group| group.iter().all(|pool| pool.snapshot.is_paused))
+        .int("disabled", |group| group.iter().all(|pool| pool.snapshot.is_disabled))
         .done()
 }
 

@@ -9,23 +9,25 @@ mod mysql;
 mod postgres;
 mod report;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
 use capacity::Capacity;
 use humantime::format_duration;
 use report::Report;
-use tokio::time::timeout;
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::{passwords::read_password, pools};
 use crate::{
     config::{Config, CredentialsConfig, PasswordSource, PoolConfig, Protocol},
     credentials::vault::Vault,
+    frontend::PoolKey,
 };
 
 const REVOKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Writes a line for each step, and returns whether all passed. Revokes whatever it made.
-pub fn check_connections(config: &Config, out: &mut impl io::Write) -> io::Result<bool> {
+/// Writes a line for each step, and returns whether all passed. Revokes whatever it made. A pattern is tried
+/// with `database`.
+pub fn check_connections(config: &Config, database: Option<&str>, out: &mut impl io::Write) -> io::Result<bool> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let vault = config.vault.clone().map(Vault::new).transpose()?;
     let mut report = Report::default();
@@ -37,8 +39,19 @@ pub fn check_connections(config: &Config, out: &mut impl io::Write) -> io::Resul
         };
         let mut capacity = Capacity::default();
         for pool in &config.pools {
-            if token_ttl.is_some() || !matches!(pool.credentials, CredentialsConfig::Vault { .. }) {
-                check_pool(pool, vault.as_ref(), token_ttl.flatten(), &mut capacity, &mut report).await;
+            let made = database.and_then(|name| {
+                pool.instance(&PoolKey { entry: pool.name.clone(), database: name.to_owned(), user: None }, &pool.name)
+            });
+            let step = format!("pool {}", pool.name);
+            if pool.entry.is_per_user {
+                report.ok(&step, "not tried, since it logs in as each client does");
+            } else if pool.settings.is_on_demand && made.is_none() {
+                report.ok(&step, "not tried, since it is a pattern; give a name that fits it with --database");
+            } else if token_ttl.is_some() || !matches!(pool.credentials, CredentialsConfig::Vault { .. }) {
+                let queries = config.users.iter().flat_map(|user| &user.rules.auth_queries);
+                let queries = queries.filter(|query| query.pool == pool.name).map(|query| &*query.sql).collect();
+                let pool = made.as_ref().unwrap_or(pool);
+                check_pool(pool, &queries, vault.as_ref(), token_ttl.flatten(), &mut capacity, &mut report).await;
             }
         }
         capacity.report(&mut report);
@@ -77,6 +90,7 @@ async fn check_login(vault: &Arc<Vault>, report: &mut Report) -> Option<Option<D
 
 async fn check_pool(
     pool: &PoolConfig,
+    auth_queries: &BTreeSet<&str>,
     vault: Option<&Arc<Vault>>,
     token_ttl: Option<Duration>,
     capacity: &mut Capacity,
@@ -87,11 +101,11 @@ async fn check_pool(
     if let Some((vault, path)) = in_vault {
         check_capability(vault, path, "read", &step("policy"), report).await;
     }
-    let source = pools::source(pool, vault);
+    let source = pools::source(pool, vault, &Arc::new(Semaphore::new(1)), None);
     let (conninfo, lease) = match source.read(&pool.url).await {
         Ok(read) => read,
         Err(error) => {
-            let fix = "check the path in `credentials`, and that what is there has a user name and a password";
+            let fix = "check the path or the command in `credentials`, and that it gives a user name and a password";
             return report.fail(&step("credential"), error, fix);
         }
     };
@@ -121,6 +135,7 @@ async fn check_pool(
     if pool.protocol == Protocol::Mysql {
         mysql::check_backend(pool, &conninfo, lease.is_some(), capacity, report).await;
     } else if postgres::check_backend(pool, &conninfo, &step, report).await {
+        postgres::check_auth_queries(pool, &conninfo, auth_queries, &step("auth_query"), report).await;
         capacity.measure(pool, &conninfo, report).await;
     }
     let Some(lease) = lease else { return };

@@ -28,7 +28,7 @@ pub async fn check_backend(
                     "check the password and the database's name; if the user has its rights from a role, set `role`"
                 }
                 ConnectErrorKind::Auth => "check the password, the database's name, and the role's grants on it",
-                ConnectErrorKind::Declined => {
+                ConnectErrorKind::Declined | ConnectErrorKind::NoDatabase => {
                     "check the database in `url`, `settings`, and that the user has been granted `role`"
                 }
                 ConnectErrorKind::WrongRole => "check target_session_attrs in `url`, and the server's read_only",

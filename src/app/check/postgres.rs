@@ -1,5 +1,7 @@
 //! Checks a PostgreSQL pool's login and role.
 
+use std::collections::BTreeSet;
+
 use super::report::Report;
 use crate::{
     config::PoolConfig,
@@ -61,4 +63,26 @@ pub async fn check_backend(
     }
     backend.close().await;
     true
+}
+
+/// Asks each query about the pool's own user.
+pub async fn check_auth_queries(
+    pool: &PoolConfig,
+    conninfo: &Conninfo,
+    queries: &BTreeSet<&str>,
+    step: &str,
+    report: &mut Report,
+) {
+    let fix = "check `sql`, and that the pool's user may read pg_authid or call the function";
+    for query in queries {
+        let mut backend = match PgConnector::new(pool.profile.clone()).connect(conninfo).await {
+            Ok(backend) => backend,
+            Err(error) => return report.fail(step, error, fix),
+        };
+        match backend.look_up(query, conninfo.user().unwrap_or_default()).await {
+            Ok(_) => report.ok(step, "it runs"),
+            Err(error) => report.fail(step, error, fix),
+        }
+        backend.close().await;
+    }
 }

@@ -2,47 +2,66 @@
 
 use std::collections::BTreeMap;
 
-use toml::Table;
+use toml::{Table, Value};
 
 use super::{Import, Result, format_duration, format_timeout, ini::IniKeys, listen::ImportedListener, put};
-use crate::postgres::SSL_MODES;
+use crate::{credentials::MAX_POOL_SIZE, postgres::SSL_MODES};
 
 /// The keys of a pool's `url`, by libpq's names.
 pub type UrlKeys = BTreeMap<&'static str, String>;
 
-/// The pool mode and sizes, which a database or a user may override.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Sizing {
-    pub mode: Option<&'static str>,
-    pub size: Option<u32>,
-    /// The most backends that all pools of the database or user may have together.
-    pub limit: Option<u32>,
-}
-
 /// What each pool starts from, before the keys of its database and its user apply.
 pub struct PoolDefaults {
-    pub pool: Table,
+    /// This becomes `[defaults]`.
+    pub table: Table,
     pub conninfo: UrlKeys,
-    pub database_sizing: Sizing,
-    pub user_sizing: Sizing,
-    pub min_size: u32,
 }
 
-impl Sizing {
-    /// `size` and `limit` name the keys to read, which differ between the sections.
-    pub fn read(keys: &mut IniKeys, size: &str, limit: &str, prefix: &str, import: &mut Import) -> Result<Self> {
-        let mut mode = keys.choice("pool_mode", &["session", "transaction", "statement"])?;
-        if mode == Some("statement") {
-            let change = "looser: it became transaction, which does not refuse BEGIN";
-            import.note(format!("{prefix}pool_mode = statement: {change}"));
-            mode = Some("transaction");
-        }
-        Ok(Self { mode, size: keys.number(size)?, limit: keys.number(limit)? })
+/// Translates the keys that `[pgbouncer]` and a database both have. `size` names the key for the pool's size.
+pub fn read_limits(keys: &mut IniKeys, size: &str) -> Result<Table> {
+    let mut table = read_sizing(keys, size)?;
+    for (ours, theirs) in [
+        ("min_size", "min_pool_size"),
+        ("max_db_connections", "max_db_connections"),
+        ("max_db_clients", "max_db_client_connections"),
+    ] {
+        keys.number(theirs)?.into_iter().for_each(|number| put(&mut table, ours, number));
     }
+    Ok(table)
+}
 
-    pub fn or(self, other: Self) -> Self {
-        Self { mode: self.mode.or(other.mode), size: self.size.or(other.size), limit: self.limit.or(other.limit) }
+/// Translates the keys that `[pgbouncer]` and a user both have, other than those of [`read_sizing`].
+pub fn read_user_limits(keys: &mut IniKeys) -> Result<Table> {
+    let mut table = Table::new();
+    keys.number("max_user_connections")?.into_iter().for_each(|most| put(&mut table, "max_user_connections", most));
+    for (ours, theirs) in [
+        ("query_timeout", "query_timeout"),
+        ("client_idle_timeout", "client_idle_timeout"),
+        ("idle_in_transaction_timeout", "idle_transaction_timeout"),
+    ] {
+        if keys.0.contains_key(theirs) {
+            put(&mut table, ours, format_duration(keys.seconds(theirs, 0)?));
+        }
     }
+    Ok(table)
+}
+
+pub fn read_sizing(keys: &mut IniKeys, size: &str) -> Result<Table> {
+    let mut table = Table::new();
+    keys.choice("pool_mode", &["session", "transaction", "statement"])?
+        .into_iter()
+        .for_each(|mode| put(&mut table, "mode", mode));
+    // To PgBouncer, a size of 0 means no limit.
+    let bounded = |size: u32| if size == 0 { MAX_POOL_SIZE as u32 } else { size.min(MAX_POOL_SIZE as u32) };
+    keys.number(size)?.into_iter().for_each(|size| put(&mut table, "max_size", bounded(size)));
+    Ok(table)
+}
+
+/// PgBouncer lets a pool's minimum exceed its size.
+pub fn fit_min_size(pool: &mut Table, defaults: &Table) {
+    let [min, max] =
+        ["min_size", "max_size"].map(|key| pool.get(key).or(defaults.get(key)).and_then(Value::as_integer));
+    max.filter(|max| min > Some(*max)).into_iter().for_each(|max| put(pool, "min_size", max));
 }
 
 impl PoolDefaults {
@@ -64,23 +83,12 @@ impl PoolDefaults {
         if settings.number("server_reset_query_always")?.is_some_and(|flag| flag != 0) {
             put(&mut pool, "isolation", "strict");
         }
-        for (ours, theirs) in [
-            ("query_timeout", "query_timeout"),
-            ("client_idle_timeout", "client_idle_timeout"),
-            ("idle_in_transaction_timeout", "idle_transaction_timeout"),
-        ] {
-            let limit = settings.seconds(theirs, 0)?;
-            if !limit.is_zero() {
-                put(&mut pool, ours, format_duration(limit));
-            }
-        }
-        Ok(Self {
-            pool,
-            conninfo: url_keys(settings, listen, import)?,
-            database_sizing: Sizing::read(settings, "default_pool_size", "max_db_connections", "", import)?,
-            user_sizing: Sizing { limit: settings.number("max_user_connections")?, ..Sizing::default() },
-            min_size: settings.number("min_pool_size")?.unwrap_or(0),
-        })
+        put(&mut pool, "remove_after", format_timeout(settings.seconds("autodb_idle_timeout", 3600)?));
+        put(&mut pool, "mode", "session");
+        put(&mut pool, "min_size", 0);
+        put(&mut pool, "max_size", 20);
+        pool.extend(read_limits(settings, "default_pool_size")?.into_iter().chain(read_user_limits(settings)?));
+        Ok(Self { table: pool, conninfo: url_keys(settings, listen, import)? })
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
-use toml::Table;
+use toml::{Table, Value};
 
 use super::{Import, Result, format_timeout, ini::IniKeys, put};
-use crate::postgres::SSL_MODES;
+use crate::{config::listen::socket_addresses, postgres::SSL_MODES};
 
 /// Each pair is leasepool's key and PgBouncer's key for the same certificate or key file.
 const TLS_FILES: [(&str, &str); 3] =
@@ -27,13 +27,16 @@ pub fn translate(settings: &mut IniKeys, import: &mut Import) -> Result<Imported
     let (port, hosts) = (settings.number("listen_port")?.unwrap_or(6432), settings.list("listen_addr"));
     // An address that a wildcard covers is dropped, because the two cannot both be bound.
     let has = |wildcard: &str| hosts.iter().any(|host| host == wildcard);
-    let is_covered = |host: &str| {
-        has("::") && host != "::"
-            || has("*") && !host.contains([':', '*'])
-            || has("0.0.0.0") && !has("*") && !host.contains(':') && host != "0.0.0.0"
+    let is_covered =
+        |host: &str| has("::") && host != "::" || has("0.0.0.0") && !host.contains(':') && host != "0.0.0.0";
+    let address = |host: &str| if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+    let mut addresses: Vec<_> = match has("*") || has("::") && has("0.0.0.0") {
+        true => vec![address("*")],
+        false => hosts.iter().filter(|host| !is_covered(host)).map(|host| address(host)).collect(),
     };
-    let mut addresses: Vec<_> =
-        hosts.iter().filter(|host| !is_covered(host)).map(|host| address(host, port, import)).collect();
+    if addresses == [address("::")] {
+        import.note("listen_addr: looser: :: takes IPv4 clients too");
+    }
     let socket_directory = match settings.0.contains_key("unix_socket_dir") {
         true => settings
             .entry("unix_socket_dir")
@@ -45,12 +48,8 @@ pub fn translate(settings: &mut IniKeys, import: &mut Import) -> Result<Imported
         None => {}
         Some(name) if name.starts_with('@') => import.note("unix_socket_dir: abstract sockets are not supported; give a directory in listen.address"),
         Some(_) if !is_open_to_all => import.note("unix_socket_mode: leasepool's socket is open to all who may enter its directory, so it is left out; restrict the directory, and add it to listen.address"),
-        Some(directory) => {
-            if addresses.is_empty() && port != 6432 {
-                import.note("listen_port: with no TCP address, the socket is named after port 6432");
-            }
-            addresses.push(directory.clone());
-        }
+        Some(directory) if addresses.is_empty() => addresses.push(format!("{directory}/.s.PGSQL.{port}")),
+        Some(directory) => addresses.push(directory.clone()),
     }
     let (mut table, max_clients) = (Table::new(), settings.number("max_client_conn")?.unwrap_or(100));
     put(&mut table, "address", addresses);
@@ -66,6 +65,9 @@ pub fn translate(settings: &mut IniKeys, import: &mut Import) -> Result<Imported
         for (ours, theirs) in TLS_FILES {
             settings.path(theirs).into_iter().for_each(|path| put(&mut tls, ours, path));
         }
+        if mode.starts_with("verify") && tls.contains_key("client_ca") {
+            put(&mut tls, "require_certificate", true);
+        }
         put(&mut table, "tls", tls.clone());
     }
     let is_local =
@@ -74,10 +76,17 @@ pub fn translate(settings: &mut IniKeys, import: &mut Import) -> Result<Imported
     Ok(ImportedListener { table, max_clients, is_local, requires_certificates, has_client_ca, socket_directory })
 }
 
-fn address(host: &str, port: u32, import: &mut Import) -> String {
-    if host == "*" {
-        import.note(format!("listen_addr: * became every IPv4 address; \"[::]:{port}\" in its place takes IPv6 too"));
-        return format!("0.0.0.0:{port}");
+/// Leaves out the names that do not resolve here, as PgBouncer does if it has another address to listen on.
+pub fn drop_unknown_hosts(import: &mut Import) {
+    let listed = import.config.get_mut("listen").and_then(|listen| listen.get_mut("address")?.as_array_mut());
+    let Some(addresses) = listed else { return };
+    let is_known = |address: &Value| {
+        address.as_str().filter(|text| !text.starts_with('/')).map(|text| socket_addresses("", text).is_ok())
+    };
+    if addresses.iter().any(|address| is_known(address) == Some(true)) {
+        let unknown = addresses.extract_if(.., |address| is_known(address) == Some(false));
+        import
+            .notes
+            .extend(unknown.map(|address| format!("listen_addr: {address} does not resolve, so it is left out")));
     }
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }

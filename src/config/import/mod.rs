@@ -5,20 +5,30 @@
 //! [`from_pgbouncer`] fills one [`Import`], which holds the new TOML and the notes, in these steps:
 //!
 //! 1. `ini` parses the files into `IniKeys`. Reading a key removes it from there.
-//! 2. `listen` translates the addresses and client TLS, and `users` translates `auth_type` and `auth_file`.
-//! 3. `defaults` reads the settings that apply to every pool, and `databases` makes the pools.
-//! 4. Each key that is left unread gets a note, whose text comes from `reasons`.
+//! 2. `listen` translates the addresses and client TLS, and `users` reads `auth_type` and `auth_file`.
+//! 3. `defaults` translates the settings that apply to every pool, and `databases` makes the pools. `lookups` adds
+//!    those in which `auth_query` runs.
+//! 4. `hba` translates the HBA file, and `ldap` the options of a login by LDAP. `users` then writes the users.
+//! 5. Each key that is left unread gets a note, whose text comes from `reasons`.
 
+mod connect_query;
 mod databases;
 mod defaults;
+mod hba;
 mod ini;
+mod ldap;
 mod listen;
+mod lookups;
 pub(super) mod reasons;
 #[cfg(test)]
 mod tests;
 mod users;
 
-use std::{fmt, path::Path, time::Duration};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use ini::IniKeys;
 use toml::{Table, Value};
@@ -36,36 +46,63 @@ pub struct Import {
     /// What could not be carried over as it was.
     pub notes: Vec<String>,
     config: Table,
-    /// These pools would allow more than they did in PgBouncer, so they are printed as comments.
-    disabled_pools: Table,
+    auth_file: Option<PathBuf>,
+}
+
+/// Whether a file that is not a leasepool config is meant as PgBouncer's.
+pub(super) fn is_pgbouncers(path: &Path, text: &str) -> bool {
+    let is_section =
+        |line: &str| ["[pgbouncer]", "[databases]"].iter().any(|name| line.trim().eq_ignore_ascii_case(name));
+    path.extension().is_some_and(|ending| ending == "ini") || text.lines().any(is_section)
+}
+
+/// Returns the config that `leasepool import` would print.
+pub(super) fn load(path: &Path, overrides: &Overrides) -> Result<Config> {
+    let mut import = translate(path)?;
+    listen::drop_unknown_hosts(&mut import);
+    let config = import.parse(overrides).map_err(|error| {
+        let notes: String = import.notes.iter().map(|note| format!("\nnote: {note}")).collect();
+        ConfigError::new(format!("{}: in what `leasepool import` makes of it, {error}{notes}", path.display()))
+    })?;
+    Ok(Config { notes: import.notes, auth_file: import.auth_file, ..config })
 }
 
 pub fn from_pgbouncer(path: &Path) -> Result<Import> {
+    let mut import = translate(path)?;
+    if let Err(error) = import.parse(&Overrides::default()) {
+        import.note(format!("`leasepool check` does not pass yet: {error}"));
+    }
+    Ok(import)
+}
+
+fn translate(path: &Path) -> Result<Import> {
     let mut sections = ini::read_ini(path)?;
     let missing = || ConfigError::new(format!("{} has no [pgbouncer] section", path.display()));
     let (mut settings, mut import) = (sections.remove("pgbouncer").ok_or_else(missing)?, Import::default());
     let mut listen = listen::translate(&mut settings, &mut import)?;
-    let mut users = users::ImportedUsers::read(&mut settings, &mut listen, &mut import)?;
     let [databases, user_entries] = ["databases", "users"].map(|name| sections.remove(name).unwrap_or_default());
+    let users = users::ImportedUsers::read(&mut settings, user_entries, &mut listen, &mut import)?;
     let defaults = defaults::PoolDefaults::read(&mut settings, &listen, &mut import)?;
-    let pools_by_user = databases::translate(databases, user_entries, &defaults, &mut users, &mut import)?;
-    users.write(&pools_by_user, &mut import);
-    import.config.insert("listen".into(), listen.table.into());
+    let lookups = databases::translate(databases, &mut settings, &defaults, &users, &mut import)?;
+    users.write(&mut settings, &lookups, &mut import)?;
+    put(&mut import.config, "listen", listen.table);
+    put(&mut import.config, "defaults", defaults.table);
     import.note_unused("", settings);
     for (name, keys) in sections {
         import.note(format!("[{name}], with {} keys: {}", keys.0.len(), reasons::for_section(&name)));
-    }
-
-    let environment = Environment { folder: Path::new(""), variable: &|_| None };
-    if let Err(error) = Config::parse(&import.config.to_string(), &Overrides::default(), &environment) {
-        import.note(format!("`leasepool check` does not pass yet: {}: {}", error.key.join("."), error.problem));
     }
     Ok(import)
 }
 
 impl Import {
+    fn parse(&self, overrides: &Overrides) -> Result<Config, String> {
+        let environment = Environment { folder: Path::new(""), variable: &|_| None };
+        let parsed = Config::parse(&self.config.to_string(), overrides, &environment);
+        parsed.map_err(|error| format!("{}: {}", error.key.join("."), error.problem))
+    }
+
     fn note(&mut self, text: impl Into<String>) {
-        self.notes.push(text.into());
+        self.notes.push(text.into().replace(char::is_control, "?"));
     }
 
     /// Adds a note for each key that was not read. `prefix` names the database or user that the keys belong to.
@@ -76,6 +113,15 @@ impl Import {
 
 fn put(table: &mut Table, key: &str, value: impl Into<Value>) {
     table.insert(key.to_owned(), value.into());
+}
+
+/// Returns `wanted`, or a longer form of it if `table` has that key.
+fn free_name(table: &Table, wanted: &str) -> String {
+    let mut name = wanted.to_owned();
+    while table.contains_key(&name) {
+        name.push('_');
+    }
+    name
 }
 
 fn format_duration(duration: Duration) -> String {
@@ -95,13 +141,7 @@ impl fmt::Display for Import {
         if !self.notes.is_empty() {
             writeln!(f, "#\n# Not carried over as it was:")?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(f, "# - {}", note.replace(char::is_control, "?")))?;
-        write!(f, "\n{}", self.config)?;
-        if !self.disabled_pools.is_empty() {
-            let pools = Table::from_iter([("pools".to_owned(), self.disabled_pools.clone().into())]).to_string();
-            writeln!(f)?;
-            pools.lines().try_for_each(|line| writeln!(f, "# {line}"))?;
-        }
-        Ok(())
+        self.notes.iter().try_for_each(|note| writeln!(f, "# - {note}"))?;
+        write!(f, "\n{}", self.config)
     }
 }

@@ -2,14 +2,7 @@
 
 /// Each reason applies to the keys that start with one of its prefixes. The first match wins.
 const REASONS: &[(&[&str], &str)] = &[
-    (
-        &["auth_query", "auth_user", "auth_dbname"],
-        "leasepool does not ask the database for passwords; add each user as [users.NAME], with `password` or `password_vault`",
-    ),
-    (
-        &["auth_hba_file", "auth_ident_file", "auth_ldap"],
-        "not read; each user has `pools`, `networks` and `certificate`",
-    ),
+    (&["auth_hba_file", "auth_ident_file", "auth_ldap"], "unused with this auth_type"),
     (&["logfile", "syslog", "log_", "verbose"], "leasepool logs to standard error; see --log-level and --log-format"),
     (
         &["pidfile", "user", "service_name", "job_name", "conffile"],
@@ -23,11 +16,10 @@ const REASONS: &[(&[&str], &str)] = &[
     ),
     (&["ignore_startup_parameters", "track_extra_parameters"], "not needed: every setting follows its client"),
     (&["max_prepared_statements"], "prepared statements always work; `statements_per_backend` bounds them"),
-    (&["max_db_client_connections"], "looser: not applied; a user's `max_clients` limits its clients"),
     (&["server_round_robin"], "the newest idle backend is always lent first"),
     (&["application_name_add_host"], "SHOW CLIENTS leads from a backend's pid to its client"),
     (&["stats_period"], "averages are over a minute, and Prometheus has the totals"),
-    (&["autodb_idle_timeout"], "there is no * database"),
+    (&["transaction_timeout"], "looser: not applied; put PostgreSQL's own transaction_timeout in `settings`"),
     (&["dns_", "resolv_conf"], "the system's resolver is asked for each new backend"),
     (&["unix_socket_group"], "the directory's permissions decide who may use the socket"),
     (

@@ -87,7 +87,7 @@ pub struct Generations {
 }
 
 impl Generations {
-    /// `is_constant` says that the source never changes, so that it needs no periodic read.
+    /// `is_constant` says that the source needs no periodic read.
     pub fn new(rules: LeaseRules, is_constant: bool, rng: fastrand::Rng) -> Self {
         Self {
             rules,
@@ -104,7 +104,7 @@ impl Generations {
 
     /// Queues a request for the credential of one new connection. Requests are answered in the order they are made.
     pub fn handle_request(&mut self, now: Instant) {
-        self.requests.push_back(CredentialRequest::new(&self.fetches, now));
+        self.requests.push_back(CredentialRequest::new(&self.fetches, self.rules.read_timeout, now));
     }
 
     /// Takes what the source gave. Returns the new generation, or `None` if an existing one already matches.

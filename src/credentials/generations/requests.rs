@@ -15,11 +15,13 @@ pub struct CredentialRequest {
     made_at: Instant,
     /// How many fetches had ended when the request was made.
     fetches_before: u64,
+    /// How much longer than usual it waits.
+    extension: Duration,
 }
 
 impl CredentialRequest {
-    pub fn new(fetches: &FetchSchedule, now: Instant) -> Self {
-        Self { made_at: now, fetches_before: fetches.ended() }
+    pub fn new(fetches: &FetchSchedule, read_timeout: Option<Duration>, now: Instant) -> Self {
+        Self { made_at: now, fetches_before: fetches.ended(), extension: read_timeout.unwrap_or_default() }
     }
 
     /// Whether a fetch has ended, well or badly, since the request was made.
@@ -28,18 +30,24 @@ impl CredentialRequest {
     }
 
     pub fn next_wake(&self, now: Instant) -> Option<Instant> {
-        next_after(now, [Some(self.made_at + REREAD_TIMEOUT), Some(self.made_at + REQUEST_TIMEOUT)])
+        next_after(
+            now,
+            [
+                Some(self.made_at + self.extension + REREAD_TIMEOUT),
+                Some(self.made_at + self.extension + REQUEST_TIMEOUT),
+            ],
+        )
     }
 
     /// A secret without a lease is read anew for each connection, unless the source is known to be down.
     pub fn awaits_fetch(&self, fetches: &FetchSchedule, now: Instant) -> bool {
         let is_rereading = !fetches.gives_leases() && fetches.error().is_none();
-        is_rereading && !self.has_seen_fetch(fetches) && now < self.made_at + REREAD_TIMEOUT
+        is_rereading && !self.has_seen_fetch(fetches) && now < self.made_at + self.extension + REREAD_TIMEOUT
     }
 
     /// Returns the error for a request that no generation can serve, or `None` if it should go on waiting.
     pub fn error(&self, fetches: &FetchSchedule, now: Instant) -> Option<CredentialError> {
-        let is_overdue = self.made_at + REQUEST_TIMEOUT <= now;
+        let is_overdue = self.made_at + self.extension + REQUEST_TIMEOUT <= now;
         let has_had_its_fetch = self.has_seen_fetch(fetches) || !fetches.may_start(now);
         match fetches.error() {
             Some(error) => (is_overdue || has_had_its_fetch).then(|| error.clone()),

@@ -23,6 +23,8 @@ pub struct LeaseRules {
     pub expired_grace: Duration,
     /// How long open transactions may go on after a revocation.
     pub revocation_grace: Duration,
+    /// How long a read of the source may take, if a new connection must wait for all of that.
+    pub read_timeout: Option<Duration>,
 }
 
 impl LeaseRules {

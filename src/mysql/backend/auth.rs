@@ -32,6 +32,7 @@ impl From<MyError> for ConnectError {
         let kind = match error.code.0 {
             // MySQL answers for a user that does not exist with a plugin chosen by chance, which may not be loaded (1524).
             1044 | 1045 | 1524 | 1698 | 1820 | 1862 | 3118 | 4151 => ConnectErrorKind::Auth,
+            1049 => ConnectErrorKind::NoDatabase,
             1040 | 1203 | 1226 => ConnectErrorKind::Full,
             _ => ConnectErrorKind::Declined,
         };

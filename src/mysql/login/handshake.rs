@@ -16,7 +16,7 @@ use crate::{
             write_packet,
         },
     },
-    net::{Link, Peer, Stream},
+    net::{Link, Peer, Stream, tls::TlsInfo},
 };
 
 /// Each of these is passed to a backend, or carried out by leasepool itself.
@@ -47,16 +47,15 @@ pub struct Handshake {
     pub nonce: [u8; NONCE_BYTES],
     /// The plugin that the greeting has named.
     pub plugin: &'static [u8],
-    /// The names in the client's certificate, or `None` without TLS.
-    pub certificate_names: Option<Vec<String>>,
+    pub tls: Option<Arc<TlsInfo>>,
     /// The number of the next packet.
     pub sequence: u8,
 }
 
 /// The greeting comes before the client names its pool. So it shows the oldest server, whose features all have.
 async fn defaults_to_show(frontend: &Frontend) -> Option<Arc<Defaults>> {
-    let directory = frontend.directory();
-    let pools = || directory.pools_of::<MyPool>(None).map(|(_, pool)| pool);
+    let routes = frontend.directory().all_routes();
+    let pools = || routes.iter().filter_map(|route| route.protocol_pool::<MyPool>());
     let oldest = || {
         let known = pools().filter_map(|pool| pool.backends.connector.defaults());
         known.min_by_key(|defaults| Defaults::release(&defaults.version))
@@ -74,15 +73,11 @@ impl Handshake {
         let id = std::iter::repeat_with(draw_id).find(|id| frontend.clients.get(*id).is_none()).unwrap_or_default();
         // Some clients read the nonce as text.
         let nonce = random()?.map(|byte: u8| b'0' + byte % 64);
-        Ok(Self { peer, id, nonce, plugin: CACHING_SHA2, certificate_names: None, sequence: 0 })
+        Ok(Self { peer, id, nonce, plugin: CACHING_SHA2, tls: None, sequence: 0 })
     }
 
     pub fn has_shown_mariadb(&self) -> bool {
         self.plugin == NATIVE_PASSWORD
-    }
-
-    pub fn has_tls(&self) -> bool {
-        self.certificate_names.is_some()
     }
 
     /// Sends the greeting, and returns the client's first packet.
@@ -120,7 +115,7 @@ impl Handshake {
         match (stream, &frontend.tls) {
             (Stream::Tcp(socket), Some(acceptor)) if Response::asks_for_tls(first) => {
                 let (stream, info) = acceptor.accept(socket).await?;
-                self.certificate_names = Some(info.names);
+                self.tls = Some(Arc::new(info));
                 Ok(Link::new(stream))
             }
             (stream, _) => Ok(Link::new(stream)),
@@ -128,7 +123,7 @@ impl Handshake {
     }
 
     pub async fn read_response(&mut self, link: &mut Link, first: Vec<u8>) -> Result<Response, LoginError> {
-        let payload = match self.has_tls() {
+        let payload = match self.tls.is_some() {
             true => wire::receive(link, &mut self.sequence, MAX_PACKET_BYTES).await?,
             false if Response::asks_for_tls(&first) => return Err(Violation("TLS was not offered").into()),
             false => first,

@@ -75,7 +75,8 @@ pub async fn admit(
     handshake: &mut Handshake,
     response: &Response,
 ) -> Result<Admitted, LoginError> {
-    let login = Login::start(frontend, handshake.peer, &response.database, handshake.has_tls())?;
+    let tls = handshake.tls.clone();
+    let login = Login::start::<MyPool>(frontend, handshake.peer, &response.database, tls.as_deref())?;
     let user = password::Exchange { link, handshake, hashing }.run(&login, response).await?;
     let identity = ClientIdentity {
         peer: handshake.peer,
@@ -90,6 +91,6 @@ pub async fn admit(
     // No cancel request of PostgreSQL's can show this secret.
     let cancel_secret = &crate::frontend::scram::random::<16>()?;
     let client = NewClient { identity, application_name: &response.program, cancel_secret, draw_pid };
-    let (registration, pool) = login.admit(user, client)?;
+    let (registration, pool) = login.admit(user.as_ref(), client)?;
     Ok(Admitted { pool, registration })
 }

@@ -7,7 +7,7 @@ use tracing::warn;
 
 use super::{Handshake, LoginError, MAX_PACKET_BYTES};
 use crate::{
-    frontend::{Login, PasswordHashes, User},
+    frontend::{Authenticated, Authentication, Challenge, Login, PasswordHashes, PasswordKind},
     mysql::wire::{
         self, Capabilities,
         handshake::{CACHING_SHA2, FAST_AUTH_SUCCESS, NATIVE_PASSWORD, PERFORM_FULL_AUTH, Response},
@@ -24,32 +24,36 @@ pub struct Exchange<'e> {
 
 impl Exchange<'_> {
     /// Returns `None` if the client need not authenticate. It must then still get the replies that its plugin expects.
-    pub async fn run<'l>(mut self, login: &'l Login<'_>, response: &Response) -> Result<Option<&'l User>, LoginError> {
-        let (users, names) = (&login.directory.users, self.handshake.certificate_names.as_deref().unwrap_or_default());
-        let identified = users.identify(&response.user, self.handshake.peer, names);
+    pub async fn run<'l>(
+        mut self,
+        login: &'l Login<'l>,
+        response: &'l Response,
+    ) -> Result<Option<Authenticated<'l>>, LoginError> {
         let (plugin, proof) = self.first_proof(response).await?;
-        if !login.needs_authentication() || identified.is_ok_and(|user| !user.rules.has_password) {
+        if !login.needs_authentication() {
             self.accept(plugin, &proof);
-            return Ok(identified.ok().filter(|_| login.needs_authentication()));
+            return Ok(None);
         }
-        let (hashes, nonce) = (users.hashes_for(&response.user).await, self.handshake.nonce);
-        let is_proved = hashes.iter().any(|PasswordHashes { scramble, .. }| match plugin {
+        let mut authentication = Authentication::begin(login, &response.user, self.link.stream.peer_uid()).await?;
+        let (challenge, nonce) = (authentication.challenge, self.handshake.nonce);
+        let is_proved = authentication.hashes.iter().any(|PasswordHashes { scramble, .. }| match plugin {
             CACHING_SHA2 => scramble.accepts_sha2(&nonce, &proof),
             _ => scramble.accepts_native(&nonce, &proof),
         });
+        if challenge == Challenge::None || is_proved && challenge != Challenge::Text && authentication.may_succeed() {
+            self.accept(plugin, &proof);
+            return Ok(Some(authentication.accept(None).await?));
+        }
         let may_ask_for_text = !matches!(self.link.stream, Stream::Tcp(_))
             && response.capabilities.contains(Capabilities::CLIENT_PLUGIN_AUTH)
             && proof.len() > 1;
-        if let Some(user) = identified.ok().filter(|_| is_proved) {
-            self.accept(plugin, &proof);
-            return Ok(Some(user));
-        }
-        if identified.is_ok() && !may_ask_for_text && hashes[0].is_verifier_only() {
+        let has_only_hash = authentication.hashes[0].kind().is_some_and(|kind| kind != PasswordKind::Plain);
+        if authentication.may_succeed() && !may_ask_for_text && (has_only_hash || challenge == Challenge::Text) {
             let (user, peer) = (&*String::from_utf8_lossy(&response.user), self.handshake.peer);
-            warn!(user, %peer, "a user with a SCRAM verifier needs a password, and TLS or a Unix socket");
+            warn!(user, %peer, "a user with a SCRAM verifier, an MD5 hash or LDAP needs a password, and TLS or a Unix socket");
         }
-        let is_right = may_ask_for_text && self.check_text(plugin, hashes).await?;
-        identified.ok().filter(|_| is_right).map(Some).ok_or_else(|| login.reject(&response.user, identified).into())
+        let is_right = may_ask_for_text && self.check_text(plugin, &mut authentication).await?;
+        Ok(Some(if is_right { authentication.accept(None).await } else { Err(authentication.reject().await) }?))
     }
 
     /// A client whose plugin is not the greeting's may hold its proof back until it is asked.
@@ -87,9 +91,9 @@ impl Exchange<'_> {
         }
     }
 
-    /// Asks for the password itself, which is the only way to check it against a SCRAM verifier. Clients send it
+    /// Asks for the password itself, which is the only way to check it against a hash or with LDAP. Clients send it
     /// over TLS or a Unix socket without any option.
-    async fn check_text(&mut self, plugin: &[u8], hashes: [PasswordHashes; 2]) -> Result<bool, LoginError> {
+    async fn check_text(&mut self, plugin: &[u8], authentication: &mut Authentication<'_>) -> Result<bool, LoginError> {
         if plugin != CACHING_SHA2 {
             self.switch_to(CACHING_SHA2).await?;
         }
@@ -97,8 +101,7 @@ impl Exchange<'_> {
         let Ok(password) = String::from_utf8(text.strip_suffix(&[0]).unwrap_or(&text).to_vec()) else {
             return Ok(false);
         };
-        let _turn = self.hashing.acquire().await;
-        let check = move || hashes.map(|hashes| hashes.scram.accepts(&password)).contains(&true);
-        Ok(tokio::task::spawn_blocking(check).await.unwrap_or(false))
+        let _turn = if authentication.challenge == Challenge::Text { None } else { Some(self.hashing.acquire().await) };
+        Ok(authentication.check_text(password).await?)
     }
 }

@@ -34,7 +34,7 @@ impl Relay<'_> {
             Event::Evicted(reason) => self.handle_eviction(reason).await?,
             Event::Reset => self.reset().await?,
             Event::Kill(kill) => {
-                let outcome = self.kill(kill);
+                let outcome = self.kill(kill).await;
                 self.session.answer(outcome.as_ref().copied(), &mut self.client.link.outbox);
             }
             Event::Cancel => self.cancel().await,
@@ -103,7 +103,12 @@ impl Relay<'_> {
     }
 
     /// The victim's own task does the rest, since only it knows what runs where.
-    fn kill(&self, Kill { id, is_of_query }: Kill) -> Result<(), MyError> {
+    async fn kill(&mut self, Kill { id, is_of_query }: Kill) -> Result<(), MyError> {
+        if let Some(pid) = id.try_into().ok().filter(|pid| self.frontend.clients.get(*pid).is_none())
+            && self.frontend.kill_at_sibling(pid, &self.borrower.identity.user, is_of_query).await
+        {
+            return Ok(());
+        }
         let is_mysql = |client: &RegisteredClient| {
             client.route.as_ref().is_some_and(|route| route.protocol_pool::<MyPool>().is_some())
         };

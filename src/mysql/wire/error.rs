@@ -103,6 +103,12 @@ impl From<ClientError> for MyError {
 
 impl From<&BorrowError> for MyError {
     fn from(error: &BorrowError) -> Self {
-        if error.kind == BorrowErrorKind::Stopping { code::SERVER_SHUTDOWN } else { code::CON_COUNT }.with(error)
+        let code = match error.kind {
+            BorrowErrorKind::Stopping => code::SERVER_SHUTDOWN,
+            BorrowErrorKind::NoDatabase => code::BAD_DB,
+            BorrowErrorKind::LoginRefused => code::ACCESS_DENIED,
+            BorrowErrorKind::QueueFull | BorrowErrorKind::TimedOut | BorrowErrorKind::Unreachable => code::CON_COUNT,
+        };
+        code.with(error)
     }
 }

@@ -121,13 +121,27 @@ fn names(certificate: &CertificateDer) -> Option<(Option<String>, Vec<GeneralNam
 }
 
 /// Returns a certificate's common name, and its DNS and URI names.
-pub fn client_names(certificate: &CertificateDer) -> Vec<String> {
+pub fn client_names(certificate: &CertificateDer) -> ClientNames {
     let (common, alternatives) = names(certificate).unwrap_or_default();
     let alternatives = alternatives.into_iter().filter_map(|name| match name {
         GeneralName::DnsName(name) | GeneralName::UniformResourceIdentifier(name) => Some(name.to_string()),
         _ => None,
     });
-    common.into_iter().chain(alternatives).collect()
+    ClientNames { common, alternatives: alternatives.collect() }
+}
+
+/// The names in a client's certificate.
+#[derive(Debug, Default)]
+pub struct ClientNames {
+    pub common: Option<String>,
+    /// Its DNS and URI names.
+    alternatives: Vec<String>,
+}
+
+impl ClientNames {
+    pub fn contains(&self, name: &str) -> bool {
+        self.common.iter().chain(&self.alternatives).any(|own| own == name)
+    }
 }
 
 /// Whether the certificate's common name matches `host`. As in libpq, the common name counts only if there is no

@@ -43,8 +43,8 @@ pub struct ServerIdentity {
 pub struct TlsInfo {
     /// The hash of leasepool's certificate, for SCRAM's channel binding.
     pub binding: Option<Vec<u8>>,
-    /// The common name and the DNS and URI names in the client's certificate, which `client_ca` has signed.
-    pub names: Vec<String>,
+    /// This is `None` unless the client has shown a certificate that `client_ca` has signed.
+    pub names: Option<certificate::ClientNames>,
     pub has_alpn: bool,
 }
 
@@ -114,7 +114,7 @@ impl Acceptor {
         let session = stream.get_ref().1;
         let names = session.peer_certificates().and_then(<[_]>::first).map(certificate::client_names);
         let has_alpn = session.alpn_protocol() == Some(identity.files.alpn);
-        let info = TlsInfo { binding: identity.binding.clone(), names: names.unwrap_or_default(), has_alpn };
+        let info = TlsInfo { binding: identity.binding.clone(), names, has_alpn };
         Ok((Stream::Tls(Box::new(stream.into())), info))
     }
 }

@@ -12,6 +12,8 @@ use crate::{
 
 pub const RAISE_BUDGET: &str =
     "Raise the budget if the server has room, or run fewer instances. A larger max_size will not help.";
+const RAISE_CAP: &str =
+    "Raise that limit if the server has room for more connections. A larger max_size will not help.";
 pub const RAISE_MAX_SIZE: &str =
     "Raise max_size if the server has room for more connections, or hold connections for less time.";
 const RAISE_SERVER_LIMIT: &str =
@@ -100,6 +102,7 @@ fn unreachable(facts: &Diagnoser) -> Words {
     };
     let (cause, advice) = match outage.cause {
         OutageCause::Vault => ("Vault", "Check that Vault is up and unsealed, and run"),
+        OutageCause::Command => ("the credentials command", "Mend the command, and run"),
         OutageCause::File => ("the credentials file", "Restore the file, and run"),
         OutageCause::Server => (server, "Check that the server is up and takes this login, with"),
     };
@@ -155,6 +158,9 @@ fn credentials_failing(facts: &Diagnoser) -> Words {
         FailingStep::VaultRead => (format!("Vault gives no new credentials: {error}"), of_vault),
         FailingStep::FileRead => {
             (format!("The credentials file cannot be used: {error}"), format!("Restore the file, and run {CHECK}."))
+        }
+        FailingStep::Command => {
+            (format!("No credentials can be had: {error}"), format!("Mend the command, and run {CHECK}."))
         }
         FailingStep::DatabaseLogin => (
             format!("{server} refuses the new credentials: {error}"),
@@ -256,9 +262,11 @@ fn kill_client(facts: &Diagnoser, client: &NamedClient) -> Remedy {
 
 fn undersized(facts: &Diagnoser) -> Words {
     let (now, load) = (&facts.latest, &facts.load);
-    let budget = now.budget.as_ref().map(|budget| format!(" The {budget}.")).unwrap_or_default();
+    let shared = now.cap.as_ref().map(ToString::to_string).or_else(|| now.budget.clone());
+    let budget = shared.map(|limit| format!(" The {limit}.")).unwrap_or_default();
+    let shared_limit = now.cap.as_ref().map_or(("the budget", RAISE_BUDGET), |cap| (cap.key, RAISE_CAP));
     if now.has_no_share {
-        return words(format!("The pool may open no backend.{budget}"), RAISE_BUDGET);
+        return words(format!("The pool may open no backend.{budget}"), shared_limit.1);
     }
     let usual = facts.usual().map(|usual| format!(" (usually {})", display(usual))).unwrap_or_default();
     let recent = load.recent_query_time().map(|recent| format!(", while queries take {}{usual}", display(recent)));
@@ -278,8 +286,8 @@ fn undersized(facts: &Diagnoser) -> Words {
             evidence += &format!(" The server takes no more connections: {error}.");
             ("the server's limit", RAISE_SERVER_LIMIT)
         }
-        (None, Some(_)) => ("the budget", RAISE_BUDGET),
-        (None, None) => ("max_size", RAISE_MAX_SIZE),
+        (None, None) if now.cap.is_none() => ("max_size", RAISE_MAX_SIZE),
+        (None, _) => shared_limit,
     };
     let Some(doubt) = doubt_about_growing(facts) else { return words(evidence, raise) };
     let view = facts.product.activity_view;

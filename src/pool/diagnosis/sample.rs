@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::IDLE_HOLD;
 use crate::{
     credentials::CredentialTrouble,
-    pool::{Activity, ClientState, Phase, ledger::Ledger},
+    pool::{Activity, Cap, ClientState, Phase, ledger::Ledger},
 };
 
 /// The pool at one moment, and what has happened since the sample before.
@@ -14,7 +14,9 @@ pub struct Sample {
     /// The size of the pool, or what the server allows of it. If a budget lowers it, `budget` describes that budget.
     pub max_size: usize,
     pub budget: Option<String>,
-    /// The budget has no room for the pool at all.
+    /// The cap that keeps the pool from growing while clients wait.
+    pub cap: Option<Cap>,
+    /// The budget or the cap has no room for the pool at all.
     pub has_no_share: bool,
     /// The server's refusal, while it has no room for more connections than the pool has.
     pub server_limit: Option<String>,
@@ -111,6 +113,7 @@ pub struct Outage {
 pub enum OutageCause {
     Vault,
     File,
+    Command,
     Server,
 }
 

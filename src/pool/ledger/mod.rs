@@ -10,6 +10,7 @@
 //! | `Breaker` | failed connects, and the backoff after them |
 //! | `Refresh` | when the server's default settings must be read again |
 //! | `RoleCheck` | when to check that the users still exist, and that the server is still primary or standby |
+//! | `Room` | whether the pool waits for room within a cap that it shares |
 //! | `TrialLogins` | when a slot was last freed to try new credentials |
 //!
 //! A borrow enters at `handle_borrow`, which queues the client and calls `serve`. That lends the most recently used
@@ -24,6 +25,7 @@ mod pause;
 mod queue;
 mod refresh;
 mod role_check;
+mod room;
 mod slot;
 mod slots;
 mod state;
@@ -71,6 +73,9 @@ pub enum BorrowErrorKind {
     TimedOut,
     /// Nothing is open, and nothing can be opened.
     Unreachable,
+    /// These two are for a pool that a client has named, which does not try again by itself.
+    NoDatabase,
+    LoginRefused,
     Stopping,
 }
 

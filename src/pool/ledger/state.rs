@@ -1,6 +1,7 @@
 //! The [`Ledger`], which passes each event to its parts and decides between them.
 
 mod measures;
+mod sharing;
 #[cfg(test)]
 mod tests;
 
@@ -8,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::{
     Action, Actions, Allowance, BorrowErrorKind, CloseReason, Limits, Maintenance, Phase, SlotId, Variant, WaiterId,
-    breaker::Breaker, pause::Pause, queue::WaitQueue, refresh::Refresh, role_check::RoleCheck, slots::Slots,
-    trial_logins::TrialLogins,
+    breaker::Breaker, pause::Pause, queue::WaitQueue, refresh::Refresh, role_check::RoleCheck, room::Room,
+    slots::Slots, trial_logins::TrialLogins,
 };
 use crate::{clock, credentials::Validity};
 
@@ -27,6 +28,9 @@ const DORMANT_AFTER: Duration = Duration::from_secs(10);
 pub struct Ledger {
     limits: Limits,
     allowance: Option<Allowance>,
+    room: Room,
+    /// Until then the pool opens nothing, unless a client comes.
+    vacant_until: Option<Instant>,
     /// The number of slots kept free for connections outside the pool.
     reserved: usize,
     /// How many borrowers need a second connection for a moment. They take turns with one beyond `max_size`.
@@ -67,7 +71,7 @@ impl Ledger {
 
     /// Records a client's login, and returns until when it should wait for the server's defaults to be read.
     pub fn handle_login(&mut self, now: Instant) -> Option<Instant> {
-        self.used_at = Some(now);
+        (self.used_at, self.vacant_until) = (Some(now), None);
         let can_read = self.is_in_service() && !(self.breaker.is_failing() && self.open_count() == 0);
         if self.refresh.start_if_stale(&self.slots, self.capacity(), can_read, now) {
             self.serve(now);
@@ -159,6 +163,7 @@ impl Ledger {
 
     pub fn handle_opened(&mut self, id: SlotId, validity: Validity, now: Instant) {
         self.breaker.handle_success();
+        self.vacant_until = None;
         let jitter = 1.0 - LIFETIME_JITTER * self.rng.f64();
         let lifetime_ends_at = self.limits.max_lifetime.map(|lifetime| now + lifetime.mul_f64(jitter));
         // A rotation opens connections too, and that must not keep an unused pool from emptying.
@@ -180,6 +185,18 @@ impl Ledger {
             self.breaker.handle_server_full(open, now);
         }
         self.fail_fast_if_tripped(now);
+        self.handle_closed(id, now);
+    }
+
+    /// Passes a refusal on to the waiters at once, as a direct connection would. The next client causes the next attempt.
+    pub fn handle_open_refused(&mut self, id: SlotId, kind: BorrowErrorKind, now: Instant) {
+        if self.open_count() > 0 || self.slots()[id].close_reason.is_some() {
+            return self.handle_open_failed(id, false, now);
+        }
+        self.queue.deny(kind, now, &mut self.actions, |_| true);
+        self.refresh.stop_waiting();
+        (self.wants_wait_check, self.vacant_until) = (false, Some(now + DORMANT_AFTER));
+        self.reset_breaker();
         self.handle_closed(id, now);
     }
 
@@ -321,7 +338,15 @@ impl Ledger {
         let trial = self.trial_logins.next_attempt().filter(|_| trial_logins > 0);
         let dormancy = self.used_at.filter(|_| self.is_failing()).map(|at| at + DORMANT_AFTER);
         let (role_check, retry) = (self.role_check.next_deadline(now), self.breaker.next_deadline(now));
-        let deadlines = [self.slots.next_deadline(&self.limits, now), waiter, trial, dormancy, role_check, retry];
+        let deadlines = [
+            self.slots.next_deadline(&self.limits, now),
+            waiter,
+            trial,
+            dormancy,
+            role_check,
+            retry,
+            self.vacant_until,
+        ];
         (self.planned_tick, self.wants_tick) = (clock::next_after(now, deadlines), false);
         self.planned_tick
     }
@@ -366,6 +391,10 @@ impl Ledger {
             self.maintain(id, Maintenance::Refresh, now);
         }
         while self.wants_connection(trial_logins, now) && self.may_connect(now) {
+            if self.room != Room::Uncapped {
+                self.wants_tick |= self.room.ask();
+                break;
+            }
             self.actions.push_back(self.slots.connect(now));
         }
         if let Some(since) = self.queue.start_times().next() {
@@ -377,7 +406,8 @@ impl Ledger {
     #[inline]
     fn idle_for_first_waiter(&self, now: Instant) -> Option<SlotId> {
         let Some(wanted) = self.queue.first_variant() else { return self.idle().last().copied() };
-        let can_grow = || !self.breaker.is_failing() && (self.count(Phase::Connecting) > 0 || self.may_connect(now));
+        let may_open = || self.may_connect(now) && !self.is_at_cap();
+        let can_grow = || !self.breaker.is_failing() && (self.count(Phase::Connecting) > 0 || may_open());
         let fitting = self.idle().iter().rfind(|id| self.slots()[**id].variant == wanted);
         fitting.or_else(|| self.idle().first().filter(|_| !can_grow())).copied()
     }
@@ -427,7 +457,7 @@ impl Ledger {
         if self.is_stopping {
             return self.queue.deny(BorrowErrorKind::Stopping, now, &mut self.actions, |_| true);
         }
-        let has_no_share = self.size() == 0 && !self.breaker.is_failing();
+        let has_no_share = (self.size() == 0 || self.is_at_cap()) && !self.breaker.is_failing();
         let is_unreachable = self.open_count() == 0 && !self.is_paused() && !has_no_share;
         let error = if is_unreachable { BorrowErrorKind::Unreachable } else { BorrowErrorKind::TimedOut };
         let is_due = |since| self.pause.deadline(since, &self.limits, self.breaker.is_tripped()) <= now;

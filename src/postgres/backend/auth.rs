@@ -9,16 +9,13 @@ use pgwire::{
         startup::{Authentication, SASLInitialResponse},
     },
 };
-use postgres_protocol::authentication::{
-    md5_hash,
-    sasl::{SCRAM_SHA_256, SCRAM_SHA_256_PLUS},
-};
-use secrecy::{ExposeSecret, SecretString};
+use postgres_protocol::authentication::sasl::{SCRAM_SHA_256, SCRAM_SHA_256_PLUS};
+use secrecy::ExposeSecret;
 
 use super::scram::{Binding, ClientExchange};
 use crate::{
-    credentials::Conninfo,
-    frontend::scram::random,
+    credentials::{ClientSecret, Conninfo},
+    frontend::{is_md5_hash, md5_response, scram::random},
     hosts::{ConnectError, ConnectErrorKind},
     net::{Link, Stream, tls},
     postgres::{
@@ -70,6 +67,7 @@ async fn receive(link: &mut Link) -> Result<(u8, Vec<u8>), ConnectError> {
                     // The pool's `role` fails with one of these if it was dropped, or if the user is no longer a
                     // member.
                     "42501" | "42704" | "22023" => ConnectErrorKind::Auth,
+                    "3D000" => ConnectErrorKind::NoDatabase,
                     sqlstate::TOO_MANY_CONNECTIONS => ConnectErrorKind::Full,
                     _ => ConnectErrorKind::Declined,
                 };
@@ -92,25 +90,39 @@ async fn challenge(link: &mut Link) -> Result<Authentication, ConnectError> {
 
 async fn authenticate(link: &mut Link, conninfo: &Conninfo) -> Result<(), ConnectError> {
     let binding = conninfo.get("channel_binding").unwrap_or("prefer");
-    let password = || {
-        let text = "it wants a password, and the credentials have none";
-        conninfo.password().ok_or_else(|| ConnectError { kind: ConnectErrorKind::Auth, text: text.into() })
+    let lacking = |text: &str| ConnectError { kind: ConnectErrorKind::Auth, text: text.into() };
+    let password = || match (conninfo.password(), conninfo.scram_keys()) {
+        (Some(password), _) => Ok(password),
+        (None, Some(_)) => Err(lacking("it does not ask for SCRAM, and only the client's SCRAM keys are known")),
+        (None, None) => Err(lacking("it wants a password, and the credentials have none")),
+    };
+    let plain_password = || match password()? {
+        hash if is_md5_hash(hash.expose_secret()) => {
+            Err(lacking("it does not ask for MD5, and only an MD5 hash is known"))
+        }
+        plain => Ok(plain),
     };
     let send_password = |link: &mut Link, text: &str| write::message(&mut link.outbox, b'p', &[text.as_bytes(), b"\0"]);
     match challenge(link).await? {
-        Authentication::SASL(mechanisms) => scram(link, password()?.clone(), &mechanisms, binding).await?,
+        Authentication::SASL(mechanisms) => {
+            let secret = match conninfo.scram_keys() {
+                Some(keys) => ClientSecret::Scram(keys),
+                None => ClientSecret::Password(plain_password()?.clone()),
+            };
+            scram(link, secret, &mechanisms, binding).await?
+        }
         Authentication::Ok | Authentication::CleartextPassword | Authentication::MD5Password(_)
             if binding == "require" =>
         {
             return Err(unbound());
         }
         Authentication::Ok => return Ok(()),
-        Authentication::CleartextPassword => send_password(link, password()?.expose_secret()),
+        Authentication::CleartextPassword => send_password(link, plain_password()?.expose_secret()),
         Authentication::MD5Password(salt) => {
             // The server has truncated the name, and salted the stored hash with what was left.
             let user = conninfo.user().unwrap_or_default().as_bytes();
             let (user, salt) = (&user[..user.len().min(MAX_NAME_BYTES)], salt.try_into().map_err(|_| BROKEN_OFF)?);
-            send_password(link, &md5_hash(user, password()?.expose_secret().as_bytes(), salt));
+            send_password(link, &md5_response(user, password()?.expose_secret(), salt));
         }
         _ => return Err(unsupported()),
     }
@@ -127,7 +139,7 @@ fn unbound() -> ConnectError {
 
 async fn scram(
     link: &mut Link,
-    password: SecretString,
+    secret: ClientSecret,
     mechanisms: &[String],
     binding: &str,
 ) -> Result<(), ConnectError> {
@@ -148,7 +160,7 @@ async fn scram(
     let exchange = ClientExchange::new(channel, &random::<18>()?);
     write::encode(&mut link.outbox, SASLInitialResponse::new(mechanism.into(), Some(exchange.first_message().into())));
     let Authentication::SASLContinue(server_first) = challenge(link).await? else { return Err(BROKEN_OFF.into()) };
-    let hashing = tokio::task::spawn_blocking(move || exchange.last_message(password.expose_secret(), &server_first));
+    let hashing = tokio::task::spawn_blocking(move || exchange.last_message(&secret, &server_first));
     let (last, signature) = hashing.await.map_err(io::Error::from)??;
     // This echoes the server's nonce, which may be longer than pgwire allows.
     write::message(&mut link.outbox, b'p', &[last.as_bytes()]);

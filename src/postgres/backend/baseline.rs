@@ -2,7 +2,7 @@
 //!
 //! The role and the settings are sent in the startup packet, so that every reset returns to them. But the first minor
 //! releases of November 2024 ignore the role there, and a proxy may drop any setting. Values that did not take effect
-//! become the backend's *repairs*, which are set again after each reset.
+//! become the backend's *repairs*, which are set again after each reset. So does whatever `connect_query` sets.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -44,6 +44,11 @@ impl Backend {
         }
         self.server.repairs = Arc::new(Settings::new(repairs));
         self.repair(&Settings::default()).await?;
+        if let Some(query) = &profile.connect_query {
+            let mut repairs = self.server.repairs.values().clone();
+            repairs.append(&mut self.run_connect_query(query).await?);
+            self.server.repairs = Arc::new(Settings::new(repairs));
+        }
         self.stored_defaults = self.read_stored_defaults().await?;
         self.defaults = self.server.parameters.clone();
         Ok(())

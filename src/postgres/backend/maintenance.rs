@@ -68,10 +68,19 @@ impl From<Violation> for ScriptError {
 impl Backend {
     /// Runs a script and leaves the backend outside any transaction.
     pub(super) async fn run(&mut self, build: impl Fn(&mut Script)) -> Result<Rows, ScriptError> {
+        self.run_for_columns(1, build).await
+    }
+
+    /// Like [`run`](Self::run), but returns up to this many columns of each row, one after the other.
+    pub(super) async fn run_for_columns(
+        &mut self,
+        columns: usize,
+        build: impl Fn(&mut Script),
+    ) -> Result<Rows, ScriptError> {
         let attempts = async {
             let mut attempts_left = ATTEMPTS;
             loop {
-                let outcome = self.exchange(&build).await;
+                let outcome = self.exchange(columns, &build).await;
                 attempts_left -= 1;
                 match &outcome {
                     Err(error @ ScriptError::Sql(..)) => {
@@ -89,23 +98,23 @@ impl Backend {
 
     async fn roll_back(&mut self) -> Result<(), ScriptError> {
         while self.server.is_in_transaction() {
-            if let Err(broken @ ScriptError::Broken(_)) = self.exchange(&|script| script.run("ROLLBACK")).await {
+            if let Err(broken @ ScriptError::Broken(_)) = self.exchange(1, &|script| script.run("ROLLBACK")).await {
                 return Err(broken);
             }
         }
         Ok(())
     }
 
-    async fn exchange(&mut self, build: &impl Fn(&mut Script)) -> Result<Rows, ScriptError> {
+    async fn exchange(&mut self, columns: usize, build: &impl Fn(&mut Script)) -> Result<Rows, ScriptError> {
         let mut script = Script::new(&mut self.link.outbox);
         self.server.take_names_to_close().iter().for_each(|name| script.close(name));
         build(&mut script);
         script.end();
         self.link.outbox.extend_from_slice(write::SYNC);
-        self.read_replies().await
+        self.read_replies(columns).await
     }
 
-    async fn read_replies(&mut self) -> Result<Rows, ScriptError> {
+    async fn read_replies(&mut self, columns: usize) -> Result<Rows, ScriptError> {
         // If this future is dropped half-way, the backend stays marked as broken.
         let was_broken = std::mem::replace(&mut self.server.is_broken, true);
         let (mut rows, mut error) = (Rows::new(), None);
@@ -117,7 +126,11 @@ impl Backend {
             let mut fields = Fields(&body);
             match tag {
                 b'D' if rows.len() >= MAX_ROWS => return Err(Violation("the server sent too many rows").into()),
-                b'D' => rows.push(fields.count().and_then(|_| fields.value())?.map(<[u8]>::to_vec)),
+                b'D' => {
+                    for _ in 0..fields.count()?.min(columns) {
+                        rows.push(fields.value()?.map(<[u8]>::to_vec));
+                    }
+                }
                 b'S' => Arc::make_mut(&mut self.server.parameters).set(fields.text()?, fields.text()?)?,
                 b'A' if self.notifications.len() > MAX_NOTIFICATION_BYTES => {
                     return Err(Violation("notifications come faster than they can be passed on").into());
@@ -154,7 +167,7 @@ impl Backend {
             script.run("BEGIN");
             script.describe(InternalName::new(0).as_bytes());
         };
-        match timeout(MAINTENANCE_TIMEOUT, self.exchange(&failing)).await? {
+        match timeout(MAINTENANCE_TIMEOUT, self.exchange(1, &failing)).await? {
             Err(ScriptError::Sql(..)) if self.server.is_in_transaction() => Ok(()),
             Err(broken @ ScriptError::Broken(_)) => Err(broken),
             _ => Err(Violation("the server did not fail the transaction").into()),
@@ -191,8 +204,13 @@ impl Backend {
         let set =
             |(name, value)| format!("SELECT NULL FROM pg_catalog.set_config({}, {}, false);", text(name), text(value));
         let sql: String = settings.in_order().map(set).collect();
+        self.run_simple_query(&sql).await
+    }
+
+    /// Runs any number of statements, and drops their rows.
+    pub(super) async fn run_simple_query(&mut self, sql: &str) -> Result<(), ScriptError> {
         write::message(&mut self.link.outbox, b'Q', &[sql.as_bytes(), b"\0"]);
-        timeout(MAINTENANCE_TIMEOUT, self.read_replies()).await?.map(drop)
+        timeout(MAINTENANCE_TIMEOUT, self.read_replies(0)).await?.map(drop)
     }
 
     /// Runs one query of the system catalogs, and returns the values that are not NULL.

@@ -16,6 +16,7 @@ mod listen;
 mod lock_waits;
 mod locks;
 mod maintenance;
+mod operators_sql;
 mod probe;
 mod scram;
 pub(super) mod startup;
@@ -33,6 +34,7 @@ pub use maintenance::ScriptError;
 pub use probe::ProbeRequest;
 pub use startup::{BackendKind, Replication};
 use tokio::{io::AsyncWriteExt, time::timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     state::Parameters,
@@ -55,6 +57,10 @@ pub struct Backend {
     pub defaults: Arc<Parameters>,
     /// Notifications that arrived during leasepool's own SQL. They belong to the client that holds the backend.
     pub notifications: Vec<u8>,
+    /// The task that clears the way for its last DROP DATABASE or the like. The next such statement replaces it.
+    pub vacating: Option<AbortOnDropHandle<()>>,
+    /// The user that it logged in as. `connect_query` may make it act as another.
+    login: String,
     transport: Transport,
     /// The body of the server's BackendKeyData.
     cancel_key: Vec<u8>,
@@ -75,10 +81,12 @@ impl Backend {
         server.mishandles_role = baseline::mishandles_role(&defaults);
         server.pid = Fields(&login.key).int().unwrap_or(0);
         Self {
+            login: String::from_utf8_lossy(defaults.get(b"session_authorization").unwrap_or_default()).into(),
             link,
             server,
             defaults,
             notifications: Vec::new(),
+            vacating: None,
             transport,
             cancel_key: login.key,
             target: found.target,
@@ -99,7 +107,7 @@ impl Backend {
 impl PooledConnection for Backend {
     fn info(&self) -> ConnectionInfo {
         ConnectionInfo {
-            login: String::from_utf8_lossy(self.defaults.get(b"session_authorization").unwrap_or_default()).into(),
+            login: self.login.clone(),
             pid: self.server.pid,
             variant: Variant::default(),
             server: self.transport.endpoint.clone(),

@@ -4,9 +4,11 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD as BASE64};
 use pgwire::api::auth::sasl::scram::gen_salted_password;
+use secrecy::ExposeSecret;
 use subtle::ConstantTimeEq;
 
 use crate::{
+    credentials::{ClientSecret, ScramKeys},
     frontend::scram::{hash, sign},
     postgres::wire::Violation,
 };
@@ -53,8 +55,8 @@ impl ClientExchange {
         format!("{}{}", self.header().0, self.first_bare())
     }
 
-    /// This is slow by design, so never call it on a relay thread.
-    pub fn last_message(&self, password: &str, server_first: &[u8]) -> Result<(String, Signature), Violation> {
+    /// With a password this is slow by design, so never call it on a relay thread.
+    pub fn last_message(&self, secret: &ClientSecret, server_first: &[u8]) -> Result<(String, Signature), Violation> {
         let server_first = str::from_utf8(server_first).map_err(|_| MALFORMED)?;
         let mut attributes = server_first.split(',');
         let mut next = |name| attributes.next().and_then(|text| text.strip_prefix(name)).ok_or(MALFORMED);
@@ -65,15 +67,20 @@ impl ClientExchange {
         let salt = BASE64.decode(salt).map_err(|_| MALFORMED)?;
         let iterations = iterations.parse().ok().filter(|count| (1..=MAX_ITERATIONS).contains(count));
         let iterations = iterations.ok_or(Violation("the server's SCRAM iterations are not from 1 to 10,000,000"))?;
-        let salted = gen_salted_password(password, &salt, iterations);
+        let ScramKeys { client_key, server_key } = match secret {
+            ClientSecret::Scram(keys) => *keys,
+            ClientSecret::Password(password) => {
+                let salted = gen_salted_password(password.expose_secret(), &salt, iterations);
+                ScramKeys { client_key: sign(&salted, b"Client Key"), server_key: sign(&salted, b"Server Key") }
+            }
+        };
 
         let (header, bound_to) = self.header();
         let without_proof = format!("c={},r={nonce}", BASE64.encode([header.as_bytes(), bound_to].concat()));
         let signed = format!("{},{server_first},{without_proof}", self.first_bare());
-        let client_key = sign(&salted, b"Client Key");
         let signature = sign(&hash(&client_key), signed.as_bytes());
         let proof: Vec<_> = client_key.iter().zip(signature).map(|(key, signature)| key ^ signature).collect();
-        let expected = format!("v={}", BASE64.encode(sign(&sign(&salted, b"Server Key"), signed.as_bytes())));
+        let expected = format!("v={}", BASE64.encode(sign(&server_key, signed.as_bytes())));
         Ok((format!("{without_proof},p={}", BASE64.encode(proof)), Signature(expected)))
     }
 }
@@ -99,14 +106,16 @@ mod tests {
         let first = client.first_message();
         let first = [b"SCRAM-SHA-256\0", &(first.len() as u32).to_be_bytes()[..], first.as_bytes()].concat();
         let server = ServerExchange::begin(&first, None, &verifier, b"theirs").unwrap();
-        let (last, signature) = client.last_message("pw", server.server_first.as_bytes()).unwrap();
-        let answer = server.finish(last.as_bytes(), [&verifier; 2]).unwrap().unwrap();
+        let password = ClientSecret::Password("pw".into());
+        let (last, signature) = client.last_message(&password, server.server_first.as_bytes()).unwrap();
+        let (answer, keys) = server.finish(last.as_bytes(), [&verifier; 2]).unwrap().unwrap();
+        assert_eq!(client.last_message(&ClientSecret::Scram(keys), server.server_first.as_bytes()).unwrap().0, last);
         assert_eq!(signature.verify(answer.as_bytes()), Ok(()));
         for forged in ["", "v=", "e=invalid-proof", &answer.to_lowercase()] {
             assert!(signature.verify(forged.as_bytes()).is_err(), "{forged}");
         }
         for (from, to) in [("r=b3Vycw==", "r=other"), ("dGhlaXJz", ""), ("i=4096", "i=0"), ("i=4096", "i=10000001")] {
-            assert!(client.last_message("pw", server.server_first.replace(from, to).as_bytes()).is_err(), "{to}");
+            assert!(client.last_message(&password, server.server_first.replace(from, to).as_bytes()).is_err(), "{to}");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A client's login, from its first byte to its first ReadyForQuery.
 //!
-//! [`read_first_request`] negotiates TLS and reads the [`Startup`] packet. [`admit`] runs SCRAM if the frontend asks
-//! for a password, and returns an [`Admitted`] client. [`Admitted::greet`] then sends the parameters that a direct
+//! [`read_first_request`] negotiates TLS and reads the [`Startup`] packet. [`admit`] asks for a password in the way
+//! that the frontend chooses, and returns an [`Admitted`] client. [`Admitted::greet`] then sends the parameters that a direct
 //! connection would get, and makes the session that the relay works with.
 
 mod first_request;
@@ -20,10 +20,11 @@ use super::{
     peers::draw_pid,
     state::{Parameters, StatementTextStore},
     tracker::ClientSession,
-    wire::{self, PgError, Violation, sqlstate, write},
+    wire::{self, Fields, PgError, Violation, sqlstate, write},
 };
 use crate::{
-    frontend::{Frontend, Login, NewClient, Registration, Rejection, User, scram::random},
+    credentials::ScramKeys,
+    frontend::{self, Authenticated, Challenge, Frontend, Login, NewClient, Registration, Rejection, scram::random},
     net::{Link, Peer, tls::TlsInfo},
     pool::ClientIdentity,
 };
@@ -66,17 +67,17 @@ pub async fn admit(
     startup: Box<Startup>,
     tls: Option<TlsInfo>,
 ) -> Result<Admitted, LoginError> {
-    let login = Login::start(frontend, peer, &startup.database, tls.is_some())?;
+    let login = Login::start::<PgPool>(frontend, peer, &startup.database, tls.as_ref())?;
     startup.negotiate(&mut link.outbox);
     let user = match login.needs_authentication() {
-        true => Some(authenticate(&login, link, peer, &startup.user, &tls.unwrap_or_default()).await?),
+        true => Some(authenticate(&login, link, &startup.user, tls.as_ref()).await?),
         false => None,
     };
     write::encode(&mut link.outbox, Authentication::Ok);
 
-    if let Some(user) = user.filter(|user| startup.replication.is_some() && !user.rules.may_replicate) {
-        let text =
-            format!("permission denied to start WAL sender: user \"{}\" has replication = false", user.rules.name);
+    if startup.replication.is_some() && user.as_ref().is_some_and(|known| !known.user.rules.may_replicate) {
+        let name = String::from_utf8_lossy(&startup.user);
+        let text = format!("permission denied to start WAL sender: user \"{name}\" has replication = false");
         return Err(LoginError { reason: "replication", error: PgError::new(sqlstate::INSUFFICIENT_PRIVILEGE, text) });
     }
     let identity = ClientIdentity {
@@ -93,45 +94,67 @@ pub async fn admit(
         cancel_secret: &cancel_secret,
         draw_pid: &draw_pid,
     };
-    let (registration, pool) = login.admit(user, client).map_err(|mut rejection| {
+    let (registration, pool) = login.admit(user.as_ref(), client).map_err(|mut rejection| {
         if rejection.reason == "database" && startup.replication == Some(Replication::Physical) {
             rejection.error.text += "; physical replication too must name a pool, with dbname";
         }
         rejection
     })?;
+    drop(login);
     Ok(Admitted { pool, registration, startup, cancel_secret })
 }
 
 /// Whatever is wrong, the client goes through the same exchange and gets the same error.
-async fn authenticate<'u>(
-    login: &'u Login<'_>,
+async fn authenticate<'l>(
+    login: &'l Login<'l>,
     link: &mut Link,
-    peer: Peer,
-    name: &[u8],
-    tls: &TlsInfo,
-) -> Result<&'u User, LoginError> {
-    let users = &login.directory.users;
-    let identified = users.identify(name, peer, &tls.names);
-    if let Some(user) = identified.ok().filter(|user| !user.rules.has_password) {
-        return Ok(user);
-    }
-    let ([current, previous], binding) =
-        (users.hashes_for(name).await.map(|hashes| hashes.scram), tls.binding.as_deref());
-    write::encode(&mut link.outbox, Authentication::SASL(scram::mechanisms(binding.is_some())));
-    let exchange = scram::ServerExchange::begin(&sasl_message(link).await?, binding, &current, &random::<18>()?)?;
-    write::encode(&mut link.outbox, Authentication::SASLContinue(exchange.server_first.clone().into()));
-    let (Ok(user), Some(last)) = (identified, exchange.finish(&sasl_message(link).await?, [&current, &previous])?)
-    else {
-        return Err(login.reject(name, identified).into());
+    name: &'l [u8],
+    tls: Option<&TlsInfo>,
+) -> Result<Authenticated<'l>, LoginError> {
+    let mut authentication = frontend::Authentication::begin(login, name, link.stream.peer_uid()).await?;
+    let mut keys = None;
+    let is_right = match authentication.challenge {
+        Challenge::None => true,
+        Challenge::Scram => {
+            keys = run_scram(&authentication, link, tls.and_then(|tls| tls.binding.as_deref())).await?;
+            keys.is_some()
+        }
+        Challenge::Md5 => {
+            let salt = random()?;
+            write::encode(&mut link.outbox, Authentication::MD5Password(salt.into()));
+            authentication.check_md5(salt, Fields(&password_message(link).await?).text()?).await
+        }
+        Challenge::Text => {
+            write::encode(&mut link.outbox, Authentication::CleartextPassword);
+            let text = String::from_utf8(Fields(&password_message(link).await?).text()?.to_vec());
+            authentication.check_text(text.unwrap_or_default()).await?
+        }
     };
-    write::encode(&mut link.outbox, Authentication::SASLFinal(last.into()));
-    Ok(user)
+    Ok(if is_right { authentication.accept(keys).await } else { Err(authentication.reject().await) }?)
 }
 
-async fn sasl_message(link: &mut Link) -> Result<Vec<u8>, PgError> {
+/// Returns the client's keys if it gets in.
+async fn run_scram(
+    authentication: &frontend::Authentication<'_>,
+    link: &mut Link,
+    binding: Option<&[u8]>,
+) -> Result<Option<ScramKeys>, PgError> {
+    let verifiers = authentication.hashes.each_ref().map(|hashes| &hashes.scram);
+    write::encode(&mut link.outbox, Authentication::SASL(scram::mechanisms(binding.is_some())));
+    let exchange =
+        scram::ServerExchange::begin(&password_message(link).await?, binding, verifiers[0], &random::<18>()?)?;
+    write::encode(&mut link.outbox, Authentication::SASLContinue(exchange.server_first.clone().into()));
+    let proved = exchange.finish(&password_message(link).await?, verifiers)?.filter(|_| authentication.may_succeed());
+    Ok(proved.map(|(last, keys)| {
+        write::encode(&mut link.outbox, Authentication::SASLFinal(last.into()));
+        keys
+    }))
+}
+
+async fn password_message(link: &mut Link) -> Result<Vec<u8>, PgError> {
     match wire::receive(link, MAX_AUTH_MESSAGE_BYTES).await? {
         (b'p', body) => Ok(body),
-        _ => Err(Violation("expected a SASL response").into()),
+        _ => Err(Violation("expected a SASL response or a password").into()),
     }
 }
 
@@ -146,6 +169,7 @@ impl Admitted {
         let greeting = if self.startup.is_health_check && asked.values().len() == 1 {
             pool.greeting_for_health_check(asked)
         } else {
+            pool.backends.prove_login(&client.borrower).await.map_err(|error| PgError::from(&*error))?;
             pool.backends.await_defaults().await;
             pool.greeting_for(asked, &client.borrower).await?
         };

@@ -7,6 +7,7 @@ use postgres_protocol::authentication::sasl::{SCRAM_SHA_256, SCRAM_SHA_256_PLUS}
 use subtle::ConstantTimeEq;
 
 use crate::{
+    credentials::ScramKeys,
     frontend::scram::{Key, Verifier, hash, sign},
     postgres::wire::{Fields, Violation},
 };
@@ -56,8 +57,9 @@ impl ServerExchange {
         })
     }
 
-    /// Returns the server's last message if the proof fits one of `verifiers`. It takes the same time in every case.
-    pub fn finish(&self, message: &[u8], verifiers: [&Verifier; 2]) -> Result<Option<String>, Violation> {
+    /// Returns the server's last message and the client's keys, if the proof fits one of `verifiers`. It takes the same
+    /// time in every case.
+    pub fn finish(&self, message: &[u8], verifiers: [&Verifier; 2]) -> Result<Option<(String, ScramKeys)>, Violation> {
         let last = str::from_utf8(message).map_err(|_| MALFORMED)?;
         let (without_proof, proof) = last.rsplit_once(",p=").ok_or(MALFORMED)?;
         let proof: Key = BASE64.decode(proof).ok().and_then(|proof| proof.try_into().ok()).ok_or(MALFORMED)?;
@@ -69,7 +71,8 @@ impl ServerExchange {
             let signature = sign(&verifier.stored_key, signed.as_bytes());
             let client_key: Key = std::array::from_fn(|index| proof[index] ^ signature[index]);
             let answer = format!("v={}", BASE64.encode(sign(&verifier.server_key, signed.as_bytes())));
-            bool::from(hash(&client_key).ct_eq(&verifier.stored_key)).then_some(answer)
+            bool::from(hash(&client_key).ct_eq(&verifier.stored_key))
+                .then_some((answer, ScramKeys { client_key, server_key: verifier.server_key }))
         });
         Ok(current.or(previous))
     }
@@ -94,7 +97,7 @@ mod tests {
         let exchange = ServerExchange::begin(&first, ours, &verifiers[0], b"nonce")?;
         client.update(exchange.server_first.as_bytes()).unwrap();
         let last = exchange.finish(client.message(), verifiers.each_ref())?;
-        Ok(last.map(|last| client.finish(last.as_bytes()).unwrap()).is_some())
+        Ok(last.map(|(last, _)| client.finish(last.as_bytes()).unwrap()).is_some())
     }
 
     #[test]

@@ -191,7 +191,7 @@ impl Relay<'_> {
     pub(super) fn pin(&mut self) -> Result<(), Disconnect> {
         let reason = self.tracker().and_then(|tracker| tracker.pin_reason());
         match (&self.backend, reason) {
-            (BackendState::Held(loan), Some(reason)) if self.rules.mode == Mode::Transaction => loan
+            (BackendState::Held(loan), Some(reason)) if self.rules.mode != Mode::Session => loan
                 .pin(reason)
                 .map_err(|limit| Disconnect::Fatal(Ending::MaxPinned, self.pool.too_many_pins(reason, limit))),
             _ => Ok(()),

@@ -69,7 +69,7 @@ impl Relay<'_> {
             Some(ListenerState::Pinned(since)) => since.elapsed() > RETRY,
         };
         is_due
-            && self.rules.mode == Mode::Transaction
+            && self.rules.mode != Mode::Session
             && self.tracker().is_some_and(|tracker| tracker.pins() == Flags::LISTEN)
     }
 

@@ -297,8 +297,8 @@ impl<'r> Relay<'r> {
         let is_receiving =
             self.client.stop == Stop::NeedsBytes && self.client.link.inbox.len() >= MAX_BYTES_WITHOUT_BACKEND;
         match (tracker.can_move(), rules.mode) {
-            (true, Mode::Transaction) if is_receiving && !is_recalled => Ok(()),
-            (true, Mode::Transaction) => {
+            (true, Mode::Transaction | Mode::Statement) if is_receiving && !is_recalled => Ok(()),
+            (true, Mode::Transaction | Mode::Statement) => {
                 tracker.finish();
                 self.take_loan().into_iter().for_each(|loan| loan.release());
                 self.signals -= Signal::ROLE_CHECK;
@@ -424,6 +424,9 @@ impl RequestSink for Relay<'_> {
                         tracker.start(pipe.inject());
                     }
                     self.client.stop = tracker.handle_client(pipe, &mut self.client.link.outbox)?;
+                    if let Some(databases) = loan.server.take_databases() {
+                        loan.vacating = self.pool.vacate(&databases, self.borrower);
+                    }
                 }
                 (BackendState::None, Stop::NeedsBackend) => {
                     match self.pool.backends.borrow(self.borrower) {

@@ -124,7 +124,7 @@ impl<'r> Relay<'r> {
     }
 
     fn may_move(&self) -> bool {
-        self.rules.mode == Mode::Transaction || self.rules.move_sessions
+        self.rules.mode != Mode::Session || self.rules.move_sessions
     }
 
     pub(super) fn note_move(&self, why: &str) {

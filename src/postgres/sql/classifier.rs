@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{
     Effects, Flags, NameUse, SequenceName, Suspects,
     currval::CurrvalCall,
+    databases::DatabaseClause,
     names::NameWatch,
     set_config::SetConfigCalls,
     token::SqlToken::{self, End, Quoted, Symbol, Text, Word},
@@ -55,6 +56,7 @@ enum Clause {
     Load,
     Update,
     Discard,
+    Database(DatabaseClause),
     /// The scan has read CREATE, and perhaps TEMP.
     Create {
         is_temporary: bool,
@@ -273,8 +275,12 @@ impl Classifier {
             (Clause::Create { .. }, Word(b"global" | b"local")) => return self.clause,
             (Clause::Create { .. }, Word(b"temp" | b"temporary")) => return Clause::Create { is_temporary: true },
             (Clause::Create { is_temporary: true }, Word(b"table")) => {}
+            (Clause::Create { .. }, Word(b"database")) => return Clause::Database(DatabaseClause::Name),
+            (Clause::Database(next), _) => {
+                return next.advance(token, &mut self.effects).map_or(Clause::Other, Clause::Database);
+            }
             // An index brings code only if it calls a suspect, and `names` sees to that.
-            (Clause::Create { .. }, Word(b"index" | b"unique" | b"sequence" | b"role" | b"user" | b"database")) => {}
+            (Clause::Create { .. }, Word(b"index" | b"unique" | b"sequence" | b"role" | b"user")) => {}
             (Clause::Create { .. }, _) => self.raise(Flags::DDL),
             (Clause::Discard, Word(b"all")) => {
                 self.raise(Flags::DEALLOCATES);
@@ -308,14 +314,15 @@ impl Classifier {
             }
             b"do" => (Flags::SESSION_OBJECTS | Flags::SETS_ANY | Flags::RELEASES, Clause::Do),
             b"create" => (Flags::empty(), Clause::Create { is_temporary: false }),
-            b"alter" => (Flags::DDL, Clause::Other),
+            b"alter" => (Flags::DDL, Clause::Database(DatabaseClause::Keyword)),
+            b"drop" => (Flags::RELEASES, Clause::Database(DatabaseClause::Keyword)),
             b"listen" => (Flags::LISTEN, Clause::Other),
             b"raise" if self.depth > 0 => (Flags::empty(), Clause::Raise),
             b"load" => (Flags::empty(), Clause::Load),
             b"prepare" => (Flags::empty(), Clause::Naming(NameUse::Prepare)),
             b"deallocate" => (deallocates | Flags::RELEASES, Clause::Naming(NameUse::Deallocate)),
             b"discard" => (Flags::RELEASES, Clause::Discard),
-            b"unlisten" | b"close" | b"drop" | b"call" => (Flags::RELEASES, Clause::Other),
+            b"unlisten" | b"close" | b"call" => (Flags::RELEASES, Clause::Other),
             _ => return Clause::Other,
         };
         self.raise(flags);

@@ -7,6 +7,7 @@ pub type Name = Box<[u8]>;
 /// The scan records at most this many names. A name past the limit pins the backend, unless it is in an EXECUTE.
 pub const MAX_SETTINGS: usize = 256;
 const MAX_STATEMENTS: usize = 4096;
+const MAX_DATABASES: usize = 8;
 const MAX_GUESSES: usize = 16;
 
 /// These settings decide what a statement's text means. The server applies them once, when it parses the statement.
@@ -99,6 +100,8 @@ pub struct Effects {
     pub statements: Vec<(NameUse, Name)>,
     /// The sequences that the SQL names in calls of `currval`.
     pub sequences: Vec<SequenceName>,
+    /// The databases that the SQL may make, drop, rename, move or copy.
+    pub databases: Vec<Name>,
 }
 
 impl From<Flags> for Effects {
@@ -163,6 +166,12 @@ impl Effects {
             self.statements.push((usage, name.into()));
         } else if usage != NameUse::Execute {
             self.flags |= Flags::TAINT;
+        }
+    }
+
+    pub fn add_database(&mut self, name: &[u8]) {
+        if self.databases.len() < MAX_DATABASES {
+            self.databases.push(name.into());
         }
     }
 

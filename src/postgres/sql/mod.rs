@@ -10,6 +10,7 @@
 
 mod classifier;
 mod currval;
+mod databases;
 mod effects;
 mod lexer;
 mod names;

@@ -52,7 +52,7 @@ pub fn rewrite(cx: &mut Context, body: &[u8]) -> bool {
             let text = [&text[..quoted.start], renamed.as_bytes(), &text[quoted.end..]].concat();
             rewrite_error(cx.pipe.inject(), body, &[(b'M', &text)]);
         }
-        _ if reads_sequence && cx.rules.mode == Mode::Transaction && is(sqlstate::NOT_IN_PREREQUISITE_STATE) => {
+        _ if reads_sequence && cx.rules.mode != Mode::Session && is(sqlstate::NOT_IN_PREREQUISITE_STATE) => {
             rewrite_error(cx.pipe.inject(), body, &[(b'M', &[text, SEQUENCE_ADVICE].concat())]);
         }
         _ => return false,

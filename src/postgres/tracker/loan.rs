@@ -45,6 +45,8 @@ pub struct LoanState {
     pub is_cancelled: bool,
     /// An error that the diagnosis counts, until the relay has taken it.
     pub failure: Option<&'static str>,
+    /// The databases that a statement needs to itself, until the relay has taken them.
+    pub databases: Vec<crate::postgres::sql::Name>,
     pub has_forwarded_fatal: bool,
     /// A message of leasepool's own, which waits for the end of the reply that is passing.
     pub notice: Vec<u8>,

@@ -14,6 +14,7 @@ use super::{
     unnamed::{MAX_INLINE_BYTES, UnnamedStatement},
 };
 use crate::{
+    frontend::Mode,
     pool::Ending,
     postgres::{
         sql::Flags,
@@ -36,11 +37,17 @@ pub fn handle_messages(cx: &mut Context) -> Result<(), Fault> {
         };
         let is_forwarded = match message.tag {
             b'E' => error(cx, &message)?,
+            b'Z' if cx.rules.mode == Mode::Statement && message.body != [IDLE] => return Err(left_transaction_open()),
             _ => reply(cx, &message).map_err(Fault::Server)?,
         };
         cx.server.replies.consume(&message, is_forwarded, cx.pipe);
     }
     Ok(())
+}
+
+#[cold]
+fn left_transaction_open() -> Fault {
+    Violation("transaction blocks not allowed in statement pooling mode").into()
 }
 
 /// Returns whether the error is forwarded as it is.

@@ -143,6 +143,11 @@ impl ServerSession {
     }
 
     /// Returns why a request has just failed, if that was due to the server's state.
+    #[inline]
+    pub fn take_databases(&mut self) -> Option<Vec<crate::postgres::sql::Name>> {
+        (!self.loan.databases.is_empty()).then(|| std::mem::take(&mut self.loan.databases))
+    }
+
     pub fn take_failure(&mut self) -> Option<&'static str> {
         self.loan.failure.take()
     }
@@ -184,7 +189,7 @@ impl ServerSession {
     }
 
     pub(super) fn may_close_unnoticed(&self, client: &ClientSession, rules: &SessionRules) -> bool {
-        self.can_move(client) && (rules.mode == Mode::Transaction || rules.move_sessions)
+        self.can_move(client) && (rules.mode != Mode::Session || rules.move_sessions)
     }
 
     /// Records that an extended-protocol message has been sent.

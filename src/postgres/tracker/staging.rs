@@ -40,7 +40,11 @@ pub struct BindInfo<'a> {
 /// Sends any script that must run before SQL with these effects. `is_query` is true for a Query or FunctionCall.
 pub fn stage(cx: &mut Context, effects: &Effects, is_query: bool) -> Result<(), NotSent> {
     sequences::stage(cx, effects, is_query)?;
-    prepare_aliases(cx, effects, is_query)
+    prepare_aliases(cx, effects, is_query)?;
+    if !effects.databases.is_empty() {
+        cx.server.loan.databases.clone_from(&effects.databases);
+    }
+    Ok(())
 }
 
 /// Records that a script has been sent, and holds back the client's message until it is answered.

@@ -33,7 +33,11 @@ impl<'a> Script<'a> {
 
     pub fn prepare(&mut self, sql: &str, parameters: u16) {
         let types = [&parameters.to_be_bytes(), &BYTEA.repeat(parameters.into())[..]].concat();
-        self.prepare_as(OWN, sql.as_bytes(), &types);
+        self.prepare_own(sql, &types);
+    }
+
+    pub fn prepare_own(&mut self, sql: &str, types: &[u8]) {
+        self.prepare_as(OWN, sql.as_bytes(), types);
     }
 
     pub fn prepare_as(&mut self, name: &[u8], sql: &[u8], types: &[u8]) {

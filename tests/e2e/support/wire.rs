@@ -7,7 +7,10 @@ use std::{
     net::TcpStream,
 };
 
-use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use postgres_protocol::authentication::{
+    md5_hash,
+    sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256},
+};
 
 use super::WAIT_TIMEOUT;
 
@@ -148,6 +151,8 @@ pub struct Client {
     port: u16,
     pub key: Vec<u8>,
     pub parameters: BTreeMap<String, String>,
+    /// The name that an MD5 login is salted with.
+    user: String,
     /// The summary of every reply since login.
     pub transcript: Vec<String>,
 }
@@ -162,12 +167,14 @@ impl Client {
             port,
             key: Vec::new(),
             parameters: BTreeMap::new(),
+            user: String::new(),
             transcript: Vec::new(),
         })
     }
 
     pub fn try_connect(port: u16, parameters: &[(&str, &str)], password: &str) -> Result<Self, Reply> {
         let mut client = Self::open(port).map_err(|_| Reply { tag: 0, body: Vec::new() })?;
+        client.user.extend(parameters.iter().find(|(name, _)| *name == "user").map(|(_, user)| *user));
         client.send(&[&startup(0, parameters)]);
         client.log_in(password)?;
         client.transcript.clear();
@@ -188,6 +195,11 @@ impl Client {
                     self.send(&[&message(b'p', &[scram.message()])]);
                 }
                 (b'R', [0, 0, 0, 12, proof @ ..]) => scram.finish(proof).unwrap(),
+                (b'R', [0, 0, 0, 3]) => self.send(&[&message(b'p', &[password.as_bytes(), b"\0"])]),
+                (b'R', &[0, 0, 0, 5, a, b, c, d]) => {
+                    let answer = md5_hash(self.user.as_bytes(), password.as_bytes(), [a, b, c, d]);
+                    self.send(&[&message(b'p', &[answer.as_bytes(), b"\0"])]);
+                }
                 (b'K', key) => self.key = key.to_vec(),
                 (b'Z', _) => return Ok(()),
                 (b'E' | 0, _) => return Err(reply),

@@ -16,7 +16,8 @@ impl Ledger {
     }
 
     pub(super) fn is_fully_lent(&self) -> bool {
-        self.is_in_service() && self.count(Phase::Lent) >= self.capacity()
+        let capacity = if self.is_at_cap() { self.slots().len().max(1) } else { self.capacity() };
+        self.is_in_service() && self.count(Phase::Lent) >= capacity
     }
 
     pub fn limits(&self) -> &Limits {
@@ -86,7 +87,8 @@ impl Ledger {
 
     /// The number of waiters for whom no connection can be opened or checked, because the rest are lent.
     pub fn queued(&self) -> usize {
-        self.waiting().saturating_sub(self.size().saturating_sub(self.count(Phase::Lent)))
+        let size = if self.is_at_cap() { self.slots().len() } else { self.size() };
+        self.waiting().saturating_sub(size.saturating_sub(self.count(Phase::Lent)))
     }
 
     pub fn times_queued(&self) -> u64 {
@@ -116,7 +118,8 @@ impl Ledger {
     /// Whether the pool is empty, may stay so, and has had no recent client. It then stops retrying in an outage.
     pub fn is_dormant(&self, now: Instant) -> bool {
         let is_unused = self.used_at.is_none_or(|at| at + DORMANT_AFTER <= now);
-        self.limits.min_size == 0 && self.open_count() + self.waiting() == 0 && is_unused
+        let is_vacant = self.vacant_until.is_some_and(|until| now < until);
+        self.open_count() + self.waiting() == 0 && (is_vacant || self.limits.min_size == 0 && is_unused)
     }
 
     pub fn is_server_full(&self) -> bool {

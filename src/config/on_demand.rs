@@ -179,7 +179,8 @@ mod tests {
     use crate::config::{Config, Environment, Overrides};
 
     fn instance(keys: &str, database: &str) -> Option<PoolConfig> {
-        let environment = Environment { folder: "/etc".as_ref(), variable: &|_| Some("token".into()) };
+        let environment =
+            Environment { folder: "/etc".as_ref(), variable: &|name| (name == "VAULT_TOKEN").then(|| "any".into()) };
         let text = format!("[vault]\naddress = 'http://127.0.0.1:1'\n[pools.'*']\n{keys}");
         let config = Config::parse(&text, &Overrides::default(), &environment).unwrap();
         config.pools[0].instance(&PoolKey { entry: "*".into(), database: database.into(), user: None }, "made")

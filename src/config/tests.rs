@@ -91,7 +91,7 @@ fn errors_give_the_line_the_key_and_the_fix_and_never_a_value() {
         (pool("max_size = -1"), "f:3: pools.shop.max_size: expected a whole number"),
         (pool("max_size = 0"), "f:3: pools.shop.max_size: must be from 1 to 10000"),
         (pool("min_size = 21"), "f:3: pools.shop.min_size: is above max_size (20)"),
-        (pool("mode = 'hunter2'"), "f:3: pools.shop.mode: expected `transaction` or `session`"),
+        (pool("mode = 'hunter2'"), "f:3: pools.shop.mode: expected one of `transaction`, `session`, `statement`"),
         (pool("idle_timeout = 600"), "f:3: pools.shop.idle_timeout: expected a duration"),
         (pool("acquire_timeout = '9999999years'"), "f:3: pools.shop.acquire_timeout: expected a duration"),
         (pool("settings.app.list = ['hunter2']"), "f:3: pools.shop.settings.app.list: expected a string"),

@@ -31,55 +31,49 @@ fn at(table: &Table, path: &str) -> String {
 fn sizes_timeouts_and_pgbouncers_defaults_are_carried_over() {
     let (config, text) = import(
         "shop = host=a,b port=5433 user=cy pool_mode=Transaction timezone='Europe/Oslo' connect_query='SET ROLE Reader; SET search_path = a, b'\n\
-         \"my db\" = dbname=other max_db_connections=9\n[users]\nann = pool_mode=transaction max_user_connections=3",
-        "%include more.ini\nlisten_addr = 127.0.0.1, ::1\nlisten_port = 7000\nquery_timeout = 1.5\nquery_wait_timeout = 0\nadmin_users = ann\nstats_users = cy",
+         \"my db\" = dbname=other max_db_connections=9 pool_size=1\n[users]\nann = pool_mode=statement max_user_connections=3",
+        "%include more.ini\nlisten_addr = 127.0.0.1, ::1\nlisten_port = 7000\nquery_timeout = 1.5\nquery_wait_timeout = 0\nadmin_users = ann\nstats_users = cy\nmin_pool_size = 2",
     );
     for (path, value) in [
         ("listen.address", r#"["127.0.0.1:7000", "[::1]:7000", "/tmp"]"#),
         ("listen.max_clients", "100"),
-        (
-            "pools.shop.url",
-            r#""connect_timeout=15 dbname=shop host=a,b load_balance_hosts=random port=5433 user=cy password=pw""#,
-        ),
+        ("pools.shop.url", r#""connect_timeout=15 host=a,b load_balance_hosts=random port=5433 user=cy password=pw""#),
         ("pools.shop.mode", r#""transaction""#),
-        ("pools.shop.max_size", "7"),
         ("pools.shop.role", r#""reader""#),
         ("pools.shop.settings", r#"{ search_path = "a, b", timezone = "Europe/Oslo" }"#),
-        ("pools.shop.query_timeout", r#""1500ms""#),
-        ("pools.shop.acquire_timeout", r#""31536000s""#),
-        ("pools.shop.max_lifetime", r#""3600s""#),
-        ("pools.my db_ann.max_size", "3"),
-        ("pools.my db_ann.mode", r#""transaction""#),
-        ("pools.my db_cy.max_size", "4"),
-        ("pools.my db_cy.mode", r#""session""#),
-        ("users.ann.pools", r#"["my db_ann", "shop"]"#),
+        ("defaults.max_size", "7"),
+        ("defaults.mode", r#""session""#),
+        ("defaults.query_timeout", r#""1500ms""#),
+        ("defaults.acquire_timeout", r#""31536000s""#),
+        ("defaults.max_lifetime", r#""3600s""#),
+        ("pools.my db.credentials.source", r#""client""#),
+        ("pools.my db.max_db_connections", "9"),
+        ("pools.my db.min_size", "1"),
+        ("pools.my db.users.ann", r#"{ max_user_connections = 3, mode = "statement" }"#),
         ("users.ann.admin", "true"),
         ("users.cy.admin", r#""read-only""#),
-        ("users.bob", "none"),
+        ("users.bob.password", r#""md545f2603610af569b6155c45067268c6b""#),
     ] {
         assert_eq!(at(&config, path), value, "{path}");
     }
     assert_eq!(config["users"]["ann"]["password"].as_str(), Some("it's \\ \"x\""));
-    assert!(!text.contains("does not pass"), "{text}");
+    assert!(!text.contains("Not carried over"), "{text}");
 }
 
 #[test]
 fn whatever_is_left_out_is_named() {
     let (_, text) = import(
-        "* = host=a\nshop = host=a reserve_pool=3 auth_user=x\n[peers]\n1 = host=b",
-        "auth_query = SELECT 1\nlogfile = x\nmade_up = 1\npool_mode = statement\nadmin_users = bob",
+        "shop = host=a reserve_pool=3 auth_user=x auth_dbname=absent\n\"a*\" = host=a\n[peers]\n1 = host=b",
+        "logfile = x\nmade_up = 1\nadmin_users = dee",
     );
     for words in [
-        "database *: ",
+        "\"a*\": left out",
         "\"shop\": reserve_pool: ",
-        "\"shop\": auth_user: ",
+        "auth_dbname: ",
         "[peers]",
-        "auth_query: ",
         "logfile: ",
         "made_up: ",
-        "statement: ",
-        "\"bob\": an MD5 hash",
-        "admin_users: \"bob\"",
+        "admin_users: \"dee\"",
     ] {
         assert!(text.lines().any(|line| line.starts_with("# - ") && line.contains(words)), "{words}\n{text}");
     }
@@ -89,33 +83,75 @@ fn whatever_is_left_out_is_named() {
 fn the_result_is_never_more_open() {
     const SHOP: &str = "shop = host=a user=app";
     for (databases, settings, path, value) in [
-        (SHOP, "auth_type = trust", "users.cy.password", "\"pw\""),
-        (SHOP, "auth_type = hba\nadmin_users = cy", "users.cy", r#"{ password = "pw", pools = [] }"#),
-        (SHOP, "auth_type = pam", "users.locked.networks", "[]"),
-        (SHOP, "auth_file = absent.txt", "users.locked.networks", "[]"),
+        (SHOP, "auth_type = trust", "users.*", "none"),
+        (SHOP, "auth_type = hba\nadmin_users = cy", "access", r#"[{ auth = "reject" }]"#),
+        (SHOP, "auth_type = pam", "users", r#"{ locked = { auth = "reject" } }"#),
+        (SHOP, "auth_type = ldap\nauth_ldap_options = ldapserver=a made_up=1", "users.*", "none"),
+        (SHOP, "auth_file = absent.txt", "users.locked.auth", "\"reject\""),
+        (SHOP, "auth_type = scram-sha-256", "users.bob.auth", "\"scram-sha-256\""),
         (SHOP, "auth_type = any\nlisten_addr = localhost", "listen.insecure_allow_anyone", "none"),
-        (
-            SHOP,
-            "auth_type = any\nclient_tls_sslmode = verify-ca\nclient_tls_ca_file = ca",
-            "users.cy.certificate",
-            "\"cy\"",
-        ),
+        ("a = host=a\n* = host=a user=app", "auth_type = any", "pools", "{}"),
+        (SHOP, "client_tls_sslmode = verify-ca\nclient_tls_ca_file = ca", "listen.tls.require_certificate", "true"),
         (SHOP, "client_tls_sslmode = verify-full", "users.cy", "none"),
         (SHOP, "client_tls_sslmode = require", "listen.tls.require", "true"),
         (SHOP, "unix_socket_mode = 0770", "listen.address", "[]"),
-        ("shop = user=app connect_query='SELECT restrict_me()'", "", "pools.shop", "none"),
-        ("shop = user=app connect_query='SET SESSION AUTHORIZATION x'", "", "users.cy.pools", "[]"),
-        ("shop = user=app connect_query='SET session_authorization = x'", "", "pools.shop", "none"),
-        ("shop = user=app connect_query='SET a = 1 -- b; SET ROLE admin'", "", "pools.shop", "none"),
+        ("shop = connect_query='SELECT restrict_me()'", "", "pools.shop.connect_query", "\"SELECT restrict_me()\""),
+        ("shop = connect_query='SET session_authorization = x'", "", "pools.shop.settings", "none"),
+        ("shop = connect_query='SET a = 1 -- b; SET ROLE admin'", "", "pools.shop.role", "none"),
         ("shop = user=app\n[users]\ncy = max_user_client_connections=2", "", "users.cy.max_clients", "2"),
-        (SHOP, "query_timeout = 0.0001", "pools.shop.query_timeout", "\"1ms\""),
-        ("shop = host=a", "", "users.cy.pools", r#"["shop_cy"]"#),
-        ("shop = host=a\nshop_cy = user=app", "", "users.ann.pools", r#"["shop_ann", "shop_cy_"]"#),
+        (SHOP, "query_timeout = 0.0001", "defaults.query_timeout", "\"1ms\""),
+        ("a = auth_user=cy\nb = host=b", "", "users.*.pools", r#"["a"]"#),
+        ("* = auth_user=cy\nb = host=b", "", "users.*.pools", r#"["others"]"#),
+        ("* = host=a\nauth = host=b", "auth_user = cy", "pools.auth_.database", "\"*\""),
     ] {
         let (config, text) = import(databases, settings);
         assert_eq!(at(&config, path), value, "{text}");
     }
     assert!(import(SHOP, "server_tls_sslmode = verify-ca").1.contains("sslmode=verify-full sslrootcert=system"));
+}
+
+fn rules_of(hba: &str) -> Vec<String> {
+    let folder = tempfile::tempdir().unwrap();
+    let ini = "[databases]\na = host=a\n[pgbouncer]\nauth_type = hba\nauth_file = users\nauth_hba_file = hba\nauth_ident_file = ident";
+    for (name, text) in
+        [("ini", ini), ("users", USERS), ("hba", hba), ("ident", "m root ann\nm ops all"), ("names", "ann,\nbob")]
+    {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
+    let text = from_pgbouncer(&folder.path().join("ini")).unwrap().to_string();
+    assert!(!text.contains("does not pass"), "{text}");
+    let rules = text.parse::<Table>().unwrap()["access"].as_array().unwrap().clone();
+    rules.iter().map(|rule| rule.to_string().replace(['"', ' ', '{', '}'], "")).collect()
+}
+
+#[test]
+fn an_hba_line_becomes_rules_that_let_in_no_more() {
+    for (hba, rules) in [
+        (
+            "hostssl sameuser, \"all\" @names \\\n10.0.0.0 255.0.0.0 md5 # x",
+            &["auth=md5,databases=[user,all],from=[10.0.0.0/8],tls=true,users=[ann,bob]"][..],
+        ),
+        ("host replication all ::1/128 trust\nlocal all all peer", &["auth=peer,from=unix"]),
+        (
+            "local all all peer map=m",
+            &["auth=peer,from=unix,identities=[root,ops],users=[ann]", "auth=peer,from=unix,identities=[ops]"],
+        ),
+        ("local all all pam\nlocal all all trust", &["auth=reject,from=unix", "auth=trust,from=unix"]),
+        ("hostssl all all ::/0 md5 clientcert=verify-full", &["auth=reject,from=[::/0],tls=true"]),
+        ("include more\nlocal all all trust", &["auth=reject"]),
+        ("local all @absent reject\nlocal all all trust", &["auth=reject"]),
+        ("local all \"a reject\nlocal all all trust", &["auth=reject"]),
+        (
+            "local all all trust\nhost all all ::/0 ldap ldapurl=\"ldaps://h/dc=a,dc=b?cn?sub\"",
+            &[
+                "auth=trust,from=unix,users=[ann,bob,cy]",
+                "auth=reject,from=unix",
+                "auth=ldap,from=[::/0],ldap=base=dc=a,dc=b,filter=(cn=user),scope=sub,url=[ldaps://h]",
+            ],
+        ),
+    ] {
+        assert_eq!(rules_of(hba), rules, "{hba}");
+    }
 }
 
 #[test]
@@ -152,9 +188,6 @@ fn usual_spellings_are_understood() {
         "listen_addr = 0.0.0.0, ::, 127.0.0.1\nunix_socket_dir =",
     );
     assert_eq!(at(&config, "pools.shop.settings"), r#"{ search_path = "app", timezone = "UTC" }"#);
-    assert_eq!(at(&config, "listen.address"), r#"["[::]:6432"]"#);
-    assert!(
-        !text.contains("ter2") && text.contains("1 unknown keys") && text.contains("\"cy\": its pool_mode"),
-        "{text}"
-    );
+    assert_eq!(at(&config, "listen.address"), r#"["*:6432"]"#);
+    assert!(!text.contains("ter2") && text.contains("1 unknown keys"), "{text}");
 }

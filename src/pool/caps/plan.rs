@@ -139,14 +139,21 @@ impl<'s> Planner<'s> {
         };
         self.orders[pool].reached = Some(self.caps[*first].cap.clone());
         let Some(wait) = self.pools[pool].longest_wait else { return false };
-        // The narrowest cap comes first. Room in a wider one is of no use until that has some.
-        full.into_iter().all(|cap| {
-            let is_found = self.find_room(cap, size);
-            if !is_found {
-                self.add_debt(cap, if size == 0 && wait >= TURN { 0 } else { size + 1 });
+        let is_starving = size == 0 && wait >= TURN;
+        // A pool needs room in all its caps at once, so it holds on to what it has found. It lets go every other second,
+        // since a cap that never makes room would otherwise block the others for good.
+        let holds_on = is_starving && wait.as_secs().is_multiple_of(2);
+        for &cap in self.caps_of[pool].iter().filter(|cap| holds_on && !full.contains(cap)) {
+            self.caps[cap].used += 1;
+        }
+        let mut has_all = true;
+        for cap in full {
+            if (has_all || holds_on) && !self.find_room(cap, size) {
+                self.add_debt(cap, if is_starving { 0 } else { size + 1 });
+                has_all = false;
             }
-            is_found
-        })
+        }
+        has_all
     }
 
     /// Counts on a connection that is closing, or closes an idle one, for a pool of this size.

@@ -6,6 +6,7 @@ mod drivers;
 mod leases;
 mod leftovers;
 mod login;
+mod on_demand;
 mod operations;
 mod pinning;
 mod relay;

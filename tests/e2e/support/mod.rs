@@ -136,3 +136,12 @@ pub fn print_log_tail(what: &str, log: &str) {
     let lines: Vec<_> = log.lines().collect();
     eprintln!("{what} ends:\n{}", lines[lines.len().saturating_sub(8)..].join("\n"));
 }
+
+/// Runs its function when it is dropped, so that a failing test still ends the threads of its scope.
+pub struct OnDrop<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}

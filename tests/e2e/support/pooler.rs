@@ -133,6 +133,11 @@ impl Pooler {
         (reply.status().as_u16(), reply.body_mut().read_to_string().unwrap())
     }
 
+    /// Returns the status, or `None` if the connection fails.
+    pub fn try_get(&self, path: &str) -> Option<u16> {
+        Some(http::agent().get(format!("http://{}{path}", self.http)).call().ok()?.status().as_u16())
+    }
+
     /// The sum of the series with this name whose labels hold each of `labels` as a value.
     #[track_caller]
     pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use super::{Process, certificates::Authority, folder, free_port, project_file, run, tool, wait_for, wire::Client};
 
-const NOBODY: u32 = 65_534;
+pub const NOBODY: u32 = 65_534;
 pub const APP_PASSWORD: &str = "app-s3cret-pw";
 pub const DEFAULT_HBA: &str = "host all all 127.0.0.1/32 scram-sha-256";
 

@@ -5,7 +5,7 @@ export MARIADB_JAR ?= /usr/share/java/mariadb-java-client.jar
 # The demo's database: postgres, mysql or mariadb.
 DB ?= postgres
 
-.PHONY: demo check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-scale soak bench bench-fleet bench-sessions bench-mysql-catalog lint fuzz
+.PHONY: demo check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-pgbouncer test-scale soak bench bench-fleet bench-sessions bench-mysql-catalog lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -51,9 +51,13 @@ test-drivers:
 test-monitoring:
 	cargo test --locked --test e2e -- --ignored monitoring::
 
+# Needs Debian's pgbouncer, prometheus-pgbouncer-exporter and slapd. SLAPD_ROOT names a folder where slapd is unpacked.
+test-pgbouncer:
+	PATH="$$PATH:/usr/sbin" cargo test --locked --test e2e -- --ignored pgbouncer:: ldap::
+
 # 1,000 pools, each with a backend, 5,000 users from Vault, and 5,000 listeners.
 test-scale:
-	ulimit -Sn 16384 && cargo test --locked --test e2e -- --ignored --nocapture vault_traffic:: listeners::
+	ulimit -Sn 16384 && cargo test --locked --test e2e -- --ignored --nocapture vault_traffic:: listeners:: on_demand::
 
 # It runs on PostgreSQL and MySQL. With DB=mariadb, MariaDB takes the place of MySQL.
 soak:

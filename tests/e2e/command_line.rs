@@ -56,8 +56,12 @@ fn bad_usage_and_config_exit_with_2_and_other_failures_with_1() {
 fn the_example_configs_are_valid() {
     let examples: Vec<_> = fs::read_dir(project_file("config")).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!examples.is_empty());
+    let folder = tempfile::tempdir().unwrap();
+    crate::support::certificates::Authority::new().issue(folder.path(), "server", "localhost");
     for example in examples {
-        assert!(run(binary().args(["check", "--config"]).arg(example)).contains("is valid"));
+        let copy = folder.path().join("leasepool.toml");
+        fs::copy(example, &copy).unwrap();
+        assert!(run(binary().args(["check", "--config"]).arg(copy)).contains("is valid"));
     }
 }
 

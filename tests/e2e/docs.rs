@@ -46,6 +46,7 @@ fn the_configuration_reference_has_every_key_and_no_other() {
     for (page, tables) in [
         ("docs/configuration.md", &["listen", "listen.tls", "http", "pools.a", "pools.a.budget"][..]),
         ("docs/security.md", &["users.a", "users.a.password_vault"]),
+        ("docs/logins.md", &["users.a.auth_query", "users.a.ldap", "[access]"]),
         ("docs/vault.md", &["vault", "vault.auth", "pools.a.credentials"]),
     ] {
         let (keys, text) = (tables.iter().flat_map(|table| keys_of(table)).collect::<BTreeSet<_>>(), read(page));
@@ -88,7 +89,7 @@ fn every_config_in_the_docs_is_valid() {
     let authority = Authority::new();
     fs::copy(&authority.file, folder.path().join("clients.crt")).unwrap();
     authority.issue(folder.path(), "server", "localhost");
-    fs::write(folder.path().join("web.password"), "any").unwrap();
+    ["web.password", "ldap.password"].iter().for_each(|name| fs::write(folder.path().join(name), "any").unwrap());
     for page in pages() {
         for block in read(&page).split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {
             // A partial config is either a pool's keys, or tables that need a pool added.

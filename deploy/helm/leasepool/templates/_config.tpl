@@ -1,4 +1,4 @@
-{{/* Helm's toToml writes 60 as 60.0. JSON's scalars and lists are valid TOML. */}}
+{{/* Helm's toToml writes 60 as 60.0. JSON's scalars are valid TOML. */}}
 {{- define "leasepool.toml" -}}
 {{- if kindIs "map" . -}}
   {{- $pairs := list -}}
@@ -6,6 +6,10 @@
     {{- $pairs = append $pairs (printf "%s = %s" (toJson $key) (include "leasepool.toml" $value)) -}}
   {{- end -}}
   { {{ join ", " $pairs }} }
+{{- else if kindIs "slice" . -}}
+  {{- $items := list -}}
+  {{- range . }}{{ $items = append $items (include "leasepool.toml" .) }}{{ end -}}
+  [{{ join ", " $items }}]
 {{- else -}}
   {{- toRawJson . -}}
 {{- end -}}
@@ -29,6 +33,9 @@
 {{- range $name, $user := $config.users -}}
   {{- if hasKey $user "password" -}}
     {{- fail (printf "config.users.%s.password would be stored in a ConfigMap; put it in usersSecret" $name) -}}
+  {{- else if dig "ldap" "bind_password" "" $user -}}
+    {{- fail (printf "config.users.%s.ldap.bind_password would be stored in a ConfigMap; use bind_password_file" $name) -}}
+  {{- else if or $user.auth_query $user.ldap $user.system_user (has (lower (default "" $user.auth)) (list "cert" "peer" "trust" "reject")) -}}
   {{- else if not (or $user.password_file $user.password_env $user.password_vault $user.certificate) -}}
     {{- $_ := required (printf "usersSecret must name a Secret with the key %s" $name) $.Values.usersSecret -}}
     {{- $_ := set $user "password_file" (printf "/etc/leasepool/users/%s" $name) -}}
@@ -52,7 +59,10 @@
 {{- end -}}
 {{- $_ := mergeOverwrite $config (dict "listen" $listen "http" (dict "address" "0.0.0.0:9432")) -}}
 
-{{- range $table, $keys := $config }}
+{{- range $key, $value := pick $config "include" "access" }}
+{{ $key }} = {{ include "leasepool.toml" $value }}
+{{- end }}
+{{- range $table, $keys := omit $config "include" "access" }}
 [{{ $table }}]
 {{- range $key, $value := $keys }}
 {{ toJson $key }} = {{ include "leasepool.toml" $value }}

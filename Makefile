@@ -5,7 +5,7 @@ export MARIADB_JAR ?= /usr/share/java/mariadb-java-client.jar
 # The demo's database: postgres, mysql or mariadb.
 DB ?= postgres
 
-.PHONY: demo check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-pgbouncer test-scale soak bench bench-fleet bench-sessions bench-mysql-catalog lint fuzz
+.PHONY: demo check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-pgbouncer test-scale soak bench bench-fleet bench-sessions bench-pools bench-mysql-catalog lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -76,6 +76,10 @@ bench-fleet:
 bench-sessions:
 	cargo build --release --locked
 	"$$(scripts/tools.sh)/python" -B scripts/sessions.py "$${CARGO_TARGET_DIR:-target}/release"
+
+bench-pools:
+	cargo build --release --locked
+	"$$(scripts/tools.sh)/python" -B scripts/many_pools.py "$${CARGO_TARGET_DIR:-target}/release"
 
 # DB=mariadb measures MariaDB in the place of MySQL.
 bench-mysql-catalog:

@@ -18,6 +18,7 @@ use crate::{
     config::{CredentialsConfig, PoolConfig, Protocol},
     credentials::{Broker, ClientLogin, CredentialSource, Subscription, vault::Vault},
     frontend::{Frontend, ProtocolPool, Route},
+    net::tls::RootCache,
     pool::{CapKeeper, Connector, Pool, PoolHandle, budget_keeper, housekeeper},
     supervisor::Supervisor,
 };
@@ -45,6 +46,7 @@ pub struct Pools {
     trials: Arc<Semaphore>,
     commands: Arc<Semaphore>,
     pub caps: Arc<CapKeeper>,
+    pub roots: RootCache,
     pub frontend: Weak<Frontend>,
 }
 
@@ -66,6 +68,7 @@ impl Pools {
         let (commands, caps) = (Arc::new(Semaphore::new(MAX_COMMANDS)), Arc::<CapKeeper>::default());
         runtimes.relay.spawn(supervisor.watch(caps.clone().run()));
         Self {
+            roots: RootCache::default(),
             runtimes,
             supervisor,
             stopping,

@@ -31,13 +31,14 @@ impl AnyPool {
         let (profile, rules) = (config.profile.clone(), config.rules);
         match config.protocol {
             Protocol::Postgres => Self::Postgres(PgPool::new(
-                pools.run(config, PgConnector::new(profile), credentials),
+                pools.run(config, PgConnector::new(profile).sharing(&pools.roots), credentials),
                 rules,
                 pools.frontend.clone(),
             )),
-            Protocol::Mysql => {
-                Self::Mysql(MyPool::new(pools.run(config, MyConnector::new(profile), credentials), rules))
-            }
+            Protocol::Mysql => Self::Mysql(MyPool::new(
+                pools.run(config, MyConnector::new(profile).sharing(&pools.roots), credentials),
+                rules,
+            )),
         }
     }
 

@@ -173,8 +173,8 @@ impl PoolTable {
         let has_placeholder = url.values_mut().any(|(key, value)| key.starts_with("ssl") && value.contains(DATABASE));
         if !has_placeholder && (self.credentials.is_none() || url.get("sslrootcert").or(url.get("ssl-ca")).is_some()) {
             let loaded = match protocol {
-                Protocol::Postgres => postgres::tls_config(&url).map(drop),
-                Protocol::Mysql => mysql::TlsSettings::load(&url).map(drop),
+                Protocol::Postgres => postgres::tls_config(&url, &Default::default()).map(drop),
+                Protocol::Mysql => mysql::TlsSettings::load(&url, &Default::default()).map(drop),
             };
             loaded.map_err(|error| KeyError::at("url", error))?;
         }

@@ -75,7 +75,8 @@ pub async fn run<C: Connector>(pool: Arc<Pool<C>>) {
             let (member, peaks) = (Member::new(fastrand::u32(..)), VecDeque::new());
             let keeper =
                 Keeper { pool: pool.clone(), budget, changed: changed.clone(), member, peaks, claim_lost_at: None };
-            changed.run_until_cancelled(keeper.run()).await;
+            // The future is large, and boxing it spares the pools that have no budget.
+            changed.run_until_cancelled(Box::pin(keeper.run())).await;
         }
         pool.finished.run_until_cancelled(changed.cancelled()).await;
     }

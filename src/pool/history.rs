@@ -68,6 +68,9 @@ impl History {
         let waited = (totals.wait_time - before.wait_time).as_secs_f32();
         if self.points.len() == SECONDS_KEPT {
             self.points.pop_front();
+        } else if self.points.len() == SECONDS_KEPT / 2 {
+            // Doubling again would leave two fifths unused.
+            self.points.reserve_exact(SECONDS_KEPT / 2);
         }
         self.points.push_back(HistoryPoint {
             utilization: (lent / max_size as f32).min(1.0),

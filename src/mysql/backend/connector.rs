@@ -21,13 +21,14 @@ use crate::{
     frontend::BackendProfile,
     hosts::{ConnectError, ConnectErrorKind, Dialer, HostHistory, Search},
     mysql::{state::Defaults, wire::Capabilities},
-    net::Endpoint,
+    net::{Endpoint, tls::RootCache},
     pool::{CHECK_TIMEOUT, Connector, LockWaits, Maintenance, Product, Variant},
 };
 
 pub struct MyConnector {
     profile: Mutex<BackendProfile>,
     hosts: Mutex<HostHistory>,
+    roots: RootCache,
     opened: AtomicU64,
     /// The variant that a client has last had to wait for. New backends get it.
     variant: AtomicU32,
@@ -38,7 +39,18 @@ impl MyConnector {
     pub fn new(profile: BackendProfile) -> Self {
         let usual = variant_of(Capabilities::CLIENT_MULTI_RESULTS | Capabilities::CLIENT_PS_MULTI_RESULTS);
         let (profile, variant) = (Mutex::new(profile), usual.0.into());
-        Self { profile, hosts: Mutex::default(), opened: 0.into(), variant, defaults: Mutex::new(None) }
+        Self {
+            profile,
+            hosts: Mutex::default(),
+            roots: RootCache::default(),
+            opened: 0.into(),
+            variant,
+            defaults: Mutex::new(None),
+        }
+    }
+
+    pub fn sharing(self, roots: &RootCache) -> Self {
+        Self { roots: roots.clone(), ..self }
     }
 
     pub fn profile(&self) -> BackendProfile {
@@ -61,7 +73,7 @@ impl MyConnector {
 
     async fn search_for(&self, conninfo: &Conninfo, variant: Variant) -> io::Result<Search<'_, MyDialer>> {
         Ok(Search {
-            dialer: MyDialer::new(conninfo, variant).await?,
+            dialer: MyDialer::new(conninfo, variant, self.roots.clone()).await?,
             rules: dial::search_rules(conninfo),
             history: &self.hosts,
         })

@@ -94,7 +94,7 @@ pub struct Session {
 
 impl TlsSettings {
     /// Reads the files anew, so that renewed certificates are picked up.
-    pub fn load(conninfo: &Conninfo) -> io::Result<Self> {
+    pub fn load(conninfo: &Conninfo, cache: &tls::RootCache) -> io::Result<Self> {
         let roots = conninfo.path("ssl-ca").map(Roots::File).or(conninfo.path("ssl-capath").map(Roots::Directory));
         let mode = conninfo.get("ssl-mode").unwrap_or(if roots.is_some() { "VERIFY_CA" } else { "PREFERRED" });
         let verify = match (mode, roots) {
@@ -108,8 +108,12 @@ impl TlsSettings {
             return Err(io::Error::other("ssl-cert and ssl-key go together; give both"));
         }
         let identity = certificate.as_deref().zip(key.as_deref());
-        let config =
-            || io::Result::Ok((Arc::new(tls::client_config(&Verify::Nothing, identity)?), ServerCheck::new(&verify)?));
+        let config = || {
+            io::Result::Ok((
+                Arc::new(tls::client_config(&Verify::Nothing, identity)?),
+                ServerCheck::new(&verify, cache)?,
+            ))
+        };
         let server_key = conninfo.path("server-public-key-path").map(|path| crate::text::read(&path)).transpose()?;
         server_key.as_ref().map(|pem| auth::read_public_key(pem.as_bytes())).transpose()?;
         Ok(Self {
@@ -121,10 +125,10 @@ impl TlsSettings {
 }
 
 impl MyDialer {
-    pub async fn new(conninfo: &Conninfo, variant: Variant) -> io::Result<Arc<Self>> {
+    pub async fn new(conninfo: &Conninfo, variant: Variant, roots: tls::RootCache) -> io::Result<Arc<Self>> {
         let conninfo = Arc::new(conninfo.clone());
         tokio::task::spawn_blocking(move || {
-            Ok(Arc::new(Self { tls: Arc::new(TlsSettings::load(&conninfo)?), conninfo, variant }))
+            Ok(Arc::new(Self { tls: Arc::new(TlsSettings::load(&conninfo, &roots)?), conninfo, variant }))
         })
         .await?
     }

@@ -4,12 +4,13 @@ use std::{
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::Arc,
 };
 
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme,
     client::{
+        Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
@@ -19,15 +20,13 @@ use rustls::{
     sign::SingleCertAndKey,
 };
 
-use super::{certificate, parse_certificates, provider, read_certificates, read_identity};
+use super::{
+    certificate, provider, read_identity,
+    roots::{RootCache, Roots, Trusted},
+};
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Roots {
-    System,
-    File(PathBuf),
-    Directory(PathBuf),
-    Pem(String),
-}
+/// Each backend has a config of its own, and rustls's default would set 14 KiB aside in each.
+const SESSIONS_KEPT: usize = 32;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Verify {
@@ -72,13 +71,28 @@ impl FileVersions {
 /// Builds a TLS config. Each call reads the files again and blocks, so do not call it on a relay thread. The system's
 /// roots are read only once.
 pub fn client_config(verify: &Verify, identity: Option<(&Path, &Path)>) -> io::Result<ClientConfig> {
+    client_config_sharing(verify, identity, &RootCache::default())
+}
+
+/// Does what [`client_config`] does, for callers that keep many configs.
+pub fn client_config_sharing(
+    verify: &Verify,
+    identity: Option<(&Path, &Path)>,
+    cache: &RootCache,
+) -> io::Result<ClientConfig> {
     let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(ServerCheck::new(verify)?.0));
-    let Some((certificate, key)) = identity else { return Ok(builder.with_no_client_auth()) };
-    Ok(builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(read_identity(certificate, key)?))))
+        .with_custom_certificate_verifier(Arc::new(ServerCheck::new(verify, cache)?.0));
+    let mut config = match identity {
+        None => builder.with_no_client_auth(),
+        Some((certificate, key)) => {
+            builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(read_identity(certificate, key)?)))
+        }
+    };
+    config.resumption = Resumption::in_memory_sessions(SESSIONS_KEPT);
+    Ok(config)
 }
 
 /// Verifies a server's certificate after a handshake that verified nothing, for a protocol that must end its login in
@@ -87,8 +101,8 @@ pub struct ServerCheck(Verifier);
 
 impl ServerCheck {
     /// This reads files and blocks, as [`client_config`] does.
-    pub fn new(verify: &Verify) -> io::Result<Self> {
-        let trusted = verify.roots().map_or_else(|| Ok(Arc::new(Trusted::new(Vec::new()))), Roots::load)?;
+    pub fn new(verify: &Verify, cache: &RootCache) -> io::Result<Self> {
+        let trusted = verify.roots().map_or_else(|| Ok(cache.share(Vec::new())), |roots| roots.load(cache))?;
         Ok(Self(Verifier { verify: verify.clone(), trusted, algorithms: provider().signature_verification_algorithms }))
     }
 
@@ -104,48 +118,6 @@ impl Verify {
             Self::Nothing => None,
             Self::Chain(roots) | Self::ChainAndName(roots, _) => Some(roots),
         }
-    }
-}
-
-impl Roots {
-    fn load(&self) -> io::Result<Arc<Trusted>> {
-        let certificates = match self {
-            Self::System => return Ok(Trusted::by_system()),
-            Self::File(path) => read_certificates(path)?,
-            Self::Pem(pem) => parse_certificates(pem, &"the CA text")?,
-            Self::Directory(path) => match rustls_native_certs::load_certs_from_paths(None, Some(path)).certs {
-                none if none.is_empty() => {
-                    return Err(io::Error::other(format!("{} holds no PEM certificate", path.display())));
-                }
-                certificates => certificates,
-            },
-        };
-        Ok(Arc::new(Trusted::new(certificates)))
-    }
-}
-
-#[derive(Debug)]
-struct Trusted {
-    certificates: Vec<CertificateDer<'static>>,
-    store: RootCertStore,
-}
-
-impl Trusted {
-    fn new(certificates: Vec<CertificateDer<'static>>) -> Self {
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(certificates.iter().cloned());
-        Self { certificates, store }
-    }
-
-    /// Returns the system's roots. They are loaded once for the whole process, because there are hundreds of them.
-    fn by_system() -> Arc<Self> {
-        static LOADED: OnceLock<Arc<Trusted>> = OnceLock::new();
-        if let Some(loaded) = LOADED.get() {
-            return loaded.clone();
-        }
-        let fresh = Arc::new(Self::new(rustls_native_certs::load_native_certs().certs));
-        // An empty result is not cached, because the cause may be temporary, such as a lack of file descriptors.
-        if fresh.store.is_empty() { fresh } else { LOADED.get_or_init(|| fresh).clone() }
     }
 }
 

@@ -5,12 +5,14 @@
 
 mod certificate;
 mod client;
+mod roots;
 mod server;
 
 use std::{io, path::Path, sync::Arc};
 
 pub use certificate::channel_binding;
-pub use client::{FileVersions, Roots, ServerCheck, Verify, client_config};
+pub use client::{FileVersions, ServerCheck, Verify, client_config, client_config_sharing};
+pub use roots::{RootCache, Roots};
 use rustls::{
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},

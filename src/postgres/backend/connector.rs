@@ -21,7 +21,7 @@ use crate::{
     budget::Budget,
     credentials::Conninfo,
     hosts::{ConnectError, ConnectErrorKind, HostHistory, Search, Target},
-    net::{Endpoint, TcpOptions},
+    net::{Endpoint, TcpOptions, tls::RootCache},
     pool::{CHECK_TIMEOUT, Connector, LockWaits, Maintenance, PooledConnection, Product},
     postgres::{socket_path, state::Parameters},
 };
@@ -31,13 +31,24 @@ const TCP_PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 pub struct PgConnector {
     profile: Mutex<BackendProfile>,
     hosts: Mutex<HostHistory>,
+    roots: RootCache,
     opened: AtomicU64,
     defaults: Mutex<Option<Arc<Parameters>>>,
 }
 
 impl PgConnector {
     pub fn new(profile: BackendProfile) -> Self {
-        Self { profile: Mutex::new(profile), hosts: Mutex::default(), opened: 0.into(), defaults: Mutex::new(None) }
+        Self {
+            profile: Mutex::new(profile),
+            hosts: Mutex::default(),
+            roots: RootCache::default(),
+            opened: 0.into(),
+            defaults: Mutex::new(None),
+        }
+    }
+
+    pub fn sharing(self, roots: &RootCache) -> Self {
+        Self { roots: roots.clone(), ..self }
     }
 
     pub fn profile(&self) -> BackendProfile {
@@ -55,7 +66,8 @@ impl PgConnector {
     }
 
     async fn search_for(&self, conninfo: &Conninfo, kind: BackendKind<'_>) -> io::Result<Search<'_, PgDialer>> {
-        let dialer = PgDialer::new(conninfo, startup::packet(conninfo, &self.profile(), kind)).await?;
+        let dialer =
+            PgDialer::new(conninfo, startup::packet(conninfo, &self.profile(), kind), self.roots.clone()).await?;
         Ok(Search { dialer, rules: dial::search_rules(conninfo), history: &self.hosts })
     }
 

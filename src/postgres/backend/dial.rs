@@ -89,9 +89,12 @@ impl Transport {
 }
 
 impl PgDialer {
-    pub async fn new(conninfo: &Conninfo, packet: Vec<u8>) -> io::Result<Arc<Self>> {
+    pub async fn new(conninfo: &Conninfo, packet: Vec<u8>, roots: tls::RootCache) -> io::Result<Arc<Self>> {
         let conninfo = conninfo.clone();
-        tokio::task::spawn_blocking(|| Ok(Arc::new(Self { tls: tls_config(&conninfo)?, conninfo, packet }))).await?
+        tokio::task::spawn_blocking(move || {
+            Ok(Arc::new(Self { tls: tls_config(&conninfo, &roots)?, conninfo, packet }))
+        })
+        .await?
     }
 }
 
@@ -191,7 +194,7 @@ fn ssl_mode(conninfo: &Conninfo) -> &str {
 }
 
 /// Reads the files anew, so that renewed certificates are picked up. Returns `None` if TLS is never used.
-pub fn tls_config(conninfo: &Conninfo) -> io::Result<Option<Arc<ClientConfig>>> {
+pub fn tls_config(conninfo: &Conninfo, roots: &tls::RootCache) -> io::Result<Option<Arc<ClientConfig>>> {
     if ssl_mode(conninfo) == "disable" || conninfo.servers().iter().all(|(host, _)| host.starts_with('/')) {
         return Ok(None);
     }
@@ -201,7 +204,7 @@ pub fn tls_config(conninfo: &Conninfo) -> io::Result<Option<Arc<ClientConfig>>> 
         (Some(_), None) => return Err(io::Error::other("sslcert needs sslkey")),
         _ => certificate.as_deref().zip(key.as_deref()),
     };
-    let mut config = tls::client_config(&verification(conninfo)?, identity)?;
+    let mut config = tls::client_config_sharing(&verification(conninfo)?, identity, roots)?;
     config.enable_sni = conninfo.get("sslsni") != Some("0");
     config.alpn_protocols = vec![libpq::ALPN.to_vec()];
     Ok(Some(Arc::new(config)))

@@ -37,8 +37,8 @@ impl App {
             let new = config.pool(&key.entry).and_then(|template| template.instance(key, name));
             let new =
                 new.filter(|new| self.pools.protocol_of(name) == Some(new.protocol) && !runs_from_start(config, name));
-            // An unused pool is not worth a trial login, which fails for good if its database has been dropped.
-            let new = new.filter(|new| is_in_use || !self.pools.has_other_login(new));
+            // An empty pool is not worth a trial login, which fails for good if its database has been dropped.
+            let new = new.filter(|new| is_in_use || !route.pool.is_empty() || !self.pools.has_other_login(new));
             new.inspect(|new| self.pools.reconfigure(route, new, self.vault.get())).is_some()
         })
     }

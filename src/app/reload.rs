@@ -110,8 +110,9 @@ impl App {
         let (mut applied, mut seen) = (read(), None);
         while self.config().auth_file.is_some() {
             sleep(AUTH_FILE_INTERVAL).await;
-            // The file is used only once it has stopped changing, since an editor may have written half of it.
-            let content = read();
+            // The file is used only once it has stopped changing, since an editor may have written half of it. A
+            // shell's `>` leaves it empty for as long as the command runs.
+            let content = read().filter(|content| !content.is_empty());
             if content.is_some() && content != applied && content == seen {
                 applied.clone_from(&content);
                 self.reload_file().await.ok();

@@ -139,6 +139,11 @@ impl PoolConfig {
             None => Ok(()),
         };
         for (key, value) in self.url.values_mut() {
+            // DNS ignores case, so another spelling would lead around the rules for a name.
+            let has_other_spellings = !database.is_ascii() || database.contains(|each: char| each.is_uppercase());
+            if key == "host" && has_other_spellings && value.contains(DATABASE) {
+                return Err("url");
+            }
             fill("url", value, matches!(key, "dbname" | "user" | "application_name"))?;
         }
         self.profile.role.iter_mut().try_for_each(|role| fill("role", role, true))?;
@@ -209,7 +214,10 @@ mod tests {
             "url = 'postgres://db'\ncredentials = { source = 'file', path = '{database}.txt' }",
             "url = 'postgres://db'\ncredentials = { source = 'command', command = ['token', '{database}'] }",
         ] {
-            assert!(instance(keys, "Team-é_1").is_some(), "{keys}");
+            assert!(instance(keys, "team-a_1").is_some(), "{keys}");
+            for name in ["Team", "é"] {
+                assert_eq!(instance(keys, name).is_some(), !keys.contains(".internal"), "{keys}");
+            }
             assert!(ODD.iter().chain(&["-x"]).all(|name| instance(keys, name).is_none()), "{keys}");
         }
     }

@@ -228,7 +228,11 @@ impl Directory {
         let is_granted = |user: &User| {
             entry.is_granted(&route.database, Some(user)) && (user.rules.may_replicate || !identity.is_replication)
         };
-        current.is_some_and(|current| Arc::ptr_eq(&current, route)) && user.map_or(self.users.is_empty(), is_granted)
+        // A closer entry may have taken the name from a pattern. Clients that could log in to that one need not move.
+        let is_shut_out = entry.is_pattern() && self.find(&route.database, user, Some(entry.protocol)).is_none();
+        !is_shut_out
+            && current.is_some_and(|current| Arc::ptr_eq(&current, route))
+            && user.map_or(self.users.is_empty(), is_granted)
     }
 }
 

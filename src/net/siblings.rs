@@ -11,11 +11,7 @@ use std::{
     io::{self, IoSlice, IoSliceMut, Write},
     mem::MaybeUninit,
     net::{Shutdown, SocketAddr, TcpListener},
-    os::{
-        fd::{AsFd, OwnedFd},
-        linux::net::SocketAddrExt,
-        unix::net as blocking,
-    },
+    os::fd::{AsFd, OwnedFd},
     sync::OnceLock,
     time::Duration,
 };
@@ -30,6 +26,7 @@ use rustix::{
     },
     process::geteuid,
 };
+use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{UnixListener, UnixStream},
@@ -99,8 +96,10 @@ impl Siblings {
     /// Returns a sibling's listener on this address, if one has it. This blocks.
     pub fn take_listener(&self, address: SocketAddr) -> Option<TcpListener> {
         let ask = |name: String| {
-            let mut socket =
-                blocking::UnixStream::connect_addr(&blocking::SocketAddr::from_abstract_name(name).ok()?).ok()?;
+            // Anyone can take such a name and never accept, and only the write timeout limits a connect.
+            let mut socket = Socket::new(Domain::UNIX, Type::STREAM, None).ok()?;
+            socket.set_write_timeout(Some(TIMEOUT)).ok()?;
+            socket.connect(&SockAddr::unix(format!("\0{name}")).ok()?).ok()?;
             socket.set_read_timeout(Some(TIMEOUT)).ok().filter(|()| is_of_own_user(&socket))?;
             socket.write_all(&[&[LISTENER], address.to_string().as_bytes()].concat()).ok()?;
             socket.shutdown(Shutdown::Write).ok()?;
@@ -155,5 +154,21 @@ impl Siblings {
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&passed));
         Ok(sendmsg(&socket, &[IoSlice::new(&[1])], &mut control, SendFlags::NOSIGNAL).map(drop)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sibling_that_never_accepts_is_given_up_on() {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = port.local_addr().unwrap();
+        let siblings = Siblings::new(&[ListenAddress::Tcp(address)]);
+        let name = SockAddr::unix(format!("\0{}", siblings.others().next().unwrap())).unwrap();
+        let [stuck, queued] = [0; 2].map(|_| Socket::new(Domain::UNIX, Type::STREAM, None).unwrap());
+        stuck.bind(&name).and_then(|()| stuck.listen(0)).and_then(|()| queued.connect(&name)).unwrap();
+        assert!(siblings.take_listener(address).is_none());
     }
 }

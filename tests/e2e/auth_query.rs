@@ -5,7 +5,8 @@ use std::thread;
 use crate::support::{
     pooler::{Pooler, check},
     postgres::Postgres,
-    wire::{Client, startup},
+    wait_for,
+    wire::{Client, query, startup},
 };
 
 /// `ann` has a SCRAM verifier and `bob` an MD5 hash. The function `counted` counts its calls in the sequence `calls`.
@@ -120,6 +121,17 @@ fn unknown_users_look_like_known_ones_and_cannot_flood_the_database() {
         assert_eq!(user_of(&pooler, "ann", "ann-pw"), "ann");
     });
     assert!(calls(&postgres) - before <= 20 * (began.elapsed().as_secs() as usize + 1));
+}
+
+#[test]
+fn a_drop_behind_a_slow_statement_does_not_starve_the_lookups() {
+    let postgres = with_people();
+    let slow_login = "[pools.lookup]\nconnect_query = 'SELECT pg_sleep(0.2)'\n";
+    let pooler = Pooler::start(&config(&postgres, "").replace("[pools.lookup]\n", slow_login));
+    let mut ann = pooler.log_in("ann", "ann-pw", "shop").unwrap();
+    ann.send(&[&query("SELECT pg_sleep(60); DROP DATABASE postgres")]);
+    wait_for("the idle backends to go", || pooler.metric("pool_connections", &["lookup", "idle"]) == 0.0);
+    assert_eq!(user_of(&pooler, "bob", "bob-pw"), "bob");
 }
 
 #[test]

@@ -20,6 +20,8 @@ fn idle_backends_make_way_for_a_copy_a_rename_and_a_drop() {
     let (_postgres, pooler) = start("*", "");
     let mut admin = pooler.connect("postgres");
     let visit = |database| drop(pooler.connect(database).value("CREATE TABLE IF NOT EXISTS t ()"));
+    pooler.connect("template1").value("SELECT 1");
+    admin.value("CREATE DATABASE plain");
     visit("shop");
     admin.value("CREATE DATABASE copy TEMPLATE shop");
     assert_eq!(pooler.connect("copy").value("SELECT count(*) FROM t"), "0");

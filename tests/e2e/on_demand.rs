@@ -173,6 +173,30 @@ fn a_reload_and_the_console_reach_pools_that_are_made_later_too() {
 }
 
 #[test]
+fn a_reload_keeps_the_old_login_of_an_idle_pool_if_the_new_one_fails() {
+    let postgres = with_teams();
+    let config = pattern(&postgres, "team_*", "");
+    let pooler = Pooler::start(&config);
+    pooler.connect("team_a").value("SELECT 1");
+    wait_for("the client to leave", || pooler.metric("clients", &[]) == 0.0);
+    pooler.reload(&config.replace(APP_PASSWORD, "typo"));
+    assert!(pooler.status()["reload_error"].as_str().unwrap().contains("keeps its old login"));
+    assert_eq!(pooler.connect("team_a").value("SELECT 1"), "1");
+}
+
+#[test]
+fn a_closer_pool_takes_a_name_from_a_patterns_clients_only_if_they_may_not_use_it() {
+    let postgres = with_teams();
+    let config = pattern(&postgres, "*", "") + &users(&["team_*"]);
+    let pooler = Pooler::start(&config);
+    let [mut a, mut b] = ["team_a", "team_b"].map(|database| pooler.connect(database));
+    let closer = pattern(&postgres, "team_first", "database = 'team_a'") + &pattern(&postgres, "locked", "database = 'team_b'");
+    pooler.reload(&(closer + &config));
+    b.receive().assert_error("FATAL", "57P01", "no longer lets it in");
+    assert_eq!(a.value("SELECT 1"), "1");
+}
+
+#[test]
 fn a_user_with_settings_of_its_own_gets_a_pool_of_its_own() {
     let postgres = Postgres::start();
     let own = "max_db_clients = 3\nusers.reports = { max_size = 1, mode = 'statement', query_timeout = '200ms' }";

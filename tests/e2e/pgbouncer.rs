@@ -152,9 +152,10 @@ fn the_same_clients_are_trusted_as_with_pgbouncer() {
 #[ignore = "needs PgBouncer"]
 fn an_hba_file_decides_as_it_does_in_pgbouncer() {
     let site = Site::new();
-    fs::write(site.files.path().join("names"), "md5\nscram").unwrap();
+    fs::write(site.files.path().join("names"), "md5\nscram plain").unwrap();
     let hba = "host all scram db.example trust\nhost all +md5 127.0.0.0/8 trust\nhost all all 127.0.0.0/8 ident\n\
-        host all all 10.0.0.0/8 trust\nhostnossl shop @names 127.0.0.1 255.255.255.255 reject\n\
+        host all all 127.0.0.5/8 trust\nhost all md5,+ops 127.0.0.0/8 trust\nhost shop,samerole all 127.0.0.0/8 trust\n\
+        host all all 127.0.0.0/8 \"trust\"\nhost all all 10.0.0.0/8 trust # x \\\nhostnossl shop @names 127.0.0.1 255.255.255.255 reject\n\
         hostssl alias,postgres all 127.0.0.0/8 trust\nhost sameuser all 127.0.0.0/8 trust\n\
         host shop,pgbouncer all 127.0.0.1/32 md5\nlocal shop md5 peer\nlocal shop all scram-sha-256";
     compare(&site, "* = HOST user=plain", &format!("{HBA}\n{TLS} = allow"), hba, &["tcp", "tls", "socket"]);
@@ -183,6 +184,24 @@ fn the_usual_file_is_imported_or_run_as_it_is() {
     pooler.log_in("md5", "md5-pw", "shop").unwrap();
     replace_file(&site.files.path().join("userlist.txt"), "\"plain\" \"plain-pw\"");
     wait_for("the user to be gone", || pooler.log_in("md5", "md5-pw", "shop").is_err());
+}
+
+#[test]
+fn a_user_list_that_is_missing_or_being_rewritten_drops_nobody() {
+    let site = Site::new();
+    site.write_ini("shop = HOST", "", "");
+    let (pooler, list) = (site.leasepool(), site.files.path().join("userlist.txt"));
+    let (mut client, users) = (pooler.log_in("md5", "md5-pw", "shop").unwrap(), fs::read_to_string(&list).unwrap());
+    fs::remove_file(&list).unwrap();
+    pooler.process.signal(Signal::HUP);
+    wait_for("the refusal", || !pooler.logged("reload failed").is_empty());
+    assert!(pooler.logged("reload failed")[0]["error"].as_str().unwrap().contains("auth_file: cannot read"));
+    fs::write(&list, "").unwrap();
+    // The watcher would have acted by then.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    replace_file(&list, &format!("{users}\n\"new\" \"new-pw\""));
+    wait_for("the reload", || !pooler.logged("reloaded").is_empty());
+    assert_eq!(client.value("SELECT 1"), "1");
 }
 
 fn with_two_users() -> (Site, Pooler) {

@@ -31,6 +31,9 @@ pub async fn check_backend(
                 ConnectErrorKind::Auth => {
                     "check pg_hba.conf, the password, `settings`, and that the user has LOGIN and CONNECT"
                 }
+                _ if pool.profile.connect_query.is_some() => {
+                    "check `connect_query`, `settings`, and the host, port, database and sslmode in `url`"
+                }
                 _ => "check the host, port, database and sslmode in `url`, and `settings`",
             };
             report.fail(&step("backend login"), error, fix);

@@ -73,17 +73,12 @@ pub fn options(fields: &[Field]) -> Option<ldap::Options> {
     fields.iter().flatten().map(pair).collect()
 }
 
-/// Returns the fields of each line that has any, with its number. A backslash joins the next line to its own.
+/// Returns the fields of each line that has any, with its number.
 fn read_lines(path: &Path) -> Result<Vec<(usize, Vec<Field>)>, String> {
-    let (text, mut lines, mut joined) =
-        (text::read(path).map_err(|error| error.to_string())?, Vec::new(), String::new());
-    for (number, line) in (1..).zip(text.lines().chain([""])) {
-        joined += line.strip_suffix('\\').unwrap_or(line);
-        if !line.ends_with('\\') || joined.trim_start().starts_with('#') {
-            let fields = split(&std::mem::take(&mut joined))
-                .ok_or(format!("{}:{number}: a quote is not closed", path.display()))?;
-            lines.extend((!fields.is_empty()).then_some((number, fields)));
-        }
+    let (text, mut lines) = (text::read(path).map_err(|error| error.to_string())?, Vec::new());
+    for (number, line) in (1..).zip(text.lines()) {
+        let fields = split(line).ok_or(format!("{}:{number}: a quote is not closed", path.display()))?;
+        lines.extend((!fields.is_empty()).then_some((number, fields)));
     }
     Ok(lines)
 }
@@ -118,12 +113,13 @@ pub fn translate(
     import: &mut Import,
 ) -> Result<Vec<Table>> {
     let maps = settings.entry("auth_ident_file").map(|entry| read_maps(&entry.path())).transpose();
-    let maps = maps
-        .inspect_err(|error| import.note(format!("auth_ident_file: {error}; lines with map= refuse their clients")));
+    let maps = maps.inspect_err(|error| {
+        import.note_unreadable(format!("auth_ident_file: {error}"), "lines with map= refuse their clients")
+    });
     let path = settings.entry("auth_hba_file").map(|entry| entry.path());
     let lines = path.as_deref().ok_or("it is not set".to_owned()).and_then(read_lines);
     let lines = lines
-        .inspect_err(|error| import.note(format!("auth_hba_file: {error}; everyone is refused")))
+        .inspect_err(|error| import.note_unreadable(format!("auth_hba_file: {error}"), "everyone is refused"))
         .unwrap_or_default();
     let has_ldap = lines.iter().any(|(_, fields)| fields.iter().skip(3).flatten().any(|token| token.is("ldap")));
     let (folder, maps) =
@@ -153,6 +149,12 @@ impl Translator<'_> {
     fn add_line(&mut self, fields: &[Field], prefix: &str, import: &mut Import) -> Result<(), Unusable> {
         let malformed = || Unusable::Unreadable("it is not understood".into());
         let [kind, databases, users, rest @ ..] = fields else { return Err(malformed()) };
+        if fields.concat().last().is_some_and(|last| !last.is_quoted && last.text.ends_with('\\')) {
+            return Err(Unusable::Unreadable("it ends with a backslash, which does not join lines here".into()));
+        }
+        if kind[0].is_quoted {
+            return Err(Unusable::Skipped("a type in quotes"));
+        }
         let mut rule = Table::new();
         let rest = match &*kind[0].text {
             "local" => {
@@ -161,6 +163,10 @@ impl Translator<'_> {
             }
             kind @ ("host" | "hostssl" | "hostnossl") => {
                 rule.extend((kind != "host").then(|| ("tls".to_owned(), (kind == "hostssl").into())));
+                if rest.first().is_some_and(|address| address[0].is("all")) {
+                    import
+                        .note(format!("{prefix}the address `all` applies, although PgBouncer 1.18 skips such a line"));
+                }
                 let (networks, rest) = read_address(rest)?;
                 put(&mut rule, "from", networks);
                 rest
@@ -177,6 +183,9 @@ impl Translator<'_> {
         let ([method], options) = (rest.first().map_or(&[][..], Vec::as_slice), rest.get(1..).and_then(options)) else {
             return Err(malformed());
         };
+        if method.is_quoted {
+            return Err(Unusable::Skipped("a method in quotes"));
+        }
         if !self.add_method(&rule, users.as_ref(), &method.text, options.ok_or_else(malformed)?, import)? {
             import.note(format!("{prefix}its method or options cannot be carried over, so it refuses its clients"));
             self.push(&rule, users.as_ref(), "reject");
@@ -191,10 +200,16 @@ impl Translator<'_> {
             match token.text.strip_prefix('@').filter(|_| !token.is_quoted) {
                 Some(file) => {
                     let lines = read_lines(&self.folder.join(file)).map_err(Unusable::Unreadable)?;
-                    names.extend(lines.into_iter().flat_map(|(_, fields)| fields).flatten());
+                    // PgBouncer reads one list from each line, and ignores what follows a space.
+                    names.extend(lines.into_iter().flat_map(|(_, fields)| fields.into_iter().take(1)).flatten());
                 }
                 None => names.push(token.clone()),
             }
+        }
+        let is_group =
+            |name: &Token| name.is("samerole") || name.is("samegroup") || !name.is_quoted && name.text.starts_with('+');
+        if names.iter().any(is_group) {
+            return Err(Unusable::Skipped("groups"));
         }
         if names
             .iter()
@@ -269,7 +284,11 @@ fn read_address(fields: &[Field]) -> Result<(Vec<String>, &[Field]), Unusable> {
     let text = |place: usize| fields.get(place).and_then(|field| field.first()).map_or("", |token| token.text.as_str());
     let with_mask = || IpNet::with_netmask(text(0).parse().ok()?, text(1).parse::<IpAddr>().ok()?).ok();
     match (text(0).parse::<IpNet>(), with_mask()) {
+        _ if fields.first().is_some_and(|field| field[0].is_quoted) => Err(Unusable::Skipped("an address in quotes")),
         _ if text(0) == "all" => Ok((vec!["0.0.0.0/0".into(), "::/0".into()], &fields[1..])),
+        (Ok(network), _) | (_, Some(network)) if network != network.trunc() => {
+            Err(Unusable::Skipped("an address with bits beyond its mask"))
+        }
         (Ok(network), _) => Ok((vec![network.to_string()], &fields[1..])),
         (_, Some(network)) => Ok((vec![network.to_string()], &fields[2..])),
         _ if !text(0).contains(['/', ':']) && text(0).contains(char::is_alphabetic) => {

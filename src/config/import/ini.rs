@@ -1,7 +1,7 @@
 //! Reads pgbouncer.ini, what it includes, and its `auth_file`. Errors never quote a value, which may be a password.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -22,8 +22,9 @@ pub struct IniEntry {
 }
 
 /// The keys of a section or of one database. Reading a key removes it, so those that remain were not carried over.
+/// The second field has the keys that were asked for.
 #[derive(Debug, Default)]
-pub struct IniKeys(pub BTreeMap<String, IniEntry>);
+pub struct IniKeys(pub BTreeMap<String, IniEntry>, BTreeSet<String>);
 
 /// The keys of each section, by its name.
 pub type IniSections = BTreeMap<String, IniKeys>;
@@ -65,7 +66,20 @@ impl IniEntry {
 impl IniKeys {
     /// Removes the key and returns its entry. An empty value counts as missing.
     pub fn entry(&mut self, key: &str) -> Option<IniEntry> {
+        self.1.insert(key.to_owned());
         self.0.remove(key).filter(|entry| !entry.value.is_empty())
+    }
+
+    /// Returns the key that was asked for and is a slip or two away from `key`.
+    pub fn closest_known(&self, key: &str) -> Option<&str> {
+        let near = self.1.iter().map(String::as_str).filter(|known| strsim::osa_distance(key, known) <= 2);
+        text::closest(key, near)
+    }
+
+    /// PgBouncer has no comments after a value.
+    pub fn with_trailing_comments(&self) -> impl Iterator<Item = &str> {
+        let has_comment = |entry: &&IniEntry| [" ;", " #", "\t;", "\t#"].iter().any(|sign| entry.value.contains(sign));
+        self.0.values().filter(has_comment).map(|entry| &*entry.key).filter(|key| !key.ends_with("query"))
     }
 
     pub fn text(&mut self, key: &str) -> Option<String> {

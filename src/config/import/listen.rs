@@ -24,6 +24,9 @@ pub struct ImportedListener {
 }
 
 pub fn translate(settings: &mut IniKeys, import: &mut Import) -> Result<ImportedListener> {
+    if let Some(quoted) = settings.0.get("listen_addr").filter(|entry| entry.value.contains(['\'', '"'])) {
+        return Err(quoted.error("addresses or host names, without quotes"));
+    }
     let (port, hosts) = (settings.number("listen_port")?.unwrap_or(6432), settings.list("listen_addr"));
     // An address that a wildcard covers is dropped, because the two cannot both be bound.
     let has = |wildcard: &str| hosts.iter().any(|host| host == wildcard);
@@ -57,6 +60,8 @@ pub fn translate(settings: &mut IniKeys, import: &mut Import) -> Result<Imported
     put(&mut table, "login_timeout", format_timeout(settings.seconds("client_login_timeout", 60)?));
     if settings.number("so_reuseport")?.is_some_and(|flag| flag != 0) {
         put(&mut table, "reuse_port", true);
+        // This is what makes a rolling restart of PgBouncer work, since 1.23.
+        put(&mut table, "on_sigterm", "wait_for_clients");
     }
     let mode = settings.choice("client_tls_sslmode", SSL_MODES)?.unwrap_or("disable");
     let mut tls = Table::new();

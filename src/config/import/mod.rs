@@ -47,6 +47,8 @@ pub struct Import {
     pub notes: Vec<String>,
     config: Table,
     auth_file: Option<PathBuf>,
+    /// Why a file of users or rules could not be read.
+    unreadable: Option<String>,
 }
 
 /// Whether a file that is not a leasepool config is meant as PgBouncer's.
@@ -59,6 +61,10 @@ pub(super) fn is_pgbouncers(path: &Path, text: &str) -> bool {
 /// Returns the config that `leasepool import` would print.
 pub(super) fn load(path: &Path, overrides: &Overrides) -> Result<Config> {
     let mut import = translate(path)?;
+    // To go on without such a file would, at a reload, disconnect every client.
+    if let Some(error) = &import.unreadable {
+        return Err(ConfigError::new(format!("{}: {error}", path.display())));
+    }
     listen::drop_unknown_hosts(&mut import);
     let config = import.parse(overrides).map_err(|error| {
         let notes: String = import.notes.iter().map(|note| format!("\nnote: {note}")).collect();
@@ -79,6 +85,10 @@ fn translate(path: &Path) -> Result<Import> {
     let mut sections = ini::read_ini(path)?;
     let missing = || ConfigError::new(format!("{} has no [pgbouncer] section", path.display()));
     let (mut settings, mut import) = (sections.remove("pgbouncer").ok_or_else(missing)?, Import::default());
+    for key in settings.with_trailing_comments() {
+        import
+            .note(format!("{key}: what looks like a comment is part of its value; a comment needs a line of its own"));
+    }
     let mut listen = listen::translate(&mut settings, &mut import)?;
     let [databases, user_entries] = ["databases", "users"].map(|name| sections.remove(name).unwrap_or_default());
     let users = users::ImportedUsers::read(&mut settings, user_entries, &mut listen, &mut import)?;
@@ -105,9 +115,18 @@ impl Import {
         self.notes.push(text.into().replace(char::is_control, "?"));
     }
 
+    fn note_unreadable(&mut self, error: String, consequence: &str) {
+        self.note(format!("{error}; {consequence}"));
+        self.unreadable.get_or_insert(error);
+    }
+
     /// Adds a note for each key that was not read. `prefix` names the database or user that the keys belong to.
     fn note_unused(&mut self, prefix: &str, keys: IniKeys) {
-        keys.0.keys().for_each(|key| self.note(format!("{prefix}{key}: {}", reasons::for_key(key))));
+        for key in keys.0.keys() {
+            let meant = keys.closest_known(key).filter(|_| !reasons::is_known(key));
+            let hint = meant.map(|known| format!("; did you mean {known}?")).unwrap_or_default();
+            self.note(format!("{prefix}{key}: {}{hint}", reasons::for_key(key)));
+        }
     }
 }
 

@@ -114,7 +114,7 @@ fn rules_of(hba: &str) -> Vec<String> {
     let folder = tempfile::tempdir().unwrap();
     let ini = "[databases]\na = host=a\n[pgbouncer]\nauth_type = hba\nauth_file = users\nauth_hba_file = hba\nauth_ident_file = ident";
     for (name, text) in
-        [("ini", ini), ("users", USERS), ("hba", hba), ("ident", "m root ann\nm ops all"), ("names", "ann,\nbob")]
+        [("ini", ini), ("users", USERS), ("hba", hba), ("ident", "m root ann\nm ops all"), ("names", "ann,\nbob cy")]
     {
         fs::write(folder.path().join(name), text).unwrap();
     }
@@ -128,7 +128,7 @@ fn rules_of(hba: &str) -> Vec<String> {
 fn an_hba_line_becomes_rules_that_let_in_no_more() {
     for (hba, rules) in [
         (
-            "hostssl sameuser, \"all\" @names \\\n10.0.0.0 255.0.0.0 md5 # x",
+            "hostssl sameuser, \"all\" @names 10.0.0.0 255.0.0.0 md5 # x",
             &["auth=md5,databases=[user,all],from=[10.0.0.0/8],tls=true,users=[ann,bob]"][..],
         ),
         ("host replication all ::1/128 trust\nlocal all all peer", &["auth=peer,from=unix"]),
@@ -138,6 +138,10 @@ fn an_hba_line_becomes_rules_that_let_in_no_more() {
         ),
         ("local all all pam\nlocal all all trust", &["auth=reject,from=unix", "auth=trust,from=unix"]),
         ("hostssl all all ::/0 md5 clientcert=verify-full", &["auth=reject,from=[::/0],tls=true"]),
+        ("host all all 127.0.0.5/8 trust\nhost all all 127.0.0.5 255.0.0.0 trust", &["auth=reject"]),
+        ("local all ann,+ops trust\nlocal a,samerole all trust\nlocal all all \"trust\"", &["auth=reject"]),
+        ("local all \\\nall reject\nlocal all all trust", &["auth=reject"]),
+        ("local all all md5 # x \\\nlocal all all reject", &["auth=md5,from=unix", "auth=reject,from=unix"]),
         ("include more\nlocal all all trust", &["auth=reject"]),
         ("local all @absent reject\nlocal all all trust", &["auth=reject"]),
         ("local all \"a reject\nlocal all all trust", &["auth=reject"]),
@@ -172,6 +176,7 @@ fn an_error_gives_the_line_and_no_value() {
         ("[pgbouncer]\n%include absent.ini", "cannot read"),
         ("[pgbouncer]\nquery_timeout = 5s", "main.ini:2: query_timeout: expected seconds"),
         ("[pgbouncer]\npool_mode = session ; hunter2", "a comment needs a line of its own"),
+        ("[pgbouncer]\nlisten_addr = 'hunter2'", "main.ini:2: listen_addr: expected addresses or host names, without"),
         ("[pgbouncer]\nauth_file = more.ini", "more.ini:1: expected \"name\" \"password\""),
         ("[pgbouncer]\n[databases]\na = password='hunter2", "main.ini:3: a: expected a closing quote"),
         ("[pgbouncer]\n[databases]\na = postgres://u:hunter2@h/d?a=b", "main.ini:3: a: expected key=value pairs"),
@@ -190,4 +195,18 @@ fn usual_spellings_are_understood() {
     assert_eq!(at(&config, "pools.shop.settings"), r#"{ search_path = "app", timezone = "UTC" }"#);
     assert_eq!(at(&config, "listen.address"), r#"["*:6432"]"#);
     assert!(!text.contains("ter2") && text.contains("1 unknown keys"), "{text}");
+}
+
+#[test]
+fn slips_of_the_hand_are_named() {
+    let (_, text) = import("shop = host=a", "pool_mod = transaction\nauth_user = cy ; lookups");
+    assert!(
+        text.contains("did you mean pool_mode?") && text.contains("auth_user: what looks like a comment"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_shared_port_is_set_up_for_upgrades() {
+    assert_eq!(at(&import("shop = host=a", "so_reuseport = 1").0, "listen.on_sigterm"), "\"wait_for_clients\"");
 }

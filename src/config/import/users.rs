@@ -37,8 +37,9 @@ pub struct ImportedUsers {
 
 fn read_passwords(settings: &mut IniKeys, import: &mut Import) -> Result<BTreeMap<String, String>> {
     let Some(path) = settings.entry("auth_file").map(|entry| entry.path()) else { return Ok(BTreeMap::new()) };
-    let text = text::read(&path)
-        .inspect_err(|error| import.note(format!("auth_file: {error}; none of its users is carried over")));
+    let text = text::read(&path).inspect_err(|error| {
+        import.note_unreadable(format!("auth_file: {error}"), "none of its users is carried over")
+    });
     let mut passwords = ini::parse_auth_file(import.auth_file.insert(path), &text.unwrap_or_default())?;
     let count = passwords.len();
     passwords.retain(|name, _| is_usable(name));

@@ -275,7 +275,11 @@ impl Classifier {
             (Clause::Create { .. }, Word(b"global" | b"local")) => return self.clause,
             (Clause::Create { .. }, Word(b"temp" | b"temporary")) => return Clause::Create { is_temporary: true },
             (Clause::Create { is_temporary: true }, Word(b"table")) => {}
-            (Clause::Create { .. }, Word(b"database")) => return Clause::Database(DatabaseClause::Name),
+            (Clause::Create { .. }, Word(b"database")) => {
+                // It is the template unless the statement names another.
+                self.effects.add_database(b"template1");
+                return Clause::Database(DatabaseClause::Name);
+            }
             (Clause::Database(next), _) => {
                 return next.advance(token, &mut self.effects).map_or(Clause::Other, Clause::Database);
             }

@@ -43,8 +43,8 @@ mod tests {
             ("DROP DATABASE Shop", "shop"),
             ("drop /* x */ database if exists \"A \"\"b\" with (force)", "A \"b"),
             ("ALTER DATABASE a RENAME TO b; DROP TABLE c", "a b"),
-            ("CREATE DATABASE a WITH OWNER = o TEMPLATE = 'T'", "a T"),
-            ("CREATE DATABASE a ENCODING 'UTF8' TEMPLATE \"t\"", "a t"),
+            ("CREATE DATABASE a WITH OWNER = o TEMPLATE = 'T'", "template1 a T"),
+            ("CREATE DATABASE a ENCODING 'UTF8' TEMPLATE \"t\"", "template1 a t"),
             ("DROP TABLE database; SELECT 'drop database a', template b", ""),
         ] {
             let found = scan(sql.as_bytes(), Dialect::default()).databases;

@@ -69,8 +69,12 @@ impl Ledger {
         }
     }
 
-    /// Closes the connections that are not lent, and opens none before `until` unless a client comes.
+    /// Closes the connections that are not lent, and opens none before `until` unless a client comes. It does
+    /// nothing while anyone waits, whom it could otherwise starve.
     pub fn handle_vacate(&mut self, until: Instant) {
+        if self.waiting() > 0 {
+            return;
+        }
         let slots = self.slots().iter();
         let unlent: Vec<_> = slots.filter(|(_, slot)| slot.phase != Phase::Lent).map(|(id, _)| id).collect();
         self.handle_retire(CloseReason::Reconnect, |id| unlent.contains(&id));

@@ -2,13 +2,15 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    convert::Infallible,
     net::IpAddr,
     sync::Arc,
     time::Duration,
 };
 
 use axum::{
-    Extension, Router,
+    BoxError, Extension, Router,
+    body::{Body, Bytes},
     extract::{RawQuery, Request, State},
     http::{
         HeaderMap, StatusCode,
@@ -19,6 +21,7 @@ use axum::{
     response::{Html, IntoResponse, Response},
     routing::get,
 };
+use futures_util::{StreamExt, stream};
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use tokio::{
@@ -89,37 +92,47 @@ async fn guard<P: PoolerHandle>(State(pooler): State<Arc<P>>, request: Request, 
 }
 
 async fn status<P: PoolerHandle>(State(pooler): State<Arc<P>>, RawQuery(query): RawQuery) -> Response {
-    match status_json(&*pooler, &query.unwrap_or_default()).await {
+    match status_json(pooler, &query.unwrap_or_default()) {
         Ok(json) => ([(CONTENT_TYPE, "application/json")], json).into_response(),
         Err((code, why)) => (code, why + "\n").into_response(),
     }
 }
 
 /// Unknown parameters are ignored, since clients add their own to get past caches.
-async fn status_json(pooler: &impl PoolerHandle, query: &str) -> Result<Vec<u8>, (StatusCode, String)> {
+fn status_json(pooler: Arc<impl PoolerHandle>, query: &str) -> Result<Body, (StatusCode, String)> {
     let parameters: HashMap<_, _> = url::form_urlencoded::parse(query.as_bytes()).collect();
     let (get, bad) =
         (|name| parameters.get(name).map(|value| &**value), |why: &str| (StatusCode::BAD_REQUEST, why.to_owned()));
     let limit = get("limit").map(str::parse).transpose().map_err(|_| bad("limit must be a whole number"))?;
     let directory = pooler.frontend().directory();
-    let json = match (get("view"), get("pool"), get("filter")) {
-        (None, None, None) => status::of(pooler, &directory.routes(), limit).await,
+    match (get("view"), get("pool"), get("filter")) {
+        (None, None, None) => Ok(in_parts(status::of(pooler, directory.routes(), limit))),
         (None, Some(name), None) => {
             let route =
                 directory.get(name).ok_or_else(|| (StatusCode::NOT_FOUND, format!("no pool is named {name:?}")))?;
-            status::of(pooler, &[route], limit).await
+            Ok(in_parts(status::of(pooler, vec![route], limit)))
         }
         (_, _, Some(filter)) if filter.len() > MAX_FILTER_BYTES => {
-            return Err(bad(&format!("filter may have at most {MAX_FILTER_BYTES} bytes")));
+            Err(bad(&format!("filter may have at most {MAX_FILTER_BYTES} bytes")))
         }
-        (Some("summary"), None, filter) => serde_json::to_vec(&summary::of(
-            pooler,
-            filter.unwrap_or_default(),
-            limit.unwrap_or(summary::DEFAULT_LIMIT),
-        )),
-        _ => return Err(bad("use /status, /status?pool=NAME, or /status?view=summary with an optional filter")),
-    };
-    json.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
+        (Some("summary"), None, filter) => {
+            let summary = summary::of(&*pooler, filter.unwrap_or_default(), limit.unwrap_or(summary::DEFAULT_LIMIT));
+            Ok(in_parts([serde_json::to_vec(&summary)].into_iter()))
+        }
+        _ => Err(bad("use /status, /status?pool=NAME, or /status?view=summary with an optional filter")),
+    }
+}
+
+/// Other tasks get a turn between two parts.
+fn in_parts<T, E>(parts: impl Iterator<Item = Result<T, E>> + Send + 'static) -> Body
+where
+    T: Into<Bytes> + Send + 'static,
+    E: Into<BoxError> + Send + 'static,
+{
+    Body::from_stream(stream::iter(parts).then(|part| async {
+        tokio::task::yield_now().await;
+        part
+    }))
 }
 
 /// This guards against DNS rebinding, where a web page points a name of its own at loopback.
@@ -134,7 +147,10 @@ async fn metrics<P: PoolerHandle>(State(pooler): State<Arc<P>>) -> Response {
     let mut scrape = Scrape::default();
     pooler.report(&mut scrape);
     match scrape.into_text() {
-        Ok(text) => ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
+        Ok(parts) => {
+            let text = Body::from_stream(stream::iter(parts).map(Ok::<_, Infallible>));
+            ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response()
+        }
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
     }
 }

@@ -18,6 +18,7 @@ use crate::{
 
 /// The upper bounds of all but the last of the buckets in `connections_by_age`, in seconds.
 const AGE_BUCKETS: [u64; 5] = [10, 60, 300, 900, 3600];
+const POOLS_IN_PART: usize = 8;
 
 /// The history is most of a pool's text, and would take twenty times its size as a [`Value`].
 #[derive(Serialize)]
@@ -29,29 +30,30 @@ struct PoolStatus {
     history: Vec<HistoryPoint>,
 }
 
-/// Returns the JSON text. With a `limit`, each pool lists only that many connections, the most notable first.
+/// Returns the JSON text, in parts. With a `limit`, each pool lists only that many connections, the most notable first.
 ///
-/// Pools are written one at a time, so that a thousand of them hold up neither renewals nor much memory.
-pub async fn of(
-    pooler: &impl PoolerHandle,
-    routes: &[Arc<Route>],
+/// Each part is made when it is asked for, so that a thousand pools hold up neither renewals nor much memory.
+pub fn of<P: PoolerHandle>(
+    pooler: Arc<P>,
+    routes: Vec<Arc<Route>>,
     limit: Option<usize>,
-) -> serde_json::Result<Vec<u8>> {
-    let (frontend, adviser) = (pooler.frontend(), Adviser::new(pooler));
-    let mut text = serde_json::to_vec(&process(pooler, &View::of_some(frontend, [])))?;
-    text.pop();
-    text.extend(br#","pools":["#);
-    for (place, route) in routes.iter().enumerate() {
-        text.extend((place > 0).then_some(b','));
-        let view = View::of_some(frontend, [route]);
-        for pool in &view.pools {
+) -> impl Iterator<Item = serde_json::Result<Vec<u8>>> {
+    let opening = serde_json::to_vec(&process(&*pooler, &View::of_some(pooler.frontend(), []))).map(|mut text| {
+        text.pop();
+        text.extend(br#","pools":["#);
+        text
+    });
+    let parts = (0..routes.len()).step_by(POOLS_IN_PART).map(move |first| {
+        let (mut text, adviser) = (Vec::new(), Adviser::new(&*pooler));
+        let view = View::of_some(pooler.frontend(), routes[first..].iter().take(POOLS_IN_PART));
+        for (place, pool) in (first..).zip(&view.pools) {
+            text.extend((place > 0).then_some(b','));
             let (headline, details) = (headline(&view, pool, &adviser), details(&view, pool, limit));
-            serde_json::to_writer(&mut text, &PoolStatus { headline, details, history: route.pool.history() })?;
+            serde_json::to_writer(&mut text, &PoolStatus { headline, details, history: pool.route.pool.history() })?;
         }
-        tokio::task::yield_now().await;
-    }
-    text.extend(b"]}");
-    Ok(text)
+        Ok(text)
+    });
+    [opening].into_iter().chain(parts).chain([Ok(b"]}".into())])
 }
 
 pub fn process(pooler: &impl PoolerHandle, view: &View) -> Value {

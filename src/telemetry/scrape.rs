@@ -93,14 +93,15 @@ impl Scrape {
         family.batch.mut_metric().push(metric);
     }
 
-    /// Adds the standard `process_*` metrics, and encodes everything.
-    pub fn into_text(self) -> prometheus::Result<String> {
+    /// Adds the standard `process_*` metrics, and encodes everything. The text is in parts, since to join them would
+    /// double it.
+    pub fn into_text(self) -> prometheus::Result<Vec<String>> {
         let mut parts = Vec::new();
         for mut family in self.families.into_values() {
             family.encode_batch();
             parts.append(&mut family.encoded);
         }
         parts.push(TextEncoder::new().encode_to_string(&ProcessCollector::for_self().collect()).map(Box::from));
-        Ok(parts.into_iter().collect::<prometheus::Result<Vec<_>>>()?.concat())
+        parts.into_iter().map(|part| part.map(String::from)).collect()
     }
 }

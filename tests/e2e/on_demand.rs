@@ -190,7 +190,8 @@ fn a_closer_pool_takes_a_name_from_a_patterns_clients_only_if_they_may_not_use_i
     let config = pattern(&postgres, "*", "") + &users(&["team_*"]);
     let pooler = Pooler::start(&config);
     let [mut a, mut b] = ["team_a", "team_b"].map(|database| pooler.connect(database));
-    let closer = pattern(&postgres, "team_first", "database = 'team_a'") + &pattern(&postgres, "locked", "database = 'team_b'");
+    let closer =
+        pattern(&postgres, "team_first", "database = 'team_a'") + &pattern(&postgres, "locked", "database = 'team_b'");
     pooler.reload(&(closer + &config));
     b.receive().assert_error("FATAL", "57P01", "no longer lets it in");
     assert_eq!(a.value("SELECT 1"), "1");

@@ -22,7 +22,8 @@ test:
 	cargo test --locked
 
 test-workers:
-	LEASEPOOL_WORKERS=2 cargo test --locked --test e2e -- cancel:: differential:: pooling:: relay:: sessions:: soak::
+	LEASEPOOL_WORKERS=2 cargo test --locked --test e2e -- \
+	    $(or $(TESTS),cancel:: differential:: pooling:: relay:: sessions:: soak::)
 
 # The oldest major release that is supported, and the last minor release that loses `role` at DISCARD ALL.
 # TESTS picks some tests, such as TESTS=role_and_defaults::.

@@ -128,7 +128,7 @@ fn soak<D: Database>() {
 
     let (transfers, began, mut rng) =
         (Transfers::start(&deployment.database, &deployment.pooler, seed), Instant::now(), Rng::with_seed(seed));
-    let (mut memory, mut faults) = (Vec::new(), 0);
+    let (mut memory, mut faults, mut restarts) = (Vec::new(), 0, 0);
     while began.elapsed() < length {
         let mut round = [BackendKilled, ClientKilled, Restart, VaultHangs, LeasesRevoked, Reload];
         rng.shuffle(&mut round);
@@ -140,6 +140,7 @@ fn soak<D: Database>() {
             deployment.inject(fault, &mut rng);
             memory.push(deployment.pooler.kilobytes("RssAnon:"));
             faults += 1;
+            restarts += usize::from(matches!(fault, Restart));
         }
     }
     deployment.resume_vault();
@@ -155,7 +156,9 @@ fn soak<D: Database>() {
         deployment.descriptors()
     );
     assert!(late <= early + MAX_GROWTH_KIB, "{memory:?}");
-    wait_within(REVOCATION_TIMEOUT, "old roles to go", || deployment.database.dynamic_users() == 1);
+    wait_within(REVOCATION_TIMEOUT, "old leases to go", || deployment.vault.leases().len() == 1);
     assert!(deployment.pooler.stop().success());
-    wait_for("the last role to go", || deployment.database.dynamic_users() == 0);
+    wait_for("the last lease to go", || deployment.vault.leases().is_empty());
+    // If the server dies while Vault is making a user, the user may exist with no lease, and nobody learns its name.
+    assert!(deployment.database.dynamic_users() <= restarts);
 }

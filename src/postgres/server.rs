@@ -63,6 +63,8 @@ impl PgServer {
                 self.reject(LoginError { reason: "backend", error }, peer, is_health_check, &mut link.outbox)
             }
         }
+        // A client that tries again at once must not find its own place still taken.
+        drop(admitted);
         link.hang_up().await;
         None
     }

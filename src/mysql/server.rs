@@ -143,6 +143,8 @@ impl MyServer {
         let defaults = match pool.defaults(&registration.borrower).await {
             Ok(defaults) => defaults,
             Err(error) => {
+                // A client that tries again at once must not find its own place still taken.
+                drop(registration);
                 return self.reject(link, &mut handshake, LoginError::Refused { reason: "backend", error }).await;
             }
         };

@@ -49,6 +49,7 @@ impl Config {
             ("listen.mysql_address", list(listen.mysql_addresses.iter().map(address))),
             ("listen.reuse_port", listen.reuse_port.to_string()),
             ("listen.peers", list(rules.peers.iter().cloned())),
+            ("listen.proxy_protocol", list(rules.proxy_protocol.iter().map(ToString::to_string))),
             ("listen.tls", listen.tls.is_some().to_string()),
             ("listen.max_clients", rules.max_clients.to_string()),
             // Metrics exporters look for these two of PgBouncer's keys.

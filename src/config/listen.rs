@@ -64,6 +64,7 @@ pub struct ListenTable {
     insecure_allow_anyone: bool,
     reuse_port: bool,
     peers: Strings,
+    proxy_protocol: Strings,
 }
 
 #[derive(Deserialize)]
@@ -93,6 +94,7 @@ impl Default for ListenTable {
             insecure_allow_anyone: false,
             reuse_port: false,
             peers: Strings(Vec::new()),
+            proxy_protocol: Strings(Vec::new()),
         }
     }
 }
@@ -213,6 +215,7 @@ impl ListenTable {
                 tls_required,
                 requires_certificate,
                 peers: self.peers.0.iter().map(|peer| name_with_port(peer)).collect::<Result<_, _>>()?,
+                proxy_protocol: self.proxy_protocol.as_networks("proxy_protocol")?,
             },
             drain_delay: self.drain_delay.0,
             drain_timeout: self.drain_timeout.unwrap_or(TimeSpan::seconds(25)).0,
@@ -228,7 +231,7 @@ impl HttpTable {
     pub(super) fn resolve(self, overridden: Option<&str>) -> Result<HttpConfig, KeyError> {
         Ok(HttpConfig {
             address: socket_addresses("address", overridden.unwrap_or(&self.address))?[0],
-            networks: self.networks.as_networks()?,
+            networks: self.networks.as_networks("networks")?,
         })
     }
 }

@@ -147,7 +147,7 @@ impl UserTable {
             may_replicate: self.replication.unwrap_or(true),
             certificate: self.certificate,
             pools: granted(self.pools.map(|names| names.0).unwrap_or_default(), pools)?,
-            networks: self.networks.map(|given| given.as_networks()).transpose()?,
+            networks: self.networks.map(|given| given.as_networks("networks")).transpose()?,
             max_clients: self.max_clients.map(|most| in_range("max_clients", most, 0..=1_000_000)).transpose()?,
         };
         Ok(UserConfig {

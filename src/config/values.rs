@@ -58,9 +58,9 @@ impl<'de> Deserialize<'de> for TimeSpan {
 pub struct Strings(pub Vec<String>);
 
 impl Strings {
-    pub fn as_networks(&self) -> Result<Vec<IpNet>, KeyError> {
+    pub fn as_networks(&self, key: &str) -> Result<Vec<IpNet>, KeyError> {
         let networks: Option<_> = self.0.iter().map(|text| network(text)).collect();
-        networks.ok_or_else(|| KeyError::at("networks", "expected addresses or networks, such as \"10.0.0.0/8\""))
+        networks.ok_or_else(|| KeyError::at(key, "expected addresses or networks, such as \"10.0.0.0/8\""))
     }
 }
 

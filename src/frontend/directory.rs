@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use ipnet::IpNet;
 use tracing::info;
 
 use super::{
@@ -32,7 +33,7 @@ impl TlsRequired {
         match self {
             Self::Never => false,
             Self::UnlessLocal => !peer.is_local(),
-            Self::Always => matches!(peer, Peer::Tcp(_)),
+            Self::Always => peer.address().is_some(),
         }
     }
 }
@@ -50,6 +51,8 @@ pub struct ListenRules {
     pub requires_certificate: bool,
     /// The names and ports of the other replicas, for which a cancel request may be meant.
     pub peers: Vec<String>,
+    /// The load balancers, which must send a PROXY header.
+    pub proxy_protocol: Vec<IpNet>,
 }
 
 /// What a client may do at the console.
@@ -245,5 +248,9 @@ mod tests {
         let needs_tls = |address: &str| TlsRequired::UnlessLocal.applies_to(Peer::Tcp(address.parse().unwrap()));
         assert_eq!(["127.0.0.2:1", "[::1]:1", "[::ffff:127.0.0.1]:1"].map(needs_tls), [false; 3]);
         assert_eq!(["192.0.2.1:1", "[2001:db8::1]:1", "[::ffff:192.0.2.1]:1"].map(needs_tls), [true; 3]);
+        let loopback = "127.0.0.1:1".parse().unwrap();
+        for rule in [TlsRequired::UnlessLocal, TlsRequired::Always] {
+            assert!(rule.applies_to(Peer::Proxied(loopback)) && rule.applies_to(Peer::Balancer(loopback)));
+        }
     }
 }

@@ -2,7 +2,10 @@
 
 use std::fmt::Display;
 
-use crate::pool::{CloseReason, Ending, Signal};
+use crate::{
+    net::proxy::HeaderError,
+    pool::{CloseReason, Ending, Signal},
+};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ClientError {
@@ -69,6 +72,7 @@ pub struct Rejection {
 impl Rejection {
     pub const REASONS: &[&str] = &[
         "protocol",
+        "proxy",
         "timeout",
         "tls",
         "user",
@@ -91,6 +95,19 @@ impl Rejection {
 
     pub fn timed_out() -> Self {
         Self::new("timeout", ClientErrorKind::Timeout, "the login took longer than login_timeout")
+    }
+
+    pub fn bad_proxy_header(error: HeaderError) -> Self {
+        let text = match error {
+            HeaderError::Missing => "this address is in listen.proxy_protocol, so it must send a PROXY header first",
+            HeaderError::Malformed | HeaderError::Closed => "the PROXY header is malformed",
+        };
+        Self::new("proxy", ClientErrorKind::Forbidden, text)
+    }
+
+    pub fn unexpected_proxy_header() -> Self {
+        let text = "a PROXY header is taken only from the addresses in listen.proxy_protocol, and only once";
+        Self::new("proxy", ClientErrorKind::Forbidden, text)
     }
 
     pub fn unknown_database(name: &str) -> Self {

@@ -5,6 +5,7 @@
 //!
 //! 1. [`accept()`] hands a new connection to the listener's protocol. Either side may speak first.
 //! 2. [`Frontend::begin_login`] gives a [`LoginPermit`], which bounds how many logins run and for how long.
+//!    [`Frontend::locate`] then finds the real address of a client that has come through a load balancer.
 //! 3. A [`Login`] decides whether the client may come in, finds its [`Route`] and registers it. `auth` checks who
 //!    it is, and `on_demand` makes its pool if a [`PoolEntry`] stands for many.
 //! 4. The protocol's relay moves bytes with the functions in [`pump`]. A client of the console gets its answers from
@@ -75,7 +76,11 @@ pub use vacate::vacate_while_running;
 
 use crate::{
     clock::Timers,
-    net::{Peer, Siblings, tls::Acceptor},
+    net::{
+        Peer, Siblings, Stream,
+        proxy::{self, HeaderError},
+        tls::Acceptor,
+    },
     pool::{Borrower, Signal},
     telemetry::{LabeledCounter, Scrape},
 };
@@ -133,10 +138,21 @@ impl Frontend {
         self.logins.acquire(self.clients.connections(), self.directory().rules.login_timeout)
     }
 
+    /// Returns where the client really is. If `peer` is a load balancer, this reads its PROXY header.
+    pub async fn locate(&self, stream: &mut Stream, peer: Peer, deadline: Instant) -> Result<Peer, HeaderError> {
+        match (stream, peer) {
+            (Stream::Tcp(socket), Peer::Tcp(balancer)) if peer.is_within(&self.directory().rules.proxy_protocol) => {
+                let header = self.timers.timeout_at(deadline, Box::pin(proxy::read_header(socket))).await;
+                Ok(header.map_err(|_| HeaderError::Missing)??.client.map_or(Peer::Balancer(balancer), Peer::Proxied))
+            }
+            _ => Ok(peer),
+        }
+    }
+
     /// Counts and logs a login that failed. A health check is logged only at debug level, unless it tried a password.
     pub fn log_rejection(&self, reason: &'static str, error: &str, peer: Peer, is_health_check: bool) {
         self.rejections.lock().count(reason);
-        if is_health_check
+        if (is_health_check && reason != "proxy" || matches!(peer, Peer::Balancer(_)))
             && !["user", "network", "access", "certificate", "peer", "lookup", "password"].contains(&reason)
         {
             debug!(%peer, reason, error, "turned a probe away");

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     frontend::{Frontend, LoginPermit, Registration, Rejection},
-    net::{Link, Peer, Stream},
+    net::{Link, Peer, Stream, proxy::HeaderError},
 };
 
 /// This many passwords are hashed at once, since any stranger can cause that work.
@@ -71,6 +71,11 @@ impl MyServer {
         let permit = match frontend.begin_login() {
             Ok(permit) => permit,
             Err(rejection) => return self.turn_away(stream, peer, rejection).await,
+        };
+        let peer = match frontend.locate(&mut stream, peer, permit.deadline).await {
+            Ok(client) => client,
+            Err(HeaderError::Closed) => return None,
+            Err(error) => return self.turn_away(stream, peer, Rejection::bad_proxy_header(error)).await,
         };
         let mut handshake = Box::new(Handshake::new(frontend, peer).ok()?);
         let first = match self.in_time(permit.deadline, handshake.greet(frontend, &mut stream)).await {

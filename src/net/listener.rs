@@ -1,8 +1,8 @@
 //! Listens on TCP addresses and Unix sockets.
 
 use std::{
-    fmt, fs, io,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    fs, io,
+    net::SocketAddr,
     os::{
         fd::AsFd,
         unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
@@ -10,12 +10,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use ipnet::IpNet;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 use tracing::info;
 
-use super::{Endpoint, Siblings, SocketPath, Stream, TcpOptions};
+use super::{Endpoint, Peer, Siblings, SocketPath, Stream, TcpOptions};
 
 const BACKLOG: u32 = 4096;
 
@@ -35,35 +34,11 @@ pub enum Listener {
     Unix(UnixListener, PathBuf, u64),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Peer {
-    Tcp(SocketAddr),
-    Unix { is_own_user: bool },
-}
-
 impl ListenAddress {
     pub fn is_local(&self) -> bool {
         match self {
             Self::Tcp(address) | Self::AlsoTcp(address) => Peer::Tcp(*address).is_local(),
             Self::Socket(..) => true,
-        }
-    }
-}
-
-impl Peer {
-    pub fn is_local(self) -> bool {
-        self.ip().is_loopback()
-    }
-
-    pub fn is_within(self, networks: &[IpNet]) -> bool {
-        networks.iter().any(|network| network.contains(&self.ip()))
-    }
-
-    /// A Unix socket counts as 127.0.0.1.
-    fn ip(self) -> IpAddr {
-        match self {
-            Self::Tcp(address) => address.ip().to_canonical(),
-            Self::Unix { .. } => Ipv4Addr::LOCALHOST.into(),
         }
     }
 }
@@ -198,22 +173,13 @@ impl Drop for Listener {
     }
 }
 
-impl fmt::Display for Peer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tcp(address) => address.fmt(f),
-            Self::Unix { .. } => f.write_str("unix"),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[tokio::test]
     async fn a_client_inherits_the_options_of_its_listener() {
-        let listener = listen_tcp((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
+        let listener = listen_tcp(([127, 0, 0, 1], 0).into(), None).unwrap();
         let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let (accepted, _) = listener.accept().await.unwrap();
         let (socket, wanted) = (SockRef::from(&accepted), TcpOptions::OF_CLIENTS);

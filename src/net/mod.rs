@@ -6,14 +6,17 @@
 
 mod link;
 mod listener;
+mod peer;
 mod pipe;
+pub mod proxy;
 mod scratch;
 mod siblings;
 mod stream;
 pub mod tls;
 
 pub use link::{LINGER, Link, consume};
-pub use listener::{ListenAddress, Listener, Peer, listen_tcp};
+pub use listener::{ListenAddress, Listener, listen_tcp};
+pub use peer::Peer;
 pub use pipe::Pipe;
 pub use scratch::{Scratch, with_scratch};
 pub use siblings::Siblings;

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     frontend::{Frontend, Registration, Rejection},
-    net::{Link, Peer, Stream},
+    net::{Link, Peer, Stream, proxy::HeaderError},
 };
 
 /// How long a connection that is refused at once may take to accept its error.
@@ -81,6 +81,11 @@ impl PgServer {
                 return None;
             }
         };
+        let (peer, header) = match frontend.locate(&mut stream, peer, permit.deadline).await {
+            Ok(client) => (client, Ok(())),
+            Err(HeaderError::Closed) => return None,
+            Err(error) => (peer, Err(error)),
+        };
         let handshake = login::read_first_request(frontend, stream, permit.deadline).await.inspect_err(|error| {
             let is_health_check = matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset);
             frontend.log_rejection("tls", &format!("the TLS handshake failed: {error}"), peer, is_health_check);
@@ -92,8 +97,9 @@ impl PgServer {
         if let (Some(startup), Err(overload)) = (startup, &within_limits) {
             directory.note_refused_login(&startup.database, overload);
         }
-        let outcome = match (request, within_limits) {
-            (Ok(FirstRequest::Cancel(Cancel { pid, secret, is_forwarded })), _) => {
+        let outcome = match (request, header, within_limits) {
+            // Another replica may be in the balancers' network, and a cancel's secret is good from any address.
+            (Ok(FirstRequest::Cancel(Cancel { pid, secret, is_forwarded })), ..) if is_forwarded || header.is_ok() => {
                 let is_taken =
                     frontend.clients.cancel(pid, &secret) || Box::pin(frontend.cancel_at_sibling(pid, &secret)).await;
                 if !is_taken && !is_forwarded {
@@ -103,13 +109,15 @@ impl PgServer {
                 link.hang_up().await;
                 return None;
             }
-            (_, Err(overload)) => Err(overload.into()),
-            (Ok(FirstRequest::Login(startup, tls)), _) => {
+            (_, Err(error), _) => Err(Rejection::bad_proxy_header(error).into()),
+            (.., Err(overload)) => Err(overload.into()),
+            (Ok(FirstRequest::Login(startup, tls)), ..) => {
                 let login =
                     frontend.timers.timeout_at(permit.deadline, login::admit(frontend, &mut link, peer, startup, tls));
                 login.await.unwrap_or_else(|_| Err(Rejection::timed_out().into()))
             }
-            (Err(error), _) => Err(error),
+            (Err(error), ..) => Err(error),
+            (Ok(FirstRequest::Cancel(_)), ..) => return None,
         };
         match outcome {
             Ok(admitted) => return Some((link, admitted)),

@@ -10,7 +10,7 @@ use crate::{
     admin::view::{ClientView, PoolView, View},
     clock::before,
     frontend::{Columns, Frontend, Table},
-    net::{Endpoint, Peer},
+    net::Endpoint,
     pool::{Borrower, ConnectionSnapshot, Phase},
 };
 
@@ -41,10 +41,6 @@ fn client_ptr(borrower: &Borrower) -> String {
 /// It takes both numbers to be unique: a process id is unique only on its server, and an id only in its pool.
 fn server_ptr(open: &ConnectionSnapshot) -> String {
     format!("0x{:x}{:08x}", open.id, open.info.pid)
-}
-
-fn address_of(peer: Peer) -> Option<SocketAddr> {
-    if let Peer::Tcp(address) = peer { Some(address) } else { None }
 }
 
 fn host(address: Option<SocketAddr>) -> String {
@@ -86,7 +82,7 @@ fn client_socket<'v>(view: &View, client: &'v ClientView) -> Socket<'v> {
         user: &identity.user,
         database: registered.route.as_ref().map_or("pgbouncer", |route| &route.shown_name),
         state: if client.wait().is_some() { "waiting" } else { "active" },
-        remote: address_of(identity.peer),
+        remote: identity.peer.address(),
         local: identity.local,
         connected_at: registered.borrower.connected_at,
         active_at: before(view.now, client.activity.lasted),
@@ -164,8 +160,8 @@ pub fn leaks(view: &View) -> Table {
         .text("database", |(pool, ..)| pool.name())
         .numeric("id", |(_, _, client, _)| client.id)
         .text("user", |(_, _, client, _)| &client.identity.user)
-        .text("addr", |(_, _, client, _)| host(address_of(client.identity.peer)))
-        .int("port", |(_, _, client, _)| port(address_of(client.identity.peer)))
+        .text("addr", |(_, _, client, _)| host(client.identity.peer.address()))
+        .int("port", |(_, _, client, _)| port(client.identity.peer.address()))
         .text("application_name", |(_, _, client, _)| client.application_name.lock().clone())
         .int("backend_pid", |(_, open, ..)| open.info.pid)
         .int("held_seconds", |(_, _, client, _)| client.activity(view.now).transaction.unwrap_or_default().as_secs())

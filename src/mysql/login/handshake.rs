@@ -6,7 +6,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{LoginError, MAX_PACKET_BYTES, draw_id};
 use crate::{
-    frontend::{Frontend, scram::random},
+    frontend::{Frontend, Rejection, scram::random},
     mysql::{
         MyPool,
         state::{Defaults, LOGIN_COLLATION, Product},
@@ -16,7 +16,7 @@ use crate::{
             write_packet,
         },
     },
-    net::{Link, Peer, Stream, tls::TlsInfo},
+    net::{Link, Peer, Stream, proxy, tls::TlsInfo},
 };
 
 /// Each of these is passed to a backend, or carried out by leasepool itself.
@@ -103,6 +103,10 @@ impl Handshake {
         write_packet(&mut out, &mut self.sequence, |out| greeting.write(out));
         stream.write_all(&out).await?;
         stream.read_exact(&mut header).await?;
+        if proxy::is_header_start(&header) {
+            self.sequence = 2;
+            return Err(Rejection::unexpected_proxy_header().into());
+        }
         let header = Header::read(&header).filter(|header| header.length <= MAX_PACKET_BYTES && header.sequence == 1);
         self.sequence = 2;
         let mut payload = vec![0; header.ok_or(Violation("this is no MySQL login, or one that is too long"))?.length];

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     frontend::{Frontend, Rejection},
     net::{
-        Link, Stream,
+        Link, Stream, proxy,
         tls::{Acceptor, TlsInfo},
     },
     postgres::wire::Violation,
@@ -78,7 +78,11 @@ async fn start_tls(link: Link, acceptor: &Acceptor) -> io::Result<(Link, Option<
 }
 
 async fn read_packet(link: &mut Link) -> Result<FirstPacket, LoginError> {
-    let length = link.take(4).await?.iter().fold(0, |length, byte| length << 8 | usize::from(*byte));
+    let start = link.take(4).await?;
+    if proxy::is_header_start(&start) {
+        return Err(Rejection::unexpected_proxy_header().into());
+    }
+    let length = start.iter().fold(0, |length, byte| length << 8 | usize::from(*byte));
     if !(8..=MAX_PACKET_BYTES).contains(&length) {
         return Err(Violation("invalid length of startup packet").into());
     }

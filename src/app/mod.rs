@@ -27,6 +27,7 @@ use std::{
     net::SocketAddr,
     num::NonZeroUsize,
     sync::{Arc, atomic::Ordering},
+    time::Duration,
 };
 
 pub use check::check_connections;
@@ -49,6 +50,9 @@ use crate::{
     postgres::{self, DEFAULT_LISTEN_PORT},
     telemetry::logs::DroppedLines,
 };
+
+/// How long a stop waits for a stuck audit file.
+const AUDIT_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A pooler whose sockets are bound. Several can live in one process.
 ///
@@ -218,6 +222,7 @@ impl Pooler {
         drop(finished);
         relay_thread.join().map_err(|_| io::Error::other("the relay thread panicked"))?;
         control.shutdown_background();
+        app.frontend.audit.finish(AUDIT_FLUSH_TIMEOUT);
         outcome
     }
 }

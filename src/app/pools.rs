@@ -21,6 +21,7 @@ use crate::{
     net::tls::RootCache,
     pool::{CapKeeper, Connector, Pool, PoolHandle, budget_keeper, housekeeper},
     supervisor::Supervisor,
+    telemetry::Audit,
 };
 
 /// This keeps a reload that changes every pool from filling the server with trial logins.
@@ -39,6 +40,7 @@ pub struct Runtimes {
 pub struct Pools {
     runtimes: Runtimes,
     supervisor: Supervisor,
+    audit: Audit,
     stopping: CancellationToken,
     pub running: TaskTracker,
     pub brokers: TaskTracker,
@@ -62,7 +64,7 @@ impl Pools {
         runtimes: Runtimes,
         supervisor: Supervisor,
         stopping: CancellationToken,
-        frontend: Weak<Frontend>,
+        frontend: &Arc<Frontend>,
     ) -> Self {
         let (running, brokers, trials) = (TaskTracker::new(), TaskTracker::new(), Arc::new(Semaphore::new(MAX_TRIALS)));
         let (commands, caps) = (Arc::new(Semaphore::new(MAX_COMMANDS)), Arc::<CapKeeper>::default());
@@ -78,7 +80,8 @@ impl Pools {
             trials,
             commands,
             caps,
-            frontend,
+            audit: frontend.audit.clone(),
+            frontend: Arc::downgrade(frontend),
         }
     }
 
@@ -100,7 +103,14 @@ impl Pools {
     /// Makes a pool, and starts the tasks that keep it.
     pub fn run<C: Connector>(&self, config: &PoolConfig, connector: C, credentials: Arc<Subscription>) -> Arc<Pool<C>> {
         let supervisor = &self.supervisor;
-        let pool = Pool::new(&config.name, connector, credentials, config.settings.clone(), supervisor.clone());
+        let pool = Pool::new(
+            &config.name,
+            connector,
+            credentials,
+            config.settings.clone(),
+            supervisor.clone(),
+            self.audit.clone(),
+        );
         self.caps.add(&pool);
         self.running.spawn_on(supervisor.watch(budget_keeper::run(pool.clone())), &self.runtimes.control);
         let (kept, timers) = (pool.clone(), self.runtimes.timers.clone());
@@ -203,7 +213,7 @@ pub fn source(
 ) -> CredentialSource {
     match (&config.credentials, vault, client) {
         (CredentialsConfig::Vault { path }, Some(vault), _) => {
-            CredentialSource::Vault { vault: vault.clone(), path: path.clone() }
+            CredentialSource::Vault { vault: vault.clone(), path: path.clone(), pool: config.name.clone() }
         }
         (CredentialsConfig::File(path), ..) => CredentialSource::File(path.clone()),
         (CredentialsConfig::Command(command), ..) => CredentialSource::Command(command.clone(), commands.clone()),

@@ -11,10 +11,15 @@ use crate::{
     credentials::vault::Vault,
     frontend::{PoolEntry, Route, Users},
     pool::{Borrower, Signal},
+    telemetry::{AuditFile, AuditSettings},
 };
 
 const AUTH_FILE_INTERVAL: Duration = Duration::from_millis(500);
 const DEPARTURE_POLL: Duration = Duration::from_millis(50);
+
+fn open_audit(config: &Config) -> io::Result<Option<(AuditFile, &AuditSettings)>> {
+    config.audit.as_ref().map(|settings| Ok((AuditFile::open(settings.file.as_deref())?, settings))).transpose()
+}
 
 impl App {
     /// Call it on the control thread, so that two reloads never overlap. Returns the keys that need a restart,
@@ -46,6 +51,12 @@ impl App {
         let outcome = reread
             .and_then(|(config, keys)| self.apply(Arc::new(config)).map(|()| keys).map_err(|error| error.to_string()));
         self.serve_mysql();
+        // A mistake in the config must not leave the trail in a file that has been rotated away.
+        if outcome.is_err()
+            && let Err(error) = open_audit(&self.config()).and_then(|file| self.switch_audit(file))
+        {
+            error!(%error, "keeping the audit file that is open");
+        }
         *self.file_error.lock() = outcome.as_ref().err().cloned();
         outcome.iter().flatten().for_each(|key| warn!(key, "a changed key needs a restart"));
         self.for_process(systemd::tell_ready);
@@ -55,10 +66,13 @@ impl App {
     /// Changes nothing if it fails.
     pub fn apply(&self, config: Arc<Config>) -> io::Result<()> {
         let mysql_listeners = self.bind_mysql(&config)?;
-        let new_vault = config.vault.clone().filter(|_| self.vault.get().is_none()).map(Vault::new).transpose()?;
+        let new_vault = config.vault.clone().filter(|_| self.vault.get().is_none());
+        let new_vault = new_vault.map(|settings| Vault::new(settings, self.frontend.audit.clone())).transpose()?;
+        let audit_file = open_audit(&config)?;
         if let Some((acceptor, files)) = self.frontend.tls.as_ref().zip(config.listen.tls.as_ref()) {
             acceptor.switch_to(files)?;
         }
+        self.switch_audit(audit_file)?;
         self.keep_mysql(mysql_listeners);
         if let Some(vault) = new_vault {
             let session = self.vault.get_or_init(|| vault).clone().run();
@@ -67,6 +81,9 @@ impl App {
         self.for_process(|| descriptors::raise_limit(&config));
         *self.config.lock() = config.clone();
         self.frontend.statement_texts.set_limit(config.listen.rules.max_statement_bytes);
+        if config.users.is_empty() && !config.listen.rules.proxy_protocol.is_empty() && !config.listen.allows_anyone {
+            warn!("there are no users, so whoever reaches the load balancer gets in without a password");
+        }
         config.notes.iter().for_each(|note| warn!(note, "not carried over from PgBouncer as it was"));
         let (directory, mut removed) = (self.frontend.directory(), self.reconfigure_on_demand(&config));
         // A pool whose database or protocol has changed is replaced, since its clients asked for the old one.
@@ -83,7 +100,8 @@ impl App {
         let kept: HashMap<_, _> = kept.iter().map(|route| (route.pool.name(), route)).collect();
         let entries: Vec<_> =
             config.pools.iter().map(|pool| self.entry_for(pool, kept.get(&*pool.name).copied())).collect();
-        let users = directory.users.successor(config.users.iter().map(|user| user.rules.clone()));
+        let users =
+            directory.users.successor(config.users.iter().map(|user| user.rules.clone()), &self.runtimes.control);
         self.watch_passwords(&config, &users);
         let dismissed = self.frontend.update(|directory| {
             directory.set_entries(entries);
@@ -91,6 +109,14 @@ impl App {
             (directory.users, directory.rules) = (Arc::new(users), config.listen.rules.clone());
         });
         self.drain_and_stop(dismissed, removed, config.listen.drain_timeout);
+        Ok(())
+    }
+
+    fn switch_audit(&self, opened: Option<(AuditFile, &AuditSettings)>) -> io::Result<()> {
+        match opened {
+            Some((file, settings)) => self.frontend.audit.switch_to(file, settings)?,
+            None => self.frontend.audit.close(),
+        }
         Ok(())
     }
 

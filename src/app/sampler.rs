@@ -20,6 +20,7 @@ pub async fn sample_pools(app: Arc<App>) {
         if sample_at <= now {
             app.apportion_descriptors();
             let directory = app.frontend.directory();
+            app.frontend.dismiss_expired();
             directory.stop_unused_pools(now);
             let busy = directory.all_routes().iter().filter(|route| !route.pool.sample(skipped)).count();
             skipped = if busy == 0 { SKIPPED_AT_REST } else { 0 };

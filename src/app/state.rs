@@ -97,7 +97,7 @@ impl App {
             listening,
             serving_http: CancellationToken::new(),
             stop_mode: Mutex::default(),
-            pools: Pools::new(runtimes.clone(), supervisor.clone(), stopping.clone(), Arc::downgrade(&frontend)),
+            pools: Pools::new(runtimes.clone(), supervisor.clone(), stopping.clone(), &frontend),
             frontend,
             vault: OnceLock::new(),
             runtimes,
@@ -162,6 +162,7 @@ impl PoolerHandle for App {
         let help = "Log lines that came too fast, or found the queue full.";
         scrape.counter("log_lines_dropped_total", help, &[], dropped);
         self.frontend.report(scrape);
+        self.frontend.audit.report(scrape);
         self.vault.get().iter().for_each(|vault| vault.report(scrape));
     }
 
@@ -178,9 +179,15 @@ impl PoolerHandle for App {
         if self.stopping.is_cancelled() {
             return Err("stopping");
         }
+        if self.frontend.audit.refuses_logins() {
+            return Err("the audit trail's queue is full");
+        }
         // A user that a reload adds must not take every replica out of service.
         if !self.has_read_passwords.load(Ordering::Relaxed) && !directory.users.are_all_read() {
             return Err("some users' passwords have not been read yet");
+        }
+        if !self.has_read_passwords.load(Ordering::Relaxed) && directory.users.age_of_keys().is_none() {
+            return Err("the keys for some users' tokens have not been read yet");
         }
         self.has_read_passwords.store(true, Ordering::Relaxed);
         // A pool that is made on demand says nothing about the next one, which may be for another database or user.

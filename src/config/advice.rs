@@ -25,6 +25,7 @@ const EQUIVALENTS: &[(&[&str], &str)] = &[
     (&["admin_users", "stats_users"], "the user's `admin`"),
     (&["auth_type", "auth_file", "auth_user", "auth_query", "auth_dbname", "auth_ldap_options"], "[users.NAME]"),
     (&["auth_hba_file", "auth_ident_file"], "[[access]]"),
+    (&["log_connections", "log_disconnections"], "[audit]"),
 ];
 /// PgBouncer's keys that are neither in the list above nor known to the import.
 const OTHERS: [&str; 3] = ["cancel_wait_timeout", "query_wait_notify", "scram_iterations"];

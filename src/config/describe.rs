@@ -3,7 +3,12 @@
 use std::time::Duration;
 
 use super::{Config, CredentialsConfig, Overrides, PoolConfig, reload::RESTART_KEYS};
-use crate::{admin::ConfigEntry, frontend::Isolation, net::ListenAddress};
+use crate::{
+    admin::ConfigEntry,
+    frontend::Isolation,
+    net::ListenAddress,
+    telemetry::{AuditSettings, WhenFull},
+};
 
 type Pairs = Vec<(&'static str, String)>;
 
@@ -13,6 +18,15 @@ fn span(span: impl Into<Option<Duration>>) -> String {
 
 fn list(items: impl Iterator<Item = String>) -> String {
     items.collect::<Vec<_>>().join(", ")
+}
+
+fn audit_pairs(audit: &AuditSettings) -> Pairs {
+    vec![
+        ("file", audit.file.as_ref().map_or("-".into(), |path| path.display().to_string())),
+        ("transactions", audit.transactions.to_string()),
+        ("when_full", if audit.when_full == WhenFull::Refuse { "refuse" } else { "drop" }.to_owned()),
+        ("queue_bytes", audit.queue_bytes.to_string()),
+    ]
 }
 
 impl Config {
@@ -30,6 +44,7 @@ impl Config {
         };
         add("", self.pairs(), plain.as_ref().map(Self::pairs));
         add("", self.vault.iter().map(|vault| ("vault.address", vault.address.to_string())).collect(), None);
+        add("audit.", self.audit.iter().flat_map(audit_pairs).collect(), None);
         for pool in &self.pools {
             let prefix = format!("pools.{}.", pool.name);
             add(&prefix, vec![("database", pool.profile.database.clone()), ("url", pool.url.redacted())], None);

@@ -9,6 +9,7 @@
 
 mod access;
 mod advice;
+mod audit;
 mod budget;
 mod credentials;
 mod describe;
@@ -16,6 +17,7 @@ mod environment;
 mod error;
 pub mod import;
 mod include;
+mod jwt;
 mod ldap;
 mod listen;
 mod on_demand;
@@ -48,6 +50,7 @@ use values::Strings;
 use crate::{
     credentials::{Conninfo, vault::VaultSettings},
     frontend::AccessRule,
+    telemetry::AuditSettings,
     text,
 };
 
@@ -56,6 +59,7 @@ use crate::{
 pub struct Config {
     pub(crate) listen: ListenConfig,
     pub(crate) http: HttpConfig,
+    pub(crate) audit: Option<AuditSettings>,
     /// This is `None` if no pool or user needs Vault.
     pub(crate) vault: Option<VaultSettings>,
     /// They are in the order of their names.
@@ -94,6 +98,7 @@ struct File {
     include: Option<Strings>,
     listen: listen::ListenTable,
     http: listen::HttpTable,
+    audit: Option<audit::AuditTable>,
     vault: vault::VaultTable,
     users: BTreeMap<String, users::UserTable>,
     access: Vec<access::AccessTable>,
@@ -199,6 +204,19 @@ impl File {
         let vault =
             needs_vault.then(|| self.vault.resolve(environment)).transpose().map_err(KeyError::within("vault"))?;
         let http = self.http.resolve(overrides.http.as_deref()).map_err(KeyError::within("http"))?;
-        Ok(Config { listen, http, vault, pools, users, access, notes: Vec::new(), auth_file: None, origin: None })
+        let audit =
+            self.audit.map(|table| table.resolve(environment.folder)).transpose().map_err(KeyError::within("audit"))?;
+        Ok(Config {
+            listen,
+            http,
+            audit,
+            vault,
+            pools,
+            users,
+            access,
+            notes: Vec::new(),
+            auth_file: None,
+            origin: None,
+        })
     }
 }

@@ -1,6 +1,11 @@
 //! The `[users.NAME]` tables.
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
@@ -9,12 +14,13 @@ use toml::Value;
 use super::{
     Environment, KeyError, PoolConfig, Protocol,
     access::NEEDS_CLIENT_CA,
+    jwt::{JwtTable, claim_pattern},
     ldap::LdapTable,
     pools,
     values::{Keyword, Strings, Tables, TimeSpan, identifier, in_range, sql, vault_path},
 };
 use crate::{
-    frontend::{ANY_USER, AuthMethod, AuthQuery, ConsoleAccess, Password, UserRules},
+    frontend::{ANY_USER, AuthMethod, AuthQuery, Condition, ConsoleAccess, Password, Pattern, USER_CAPTURE, UserRules},
     text,
 };
 
@@ -53,6 +59,7 @@ pub struct UserTable {
     password_overlap: Option<TimeSpan>,
     auth_query: Option<Tables<AuthQueryTable>>,
     ldap: Option<LdapTable>,
+    jwt: Option<JwtTable>,
     auth: Option<Keyword<AuthMethod>>,
     system_user: Option<Strings>,
     certificate: Option<String>,
@@ -85,6 +92,7 @@ impl UserTable {
     fn method(&self, has_password: bool, has_client_ca: bool) -> Result<AuthMethod, KeyError> {
         let is_known = has_password || self.auth_query.is_some();
         let implied = [
+            (self.jwt.is_some(), AuthMethod::Jwt),
             (self.ldap.is_some(), AuthMethod::Ldap),
             (is_known, AuthMethod::Password),
             (self.system_user.is_some(), AuthMethod::Peer),
@@ -94,11 +102,15 @@ impl UserTable {
         let given = self.auth.map(|word| word.0);
         let method = given.or(implied.into_iter().find_map(|(is_so, method)| is_so.then_some(method)));
         let no_password =
-            "give password, password_file, password_env, password_vault, auth_query, ldap, certificate or auth";
+            "give password, password_file, password_env, password_vault, auth_query, ldap, jwt, certificate or auth";
         let (key, problem) = match method {
             _ if self.certificate.is_some() && !has_client_ca => ("certificate", NEEDS_CLIENT_CA),
             _ if has_password && self.auth_query.is_some() => ("auth_query", "the user has a password too; keep one"),
+            _ if self.jwt.is_some() && (is_known || self.ldap.is_some()) => {
+                ("jwt", "the user has a password, an auth_query or ldap too; give tokens a user of their own")
+            }
             None => ("password", no_password),
+            Some(AuthMethod::Jwt | AuthMethod::Oauth) if self.jwt.is_none() => ("auth", "needs a `jwt` table"),
             Some(AuthMethod::Password | AuthMethod::Scram | AuthMethod::Md5) if !is_known => {
                 ("auth", "needs a password or an auth_query")
             }
@@ -132,6 +144,12 @@ impl UserTable {
         };
         let queries = self.auth_query.into_iter().flat_map(|tables| tables.0).map(|table| table.resolve(pools));
         let default_overlap = if self.password_vault.is_some() { 300 } else { 0 };
+        let jwt =
+            self.jwt.map(|table| table.resolve(environment.folder)).transpose().map_err(KeyError::within("jwt"))?;
+        let certificate = self.certificate.as_deref().map(certificate_condition).transpose()?;
+        let conditions = certificate.iter().chain(jwt.iter().flat_map(|jwt| &jwt.conditions));
+        let (captured_pools, named_pools) =
+            split_grants(self.pools.map(|names| names.0).unwrap_or_default(), conditions, pools)?;
         let rules = UserRules {
             name: identifier("password", name).map_err(|_| KeyError::here("a user's name must be 1 to 63 bytes"))?,
             method,
@@ -145,8 +163,10 @@ impl UserTable {
             system_users: self.system_user.map(|names| names.0),
             admin,
             may_replicate: self.replication.unwrap_or(true),
-            certificate: self.certificate,
-            pools: granted(self.pools.map(|names| names.0).unwrap_or_default(), pools)?,
+            certificate,
+            jwt: jwt.map(Arc::new),
+            pools: granted(named_pools, pools)?,
+            captured_pools,
             networks: self.networks.map(|given| given.as_networks("networks")).transpose()?,
             max_clients: self.max_clients.map(|most| in_range("max_clients", most, 0..=1_000_000)).transpose()?,
         };
@@ -216,6 +236,36 @@ fn no_such_pool(key: &str, subject: &str, name: &str, pools: &[PoolConfig]) -> K
     let fix =
         meant.map_or("list the names of [pools.NAME] tables".to_owned(), |meant| format!("did you mean `{meant}`?"));
     KeyError::at(key, format!("{subject} is not a pool; {fix}"))
+}
+
+/// Without a capture, a `*` is part of the name, as it is in a wildcard certificate.
+fn certificate_condition(name: &str) -> Result<Condition, KeyError> {
+    let pattern = Pattern::parse(name);
+    Ok(Condition::on_certificate(match pattern.names().any(|capture| capture != USER_CAPTURE) {
+        true => claim_pattern(name).map_err(|problem| KeyError::at("certificate", problem))?,
+        false => pattern.with_literal_stars(),
+    }))
+}
+
+/// Returns the grants that have a capture, and the others.
+fn split_grants<'c>(
+    grants: Vec<String>,
+    conditions: impl Iterator<Item = &'c Condition>,
+    pools: &[PoolConfig],
+) -> Result<(Vec<Pattern>, Vec<String>), KeyError> {
+    let known: HashSet<_> = conditions.flat_map(|condition| &condition.any_of).flat_map(Pattern::names).collect();
+    let (mut captured, mut plain) = (Vec::new(), Vec::new());
+    for grant in grants {
+        let pattern = Pattern::parse(&grant);
+        if pattern.names().next().is_none() || pools::named(pools, &grant).is_some() {
+            plain.push(grant);
+        } else if let Some(name) = pattern.names().find(|name| !known.contains(name)) {
+            return Err(KeyError::at("pools", format!("no pattern in `claims` or `certificate` captures {{{name}}}")));
+        } else {
+            captured.push(pattern.clone());
+        }
+    }
+    Ok((captured, plain))
 }
 
 /// A pattern need not fit any pool yet.

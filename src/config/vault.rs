@@ -108,6 +108,7 @@ impl VaultTable {
         // These setters cannot fail on an HTTP URL.
         address.set_username("").and(address.set_password(None)).ok();
         Ok(VaultSettings {
+            name: None,
             address,
             socket,
             headers: variable(&["HEADERS"]).map(|text| parse_headers(&text)).transpose()?.unwrap_or_default(),

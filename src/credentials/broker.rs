@@ -59,6 +59,13 @@ pub struct Credential {
     broker: Arc<Broker>,
     generation: GenerationId,
     conninfo: Arc<Conninfo>,
+    pub lease_id: Option<Arc<str>>,
+}
+
+impl BrokerState {
+    fn lease_id(&self, generation: GenerationId) -> Option<Arc<str>> {
+        self.leases.get(generation).map(|lease| lease.id.clone())
+    }
 }
 
 impl Broker {
@@ -130,7 +137,8 @@ impl Broker {
     }
 
     pub fn history(&self) -> Vec<GenerationRecord> {
-        self.state.lock().generations.history(Instant::now())
+        let state = self.state.lock();
+        state.generations.history(Instant::now(), |id| state.lease_id(id))
     }
 
     /// Returns `None` if no lease is in service.
@@ -210,7 +218,10 @@ impl Broker {
                     self.supervisor.spawn(self.clone().send(id, state.leases.get(id).cloned(), request));
                 }
                 BrokerAction::Forget(id) => drop(state.leases.remove(id)),
-                BrokerAction::Answer(answer) => answers.push((state.waiters.pop_front(), answer)),
+                BrokerAction::Answer(answer) => {
+                    let lease_id = answer.as_ref().ok().and_then(|(generation, _)| state.lease_id(*generation));
+                    answers.push((state.waiters.pop_front(), answer, lease_id));
+                }
                 // A command may well print another token each time.
                 BrokerAction::Rotated(_) if matches!(self.source, CredentialSource::Command(..)) => {}
                 BrokerAction::Rotated(reason) => {
@@ -234,8 +245,13 @@ impl Broker {
         let wake_at = (!state.generations.is_finished()).then(|| state.generations.next_wake(now));
         // A credential that nobody takes is dropped, and its `Drop` takes the lock.
         drop(state);
-        for (waiter, answer) in answers {
-            let answer = answer.map(|(generation, conninfo)| Credential { broker: self.clone(), generation, conninfo });
+        for (waiter, answer, lease_id) in answers {
+            let answer = answer.map(|(generation, conninfo)| Credential {
+                broker: self.clone(),
+                generation,
+                conninfo,
+                lease_id,
+            });
             if let Some(waiter) = waiter {
                 drop(waiter.send(answer));
             }

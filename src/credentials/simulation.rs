@@ -291,7 +291,7 @@ impl CredentialSimulation {
 
     /// With a shared lease and no fault, the rotation comes when it was first said to, whatever renewals came between.
     fn check_forecasts(&mut self) {
-        for record in self.generations.history(self.now) {
+        for record in self.generations.history(self.now, |_| None) {
             let is_settled = record.fetched_at + 2 * SECOND < self.now;
             if let Some(at) = record.rotates_at.filter(|_| is_settled) {
                 self.forecasts.entry(record.number).or_insert((at, record.fetched_at));

@@ -24,6 +24,7 @@ pub enum CredentialSource {
     Vault {
         vault: Arc<Vault>,
         path: String,
+        pool: String,
     },
     /// The semaphore bounds how many commands of all pools run at once.
     Command(Command, Arc<Semaphore>),
@@ -46,8 +47,8 @@ impl CredentialSource {
                 let read = tokio::task::spawn_blocking(move || read_file(syntax, &path)).await;
                 (read.map_err(io::Error::from).flatten().map_err(file_error)?, None)
             }
-            Self::Vault { vault, path } => {
-                let secret = vault.read(path).await?;
+            Self::Vault { vault, path, pool } => {
+                let secret = vault.read(path, pool).await?;
                 (Conninfo::from_fields(syntax, &secret.fields), secret.lease)
             }
             Self::Command(command, turns) => {

@@ -15,7 +15,7 @@ pub trait Interpreter: Sync {
 
     fn changes_anything(command: &Self::Command) -> bool;
 
-    /// Runs a command that changes something, and returns its warnings. Call `Directory::authorize` first. The
+    /// Runs a command that changes something, and returns its warnings. Call `Frontend::authorize` first. The
     /// future may be dropped at any point, so it must act before it waits.
     fn execute(&self, command: &Self::Command) -> impl Future<Output = Result<Vec<String>, ClientError>> + Send;
 

@@ -4,15 +4,15 @@ use std::{
     any::TypeId,
     collections::BTreeMap,
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use ipnet::IpNet;
-use tracing::info;
 
 use super::{
-    AccessRule, AuthMethod, ClientError, ClientErrorKind, OnDemandPools, PoolClaim, PoolEntry, PoolKey,
-    RegisteredClient, Rejection, Route, User, Users, auth::Arrival,
+    AccessRule, AuthMethod, OnDemandPools, PoolClaim, PoolEntry, PoolKey, RegisteredClient, Rejection, Route, User,
+    Users,
+    auth::{Arrival, Grants},
 };
 use crate::{credentials::ClientSecret, net::Peer, text};
 
@@ -146,7 +146,7 @@ impl Directory {
 
     /// Returns the entry that a login leads to. An exact name wins, and then the longest pattern, even if the user may
     /// not use it. Among equals, the user's grants choose. With no `protocol`, any will do.
-    pub(super) fn find(&self, database: &str, user: Option<&User>, protocol: Option<TypeId>) -> Option<&PoolEntry> {
+    pub(super) fn find(&self, database: &str, user: Option<&Grants>, protocol: Option<TypeId>) -> Option<&PoolEntry> {
         let patterns = self.patterns.iter().map(|entry| &**entry);
         let fitting = self.named(database).chain(patterns.filter(|entry| text::matches(&entry.database, database)));
         let fitting =
@@ -199,43 +199,53 @@ impl Directory {
         }
     }
 
-    /// Returns the client's user, if that still exists and may still come from the client's address.
-    fn user_of(&self, client: &RegisteredClient) -> Option<&User> {
+    /// Returns the client's grants, if its user still exists, and still takes its address, certificate and claims.
+    fn grants_of(&self, client: &RegisteredClient) -> Option<Grants<'_>> {
         let identity = &client.borrower.identity;
         let (name, peer) = (identity.user.as_bytes(), identity.peer);
         let user = self.users.find(name)?;
         let database = client.route.as_ref().map_or(CONSOLE_IN_RULES, |route| &route.database);
         let arrival = Arrival { user: &identity.user, database, peer, has_tls: identity.tls.is_some() };
         let rule = self.access.iter().find(|rule| rule.applies_to(&arrival));
+        let method = rule.and_then(|rule| rule.method).unwrap_or(user.rules.method);
         let is_allowed = (rule.is_some() || self.access.is_empty())
-            && rule.and_then(|rule| rule.method).unwrap_or(user.rules.method) != AuthMethod::Reject;
-        (self.users.id_of(user, name) == client.user_id && user.may_come_from(peer) && is_allowed).then_some(user)
+            && method != AuthMethod::Reject
+            && self.users.id_of(user, name) ^ identity.workload() == client.user_id
+            && user.may_come_from(peer);
+        Grants::of(user, &identity.user, identity.evidence.as_deref(), method.takes_token()).ok().filter(|_| is_allowed)
     }
 
-    /// Checks that a client of the console may run a `command` that changes something, and logs it.
-    pub fn authorize(&self, client: &RegisteredClient, command: &str) -> Result<(), ClientError> {
-        let (user, peer) = (&*client.borrower.identity.user, client.borrower.identity.peer);
-        if self.access_of(peer, self.user_of(client)) != Some(ConsoleAccess::Full) {
-            return Err(ClientErrorKind::Forbidden.with("admin access needed"));
-        }
-        info!(user, %peer, command, "console command");
-        Ok(())
+    pub(super) fn is_admin(&self, client: &RegisteredClient) -> bool {
+        self.access_of(client.borrower.identity.peer, self.grants_of(client).map(|grants| grants.user))
+            == Some(ConsoleAccess::Full)
+    }
+
+    /// Whether the client's token has expired, and its user does not let it outlive that.
+    pub(super) fn has_expired(&self, client: &RegisteredClient, now: SystemTime) -> bool {
+        let identity = &client.borrower.identity;
+        let rules = || self.users.find(identity.user.as_bytes())?.rules.jwt.as_ref();
+        identity.evidence.as_ref().and_then(|evidence| evidence.expires_at).is_some_and(|at| at <= now)
+            && rules().is_some_and(|jwt| jwt.disconnect_on_expiry)
     }
 
     /// Whether a client that is logged in may stay.
     pub(super) fn still_admits(&self, client: &RegisteredClient) -> bool {
-        let (identity, user) = (&client.borrower.identity, self.user_of(client));
-        let Some(route) = &client.route else { return self.access_of(identity.peer, user).is_some() };
+        let (identity, grants) = (&client.borrower.identity, self.grants_of(client));
+        let Some(route) = &client.route else {
+            return self.access_of(identity.peer, grants.map(|grants| grants.user)).is_some();
+        };
         let Some(entry) = self.entry(route.entry_name()) else { return false };
         let current = if route.origin.is_some() { self.on_demand.get(route.pool.name()) } else { entry.route.clone() };
-        let is_granted = |user: &User| {
-            entry.is_granted(&route.database, Some(user)) && (user.rules.may_replicate || !identity.is_replication)
+        let is_granted = |grants: Grants| {
+            entry.is_granted(&route.database, Some(&grants))
+                && (grants.user.rules.may_replicate || !identity.is_replication)
         };
         // A closer entry may have taken the name from a pattern. Clients that could log in to that one need not move.
-        let is_shut_out = entry.is_pattern() && self.find(&route.database, user, Some(entry.protocol)).is_none();
+        let is_shut_out =
+            entry.is_pattern() && self.find(&route.database, grants.as_ref(), Some(entry.protocol)).is_none();
         !is_shut_out
             && current.is_some_and(|current| Arc::ptr_eq(&current, route))
-            && user.map_or(self.users.is_empty(), is_granted)
+            && grants.map_or(self.users.is_empty(), is_granted)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{any::TypeId, collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{Route, User};
+use super::{Route, auth::Grants};
 
 pub struct PoolEntry {
     pub name: String,
@@ -40,13 +40,13 @@ impl PoolEntry {
         if self.is_pattern() { self.database.bytes().filter(|byte| *byte != b'*').count() } else { usize::MAX }
     }
 
-    pub(super) fn is_visible_to(&self, user: Option<&User>) -> bool {
+    pub(super) fn is_visible_to(&self, user: Option<&Grants>) -> bool {
         !self.rules.is_for_lookups || user.is_some_and(|user| user.names(&self.name))
     }
 
     /// Where the entry's own name is the pattern, a grant is matched against the database. `user` is `None` for a
     /// client that did not authenticate.
-    pub(super) fn is_granted(&self, database: &str, user: Option<&User>) -> bool {
+    pub(super) fn is_granted(&self, database: &str, user: Option<&Grants>) -> bool {
         let name = if self.name.contains('*') { database } else { &self.name };
         self.is_visible_to(user) && user.is_none_or(|user| user.may_use(name))
     }

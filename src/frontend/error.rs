@@ -45,6 +45,7 @@ impl ClientError {
     pub fn terminated(signals: Signal) -> Self {
         let why = match Ending::of_signals(signals) {
             Ending::Dismissed => "because leasepool's config no longer lets it in",
+            Ending::TokenExpired => "because the token that it logged in with has expired",
             Ending::Shutdown => "because leasepool is shutting down",
             _ => "due to administrator command",
         };
@@ -82,9 +83,11 @@ impl Rejection {
         "peer",
         "lookup",
         "password",
+        "token",
         "database",
         "replication",
         "limit",
+        "audit",
         "backend",
         "unavailable",
     ];

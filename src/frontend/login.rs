@@ -3,12 +3,16 @@
 use std::{any::TypeId, net::SocketAddr, sync::Arc};
 
 use super::{
-    Authenticated, ClientErrorKind, ConsoleAccess, Directory, Frontend, PoolEntry, ProtocolPool, Registration,
-    Rejection, User, auth::Arrival, directory::CONSOLE_IN_RULES, registry::Placement,
+    Attempt, AuthMethod, Authenticated, ClientErrorKind, ConsoleAccess, Directory, Frontend, PoolEntry, ProtocolPool,
+    Registration, Rejection,
+    auth::{Arrival, Grants, certificate_evidence},
+    directory::CONSOLE_IN_RULES,
+    registry::{Entrant, Placement},
 };
 use crate::{
     net::{Peer, tls::TlsInfo},
     pool::ClientIdentity,
+    telemetry::AuditEvent,
 };
 
 /// One client's login. It keeps the directory that was in force when it started.
@@ -19,6 +23,7 @@ use crate::{
 pub struct Login<'a> {
     pub(super) directory: Arc<Directory>,
     pub(super) frontend: &'a Frontend,
+    pub(super) attempt: &'a Attempt<'a>,
     pub(super) peer: Peer,
     pub(super) tls: Option<&'a TlsInfo>,
     pub(super) database: &'a [u8],
@@ -28,8 +33,10 @@ pub struct Login<'a> {
 
 /// What a protocol says about a client that has authenticated.
 pub struct NewClient<'a> {
-    pub identity: ClientIdentity,
-    pub application_name: &'a str,
+    /// The address that it reached, and its TLS version and cipher.
+    pub local: Option<SocketAddr>,
+    pub tls: Option<Box<str>>,
+    pub is_replication: bool,
     /// A cancel request must show this secret.
     pub cancel_secret: &'a [u8],
     /// Proposes the number by which the client will know its connection, given the address that it reached.
@@ -38,16 +45,17 @@ pub struct NewClient<'a> {
 
 impl<'a> Login<'a> {
     /// `P` is the type of the pools that the client's protocol can use.
-    pub fn start<P: ProtocolPool>(
-        frontend: &'a Frontend,
-        peer: Peer,
-        database: &'a [u8],
-        tls: Option<&'a TlsInfo>,
-    ) -> Result<Self, Rejection> {
-        let directory = frontend.directory();
+    pub fn start<P: ProtocolPool>(frontend: &'a Frontend, attempt: &'a Attempt<'a>) -> Result<Self, Rejection> {
+        let (directory, &Attempt { peer, tls, database, .. }) = (frontend.directory(), attempt);
         let is_console = directory.is_console(database);
         if frontend.clients.is_closed() && !is_console {
             return Err(Rejection::unavailable("leasepool is shutting down"));
+        }
+        if frontend.audit.refuses_logins() && !is_console {
+            let text = "leasepool takes no new clients while its audit trail cannot be written";
+            let rejection = Rejection::new("audit", ClientErrorKind::Unavailable, text);
+            directory.note_refused_login(database, &rejection);
+            return Err(rejection);
         }
         if directory.rules.tls_required.applies_to(peer) && tls.is_none() {
             return Err(Rejection::new("tls", ClientErrorKind::TlsRequired, "TLS is required"));
@@ -59,7 +67,7 @@ impl<'a> Login<'a> {
                 "a client certificate is required",
             ));
         }
-        Ok(Self { directory, frontend, peer, tls, database, is_console, protocol: TypeId::of::<P>() })
+        Ok(Self { directory, frontend, attempt, peer, tls, database, is_console, protocol: TypeId::of::<P>() })
     }
 
     pub fn needs_authentication(&self) -> bool {
@@ -71,7 +79,7 @@ impl<'a> Login<'a> {
         let database = match self.database {
             _ if self.is_console => CONSOLE_IN_RULES,
             [] => self
-                .only_entry(self.directory.users.find(user.as_bytes()).map(|user| &**user))
+                .only_entry(self.directory.users.find(user.as_bytes()).map(|user| Grants::fixed(user)).as_ref())
                 .map_or("", |entry| &entry.database),
             named => str::from_utf8(named).unwrap_or_default(),
         };
@@ -83,7 +91,7 @@ impl<'a> Login<'a> {
     }
 
     /// A login that names no database gets the only pool of its protocol that the user may use.
-    fn only_entry(&self, user: Option<&User>) -> Result<&PoolEntry, Rejection> {
+    fn only_entry(&self, user: Option<&Grants>) -> Result<&PoolEntry, Rejection> {
         let is_usable = |entry: &&PoolEntry| entry.protocol == self.protocol && entry.is_granted(&entry.database, user);
         let mut entries = self.directory.entries().filter(is_usable);
         let problem = match (entries.next(), entries.next()) {
@@ -96,7 +104,7 @@ impl<'a> Login<'a> {
     }
 
     /// A pool that the user may not use looks like one that does not exist.
-    fn find_entry(&self, user: Option<&User>) -> Result<(&PoolEntry, &str), Rejection> {
+    fn find_entry(&self, user: Option<&Grants>) -> Result<(&PoolEntry, &str), Rejection> {
         if self.database.is_empty() {
             return self.only_entry(user).map(|entry| (entry, &*entry.database));
         }
@@ -110,7 +118,15 @@ impl<'a> Login<'a> {
     }
 
     fn place(&self, user: Option<&Authenticated>, name: &str) -> Result<Placement, Rejection> {
-        let (entry, database) = self.find_entry(user.map(|user| user.user))?;
+        let (entry, database) = self.find_entry(user.map(|user| &user.grants))?;
+        // Captures may lead a login that names no database to another one than the access rules were asked about.
+        if self.database.is_empty() && !self.directory.access.is_empty() && self.arrival(name).database != database {
+            return Err(Rejection::new(
+                "database",
+                ClientErrorKind::UnknownDatabase,
+                "the login must name its database",
+            ));
+        }
         let (route, claim) = self.directory.route_to(entry, database, user.map(|user| (name, user.secret.clone())))?;
         if route.pool.is_disabled() {
             return Err(Rejection::unavailable(format!(
@@ -125,20 +141,33 @@ impl<'a> Login<'a> {
     pub fn admit<P: ProtocolPool>(
         &self,
         user: Option<&Authenticated>,
-        client: NewClient,
+        mut client: NewClient,
     ) -> Result<(Registration, Option<Arc<P>>), Rejection> {
-        let access = self.directory.access_of(self.peer, user.map(|user| user.user));
+        let identity = ClientIdentity {
+            peer: self.peer,
+            local: client.local,
+            user: String::from_utf8_lossy(self.attempt.user).into(),
+            tls: client.tls.take(),
+            is_replication: client.is_replication,
+            evidence: self.attempt.evidence.get().cloned().or_else(|| certificate_evidence(self.tls)).map(Box::new),
+        };
+        let access = self.directory.access_of(self.peer, user.map(|user| user.grants.user));
         let placement = match (self.is_console, access) {
             (true, Some(_)) => None,
             (true, None) => return Err(self.unknown_database()),
-            (false, _) => Some(self.place(user, &client.identity.user)?),
+            (false, _) => Some(self.place(user, &identity.user)?),
         };
         let (route, is_admin) = (placement.as_ref().map(|own| own.route.clone()), access == Some(ConsoleAccess::Full));
         let pool =
             route.as_ref().map(|route| route.protocol_pool().ok_or_else(|| self.unknown_database())).transpose()?;
-        let added = self.frontend.clients.add(client, user, placement, is_admin, self.directory.rules.max_clients);
+        let entrant = Entrant { identity, application_name: self.attempt.application_name, client };
+        let added = self.frontend.clients.add(entrant, user, placement, is_admin, self.directory.rules.max_clients);
         let registration = added
             .inspect_err(|limit| route.iter().for_each(|route| route.pool.note_refused_login(&limit.error.text)))?;
+        self.frontend.audit.record(AuditEvent::Login, |line| {
+            let method = user.map_or(AuthMethod::Trust, |user| user.method);
+            registration.describe(line).add("method", method).add("tls", &registration.borrower.identity.tls);
+        });
         // An update that came during the login has not seen this client.
         let is_admitted = self.frontend.directory().still_admits(&registration);
         is_admitted.then_some((registration, pool)).ok_or_else(|| self.unknown_database())

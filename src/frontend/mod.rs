@@ -14,6 +14,7 @@
 //! Whatever is refused here is a [`ClientError`], which each protocol renders with its own error codes.
 
 mod accept;
+mod attempt;
 mod auth;
 mod console;
 mod directory;
@@ -43,13 +44,15 @@ mod vacate;
 
 use std::{
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 pub use accept::accept;
+pub use attempt::Attempt;
 pub use auth::{
-    AccessRule, AuthMethod, AuthQuery, Authenticated, Authentication, Challenge, Ldap, LdapLogin, LookupError,
-    Password, PasswordHashes, PasswordKind, Sources, USER, is_md5_hash, md5_response,
+    AccessRule, AuthMethod, AuthQuery, Authenticated, Authentication, Challenge, Condition, Ldap, LdapLogin,
+    LookupError, Password, PasswordHashes, PasswordKind, Pattern, Sources, USER, USER_CAPTURE, is_md5_hash, jwt,
+    md5_response,
 };
 pub use console::{Cell, ColumnType, Columns, Interpreter, Table};
 pub use directory::{ConsoleAccess, Directory, ListenRules, TlsRequired};
@@ -69,8 +72,8 @@ pub use route::{LookupResult, ProtocolPool, Route, SuspectRoutine};
 pub use rules::SessionRules;
 pub use stall::StallTimer;
 pub use text_store::{DEFAULT_STATEMENT_BYTES, EvictableText, SharedText, StatementTextStore, TextId, fingerprint};
-use tokio::runtime::Handle;
-use tracing::{debug, warn};
+use tokio::{runtime::Handle, sync::Semaphore};
+use tracing::info;
 pub use users::{ANY_USER, User, UserRules, Users};
 pub use vacate::vacate_while_running;
 
@@ -82,8 +85,11 @@ use crate::{
         tls::Acceptor,
     },
     pool::{Borrower, Signal},
-    telemetry::{LabeledCounter, Scrape},
+    telemetry::{Audit, AuditEvent, LabeledCounter, Scrape},
 };
+
+/// This many tokens are checked at once, since any stranger can cause that work.
+const MAX_TOKEN_CHECKS: usize = 2;
 
 pub struct Frontend {
     pub clients: Arc<Registry>,
@@ -91,8 +97,10 @@ pub struct Frontend {
     pub tls: Option<Acceptor>,
     pub timers: Timers,
     pub siblings: Arc<Siblings>,
+    pub audit: Audit,
     /// Runs the parts of a login that could hold up a query.
     control: Handle,
+    token_checks: Arc<Semaphore>,
     pub statement_texts: Arc<StatementTextStore>,
     directory: Mutex<Arc<Directory>>,
     rejections: Mutex<LabeledCounter>,
@@ -106,12 +114,15 @@ impl Frontend {
         control: Handle,
         siblings: Arc<Siblings>,
     ) -> Arc<Self> {
+        let audit = Audit::default();
         Arc::new(Self {
-            clients: Arc::default(),
+            clients: Arc::new(Registry::new(audit.clone())),
+            audit,
             logins: LoginLimits::new(directory.rules.max_pending_logins),
             tls,
             timers,
             control,
+            token_checks: Arc::new(Semaphore::new(MAX_TOKEN_CHECKS)),
             siblings,
             statement_texts: Arc::default(),
             directory: Mutex::new(Arc::new(directory)),
@@ -149,16 +160,17 @@ impl Frontend {
         }
     }
 
-    /// Counts and logs a login that failed. A health check is logged only at debug level, unless it tried a password.
-    pub fn log_rejection(&self, reason: &'static str, error: &str, peer: Peer, is_health_check: bool) {
-        self.rejections.lock().count(reason);
-        if (is_health_check && reason != "proxy" || matches!(peer, Peer::Balancer(_)))
-            && !["user", "network", "access", "certificate", "peer", "lookup", "password"].contains(&reason)
-        {
-            debug!(%peer, reason, error, "turned a probe away");
-        } else {
-            warn!(%peer, reason, error, "login failed");
+    /// Checks that a client of the console may run a `command` that changes something, and records the answer.
+    pub fn authorize(&self, client: &RegisteredClient, command: &str) -> Result<(), ClientError> {
+        let (identity, is_allowed) = (&client.borrower.identity, self.directory().is_admin(client));
+        self.audit.record(AuditEvent::Console, |line| {
+            client.borrower.describe(line).add("command", command).add("allowed", is_allowed);
+        });
+        if !is_allowed {
+            return Err(ClientErrorKind::Forbidden.with("admin access needed"));
         }
+        info!(user = &*identity.user, peer = %identity.peer, command, "console command");
+        Ok(())
     }
 
     /// Signals the clients that seem to be past a timeout of their pool. Returns how soon to call it again.
@@ -176,6 +188,14 @@ impl Frontend {
         self.directory().all_routes().iter().filter_map(signal).min()
     }
 
+    /// Tells the clients that may not outlive their tokens to leave between transactions.
+    pub fn dismiss_expired(&self) {
+        let (directory, now) = (self.directory(), SystemTime::now());
+        if directory.users.has_expiring_clients {
+            self.clients.signal_where(Signal::DISMISS | Signal::EXPIRED, |client| directory.has_expired(client, now));
+        }
+    }
+
     pub fn report(&self, scrape: &mut Scrape) {
         let rejections = self.rejections.lock().clone();
         scrape.gauge("clients", "Clients that are logged in.", &[], self.clients.count_of_pools() as f64);
@@ -184,7 +204,12 @@ impl Frontend {
         scrape.counters("login_failures_total", "Logins refused.", &[], "reason", &rejections);
         let remembered = self.statement_texts.bytes() as f64;
         scrape.gauge("statement_bytes", "Statement text remembered for clients.", &[], remembered);
-        for route in &self.directory().routes() {
+        let directory = self.directory();
+        if directory.users.take_tokens() {
+            let age = directory.users.age_of_keys().map_or(f64::INFINITY, |age| age.as_secs_f64());
+            scrape.gauge("token_keys_age_seconds", "Time since the least fresh keys for tokens were read.", &[], age);
+        }
+        for route in &directory.routes() {
             route.protocol.report(scrape, &self.clients.of_route(route));
             route.pool.credentials().broker.report(scrape, route.pool.name());
         }

@@ -11,17 +11,20 @@ use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
 use super::{Authenticated, NewClient, PoolClaim, Rejection, Route};
-use crate::pool::{Borrower, Signal};
+use crate::{
+    pool::{Borrower, ClientIdentity, Ending, Signal},
+    telemetry::{Audit, AuditEvent, AuditLine},
+};
 
 /// These come on top of `max_clients`, so that an operator can look into a pooler that is full.
 pub const MAX_AT_CONSOLE: usize = 16;
 /// Admins may exceed that by this many, so that read-only users cannot shut them out.
 const KEPT_FOR_ADMINS: usize = 4;
 
-#[derive(Default)]
 pub struct Registry {
     state: Mutex<State>,
     emptied: Notify,
+    audit: Audit,
 }
 
 #[derive(Default)]
@@ -56,6 +59,12 @@ pub struct Registration {
     _claim: Option<Box<PoolClaim>>,
 }
 
+pub(super) struct Entrant<'a> {
+    pub identity: ClientIdentity,
+    pub application_name: &'a str,
+    pub client: NewClient<'a>,
+}
+
 /// The pool that a new client goes to.
 pub(super) struct Placement {
     pub route: Arc<Route>,
@@ -88,7 +97,7 @@ impl State {
     ) -> Result<(), String> {
         let id = user.map_or(0, |user| user.id);
         let count = self.by_user.get(&id).copied().unwrap_or(0);
-        if let Some(max) = user.and_then(|user| user.user.rules.max_clients).filter(|max| count >= *max) {
+        if let Some(max) = user.and_then(|user| user.grants.user.rules.max_clients).filter(|max| count >= *max) {
             return Err(format!("user \"{name}\" has max_clients = {max}"));
         }
         if let Some((max, routes)) = &to.max_db_clients
@@ -104,10 +113,21 @@ impl State {
     }
 }
 
+impl RegisteredClient {
+    /// Adds the client and its pool to a line of the audit trail. The console has no pool.
+    pub(super) fn describe<'l>(&self, line: &'l mut AuditLine) -> &'l mut AuditLine {
+        self.borrower.describe(line).add("pool", self.route.as_ref().map(|route| route.pool.name()))
+    }
+}
+
 impl Registry {
+    pub(super) fn new(audit: Audit) -> Self {
+        Self { state: Mutex::default(), emptied: Notify::new(), audit }
+    }
+
     pub(super) fn add(
         self: &Arc<Self>,
-        new: NewClient,
+        Entrant { identity, application_name, client: new }: Entrant,
         user: Option<&Authenticated>,
         placement: Option<Placement>,
         is_admin: bool,
@@ -117,18 +137,18 @@ impl Registry {
         let mut state = self.state.lock();
         let route = placement.as_ref().map(|placement| &placement.route);
         match &placement {
-            Some(placement) => state.count_in(user, &new.identity.user, placement, max_clients).map_err(too_many)?,
+            Some(placement) => state.count_in(user, &identity.user, placement, max_clients).map_err(too_many)?,
             None if state.at_console < MAX_AT_CONSOLE + usize::from(is_admin) * KEPT_FOR_ADMINS => {
                 state.at_console += 1
             }
             None => return Err(too_many(format!("the console takes {MAX_AT_CONSOLE}"))),
         }
         state.admitted += 1;
-        let mut pid = (new.draw_pid)(new.identity.local);
+        let mut pid = (new.draw_pid)(identity.local);
         while state.clients.contains_key(&pid) {
-            pid = (new.draw_pid)(new.identity.local);
+            pid = (new.draw_pid)(identity.local);
         }
-        let borrower = Arc::new(Borrower::new(state.admitted, new.identity, new.application_name));
+        let borrower = Arc::new(Borrower::new(state.admitted, identity, application_name));
         if state.is_draining {
             borrower.signals.send(Signal::DRAIN);
         }
@@ -179,6 +199,13 @@ impl Registry {
         all
     }
 
+    /// Sends `signal` to each client that `is_meant`. Logins wait meanwhile, so that must be quick.
+    pub(super) fn signal_where(&self, signal: Signal, is_meant: impl Fn(&RegisteredClient) -> bool) {
+        let state = self.state.lock();
+        let meant = state.clients.values().filter(|(client, _)| is_meant(client));
+        meant.for_each(|(client, _)| client.borrower.signals.send(signal));
+    }
+
     pub fn of_route(&self, route: &Arc<Route>) -> Vec<Arc<Borrower>> {
         let state = self.state.lock();
         let pids = state.by_route.get(&key_of(route)).into_iter().flatten();
@@ -214,6 +241,9 @@ impl Drop for Registration {
     fn drop(&mut self) {
         let Self { client, registry, .. } = self;
         client.route.iter().for_each(|route| route.pool.collect_usage(&client.borrower));
+        registry.audit.record(AuditEvent::Logout, |line| {
+            client.describe(line).add("reason", client.borrower.ending.get().copied().map_or("left", Ending::label));
+        });
         let mut state = registry.state.lock();
         state.clients.remove(&client.pid);
         if let Some(key) = client.route.as_ref().map(key_of) {

@@ -13,10 +13,10 @@ impl Frontend {
         self.siblings.ask(&[&[CANCEL], &pid.to_be_bytes()[..], secret].concat()).await
     }
 
-    /// Returns whether a sibling has a client of this user with this id.
-    pub async fn kill_at_sibling(&self, pid: i32, user: &str, is_of_query: bool) -> bool {
+    /// Returns whether a sibling has a client with this id and this [`owner`](crate::pool::ClientIdentity::owner).
+    pub async fn kill_at_sibling(&self, pid: i32, owner: &str, is_of_query: bool) -> bool {
         let kind = if is_of_query { KILL_QUERY } else { KILL };
-        self.siblings.ask(&[&[kind], &pid.to_be_bytes()[..], user.as_bytes()].concat()).await
+        self.siblings.ask(&[&[kind], &pid.to_be_bytes()[..], owner.as_bytes()].concat()).await
     }
 }
 
@@ -31,7 +31,7 @@ impl Registry {
             _ => return false,
         };
         let found =
-            self.get(i32::from_be_bytes(pid)).filter(|client| client.borrower.identity.user.as_bytes() == proof);
+            self.get(i32::from_be_bytes(pid)).filter(|client| client.borrower.identity.owner().as_bytes() == proof);
         found.inspect(|client| client.borrower.signals.send(signal)).is_some()
     }
 }

@@ -58,9 +58,15 @@ fn route(pool: &str, database: &str) -> Arc<Route> {
 }
 
 fn log_in<const N: u8>(frontend: &Frontend, database: &str) -> Result<Registration, ClientErrorKind> {
-    let identity = fake::identity();
-    let login = Login::start::<Protocol<N>>(frontend, identity.peer, database.as_bytes(), None).unwrap();
-    let client = NewClient { identity, application_name: "", cancel_secret: b"key", draw_pid: &|_| fastrand::i32(..) };
+    let attempt = Attempt { user: b"app", database: database.as_bytes(), ..Attempt::from(fake::identity().peer) };
+    let login = Login::start::<Protocol<N>>(frontend, &attempt).unwrap();
+    let client = NewClient {
+        local: None,
+        tls: None,
+        is_replication: false,
+        cancel_secret: b"key",
+        draw_pid: &|_| fastrand::i32(..),
+    };
     login.admit::<Protocol<N>>(None, client).map(|(registration, _)| registration).map_err(|refused| refused.error.kind)
 }
 

@@ -9,14 +9,17 @@ use std::{
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::{runtime::Handle, sync::Notify};
 
 use super::{
     ClientErrorKind, ConsoleAccess, Rejection,
-    auth::{AuthMethod, AuthQuery, Ldap, Lookups, Password, PasswordHashes, PasswordKind},
+    auth::{
+        AuthMethod, AuthQuery, Condition, Ldap, Lookups, Password, PasswordHashes, PasswordKind, Pattern,
+        jwt::{JwtRules, KeyCache, KeySource},
+    },
     scram,
 };
-use crate::{net::Peer, text};
+use crate::net::Peer;
 
 /// The user that stands for every name that is not listed.
 pub const ANY_USER: &str = "*";
@@ -34,9 +37,12 @@ pub struct UserRules {
     /// The system users that `peer` accepts, in place of the user's own name.
     pub system_users: Option<Vec<String>>,
     /// A name that the client's certificate must have.
-    pub certificate: Option<String>,
+    pub certificate: Option<Condition>,
+    pub jwt: Option<Arc<JwtRules>>,
     /// Each is a pool's name, or a pattern of names.
     pub pools: Vec<String>,
+    /// The grants that a token's claims or a certificate's name fill in.
+    pub captured_pools: Vec<Pattern>,
     /// `None` allows any address.
     pub networks: Option<Vec<IpNet>>,
     pub max_clients: Option<usize>,
@@ -48,6 +54,7 @@ pub struct User {
     /// It is never zero, and stays the same across reloads.
     id: u64,
     pub rules: UserRules,
+    pub(super) keys: Option<Arc<KeyCache>>,
     salt: Vec<u8>,
     /// `None` until the password's source has answered once. A reload passes these on to the user's new version.
     passwords: Arc<Mutex<Option<Passwords>>>,
@@ -74,6 +81,10 @@ pub struct Users {
     /// How the last good login with a password went.
     usual_login: Mutex<Option<(AuthMethod, PasswordKind)>>,
     pub(super) lookups: Lookups,
+    /// A reload passes these on, so that it loses no keys while their issuer is down.
+    keys: HashMap<KeySource, Arc<KeyCache>>,
+    /// Whether any user has `disconnect_on_expiry`.
+    pub(super) has_expiring_clients: bool,
 }
 
 impl Users {
@@ -82,12 +93,13 @@ impl Users {
     }
 
     fn empty(salt_key: [u8; 32], wait_until: Instant, last_id: u64) -> Self {
-        let (by_name, unread, usual_login, lookups) = Default::default();
-        Self { by_name, unread, salt_key, wait_until, last_id, usual_login, lookups }
+        let (by_name, unread, usual_login, lookups, keys) = Default::default();
+        Self { by_name, unread, salt_key, wait_until, last_id, usual_login, lookups, keys, has_expiring_clients: false }
     }
 
-    /// Returns the users after a reload. A user that stays keeps its passwords and its clients.
-    pub fn successor(&self, rules: impl IntoIterator<Item = UserRules>) -> Self {
+    /// Returns the users after a reload. A user that stays keeps its passwords and its clients. The keys for
+    /// tokens are read on `runtime`.
+    pub fn successor(&self, rules: impl IntoIterator<Item = UserRules>, runtime: &Handle) -> Self {
         let mut next = Self::empty(self.salt_key, Instant::now() + FIRST_READ_TIMEOUT, self.last_id);
         for rules in rules {
             let name = rules.name.clone().into_bytes();
@@ -99,7 +111,13 @@ impl Users {
             };
             let (id, wrong_passwords) =
                 known.map_or_else(|| (next.last_id, Arc::default()), |known| (known.id, known.wrong_passwords.clone()));
-            let user = Arc::new(User { id, rules, salt: self.salt_for(&name), passwords, wrong_passwords });
+            let keys = rules.jwt.as_ref().map(|jwt| {
+                next.has_expiring_clients |= jwt.disconnect_on_expiry;
+                let kept = || self.keys.get(&jwt.keys).cloned().inspect(|keys| keys.request_refresh());
+                let start = || Arc::new(KeyCache::start(jwt.keys.clone(), runtime));
+                next.keys.entry(jwt.keys.clone()).or_insert_with(|| kept().unwrap_or_else(start)).clone()
+            });
+            let user = Arc::new(User { id, rules, keys, salt: self.salt_for(&name), passwords, wrong_passwords });
             next.unread.get_mut().push(user.clone());
             next.by_name.insert(name, user);
         }
@@ -108,6 +126,15 @@ impl Users {
 
     pub fn is_empty(&self) -> bool {
         self.by_name.is_empty()
+    }
+
+    pub fn take_tokens(&self) -> bool {
+        !self.keys.is_empty()
+    }
+
+    /// Returns how long ago the keys were read that are most out of date, or `None` if some never were.
+    pub fn age_of_keys(&self) -> Option<Duration> {
+        self.keys.values().try_fold(Duration::ZERO, |oldest, keys| Some(oldest.max(keys.age()?)))
     }
 
     pub fn get(&self, name: &[u8]) -> Option<&Arc<User>> {
@@ -128,7 +155,7 @@ impl Users {
 
     /// Returns what a login that cannot succeed should look like. Before any has, it goes by the first listed user.
     pub(super) fn usual_login(&self) -> (AuthMethod, PasswordKind) {
-        *self.usual_login.lock().get_or_insert_with(|| {
+        let (method, kind) = *self.usual_login.lock().get_or_insert_with(|| {
             let of_user = |user: &Arc<User>| {
                 let kind = user.passwords.lock().as_ref().and_then(|known| known.current.as_ref()?.kind());
                 let method = Some(user.rules.method).filter(|method| method.takes_password());
@@ -137,7 +164,9 @@ impl Users {
             let (_, method, kind) =
                 self.by_name.values().filter_map(of_user).min_by_key(|(id, ..)| *id).unwrap_or_default();
             (method.unwrap_or(AuthMethod::Password), kind.unwrap_or(PasswordKind::Stored))
-        })
+        });
+        // OAUTHBEARER must name an issuer, which an unknown user does not have.
+        (if method == AuthMethod::Oauth { AuthMethod::Jwt } else { method }, kind)
     }
 
     pub(super) fn note_login(&self, method: AuthMethod, kind: Option<PasswordKind>) {
@@ -219,14 +248,5 @@ impl User {
 
     pub fn may_come_from(&self, peer: Peer) -> bool {
         self.rules.networks.as_ref().is_none_or(|networks| peer.is_within(networks))
-    }
-
-    pub fn may_use(&self, pool: &str) -> bool {
-        self.rules.pools.iter().any(|granted| text::matches(granted, pool))
-    }
-
-    /// Whether a grant has this very name, and not just a pattern that fits it.
-    pub fn names(&self, pool: &str) -> bool {
-        self.rules.pools.iter().any(|granted| granted == pool)
     }
 }

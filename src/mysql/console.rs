@@ -16,7 +16,7 @@ use super::{
 use crate::{
     frontend::{Cell, ClientError, ColumnType, Frontend, Interpreter, Registration, Table},
     net::Link,
-    pool::Signal,
+    pool::{Ending, Signal},
 };
 
 const MAX_PACKET_BYTES: usize = 16 * 1024;
@@ -49,7 +49,8 @@ impl ConsoleSession {
         tokio::select! {
             biased;
             _ = self.run(interpreter) => {}
-            signals = borrower.signals.wait(Signal::KILL | Signal::DISMISS) => {
+            signals = borrower.signals.wait(Signal::KILL | Signal::DISMISS | Signal::EXPIRED) => {
+                borrower.ending.set(Ending::of_signals(signals)).ok();
                 MyError::from(ClientError::terminated(signals)).write(&mut self.link.outbox, &mut 1);
             }
         }
@@ -105,7 +106,7 @@ impl ConsoleSession {
         interpreter: &I,
         command: &I::Command,
     ) -> Result<Option<Table>, MyError> {
-        self.frontend.directory().authorize(&self.registration, &command.to_string())?;
+        self.frontend.authorize(&self.registration, &command.to_string())?;
         let departure = async { while self.link.inbox.len() < MAX_PACKET_BYTES && self.link.fill().await.is_ok() {} };
         let warnings = tokio::select! {
             biased;

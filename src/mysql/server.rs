@@ -16,7 +16,7 @@ use super::{
     wire::{Capabilities, MyError, handshake::Response, marker, write_ok},
 };
 use crate::{
-    frontend::{Frontend, LoginPermit, Registration, Rejection},
+    frontend::{Attempt, Frontend, LoginPermit, Registration, Rejection},
     net::{Link, Peer, Stream, proxy::HeaderError},
 };
 
@@ -84,7 +84,9 @@ impl MyServer {
         };
         let secured = frontend.timers.timeout_at(permit.deadline, handshake.secure(frontend, stream, &first)).await;
         let secured = secured.map_err(std::io::Error::from).flatten();
-        let log = |error: &_| frontend.log_rejection("tls", &format!("the TLS handshake failed: {error}"), peer, false);
+        let log = |error: &_| {
+            frontend.report_refusal(&Attempt::from(peer), "tls", &format!("the TLS handshake failed: {error}"))
+        };
         let mut link = secured.inspect_err(log).ok()?;
         let response = self.in_time(permit.deadline, handshake.read_response(&mut link, first)).await;
         self.admit(link, handshake, response, permit).await
@@ -123,15 +125,21 @@ impl MyServer {
         permit: LoginPermit<'_>,
     ) -> Option<LoggedIn> {
         let (frontend, directory) = (&*self.frontend, self.frontend.directory());
+        let response = match response {
+            Ok(response) => response,
+            Err(failure) => return self.reject(link, &mut handshake, failure).await,
+        };
+        let (tls, Response { user, database, program, .. }) = (handshake.tls.clone(), &response);
+        let attempt =
+            Attempt { tls: tls.as_deref(), user, database, application_name: program, ..Attempt::from(handshake.peer) };
         let admission = async {
-            let response = response?;
             let within_limits = permit.check(directory.is_console(&response.database));
             within_limits.inspect_err(|overload| directory.note_refused_login(&response.database, overload))?;
-            Ok((login::admit(frontend, &self.hashing, &mut link, &mut handshake, &response).await?, response))
+            login::admit(frontend, &self.hashing, &mut link, &mut handshake, &attempt, &response).await
         };
-        let (Admitted { pool, registration }, response) = match self.in_time(permit.deadline, admission).await {
+        let Admitted { pool, registration } = match self.in_time(permit.deadline, admission).await {
             Ok(admitted) => admitted,
-            Err(failure) => return self.reject(link, &mut handshake, failure).await,
+            Err(failure) => return self.reject_attempt(link, &mut handshake, &attempt, failure).await,
         };
         drop(permit);
         let Some(pool) = pool else {
@@ -148,9 +156,10 @@ impl MyServer {
         let defaults = match pool.defaults(&registration.borrower).await {
             Ok(defaults) => defaults,
             Err(error) => {
+                frontend.report_late_refusal(&registration, database, false, &error.text);
                 // A client that tries again at once must not find its own place still taken.
                 drop(registration);
-                return self.reject(link, &mut handshake, LoginError::Refused { reason: "backend", error }).await;
+                return hang_up(link, &mut handshake, &error).await;
             }
         };
         if handshake.has_shown_mariadb() == (defaults.product == Product::MySql) {
@@ -169,21 +178,37 @@ impl MyServer {
         Some((pool, registration, handshake, Box::new((link, session))))
     }
 
-    async fn reject(&self, mut link: Link, handshake: &mut Handshake, failure: LoginError) -> Option<LoggedIn> {
-        let LoginError::Refused { reason, error } = failure else { return None };
+    /// Rejects a client that has not named its user.
+    async fn reject(&self, link: Link, handshake: &mut Handshake, failure: LoginError) -> Option<LoggedIn> {
         let is_health_check = handshake.sequence <= 1 && link.bytes_read == 0;
-        self.frontend.log_rejection(reason, &error.text, handshake.peer, is_health_check);
-        error.write(&mut link.outbox, &mut handshake.sequence);
-        link.hang_up().await;
-        None
+        self.reject_attempt(link, handshake, &Attempt { is_health_check, ..Attempt::from(handshake.peer) }, failure)
+            .await
+    }
+
+    async fn reject_attempt(
+        &self,
+        link: Link,
+        handshake: &mut Handshake,
+        attempt: &Attempt<'_>,
+        failure: LoginError,
+    ) -> Option<LoggedIn> {
+        let LoginError::Refused { reason, error } = failure else { return None };
+        self.frontend.report_refusal(attempt, reason, &error.text);
+        hang_up(link, handshake, &error).await
     }
 
     /// A new socket always has room for this error, so the write does not wait.
     async fn turn_away(&self, stream: Stream, peer: Peer, Rejection { reason, error }: Rejection) -> Option<LoggedIn> {
-        self.frontend.log_rejection(reason, &error.text, peer, false);
+        self.frontend.report_refusal(&Attempt::from(peer), reason, &error.text);
         let mut link = Link::new(stream);
         MyError::from(error).write_in_place_of_greeting(&mut link.outbox);
         link.flush().await;
         None
     }
+}
+
+async fn hang_up(mut link: Link, handshake: &mut Handshake, error: &MyError) -> Option<LoggedIn> {
+    error.write(&mut link.outbox, &mut handshake.sequence);
+    link.hang_up().await;
+    None
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use slotmap::SecondaryMap;
 use tokio_util::sync::CancellationToken;
 
-use super::{Borrower, ConnectionInfo, PooledConnection, Signal, ledger::SlotId};
+use super::{Borrower, ConnectionInfo, PooledConnection, Signal, audit::BackendRecord, ledger::SlotId};
 use crate::credentials::{Credential, Validity};
 
 /// The ledger knows each of them by the same [`SlotId`].
@@ -16,6 +16,7 @@ pub struct Entry<K> {
     pub id: u64,
     pub info: Arc<ConnectionInfo>,
     pub credential: Credential,
+    pub record: Arc<BackendRecord>,
     /// Cancelled when the server is gone, so that no task waits for its answer.
     pub abandoned: CancellationToken,
     /// What keeps its borrower on a lease that is draining, once that borrower has been warned.
@@ -34,12 +35,13 @@ enum Place<K> {
 }
 
 impl<K: PooledConnection> Entry<K> {
-    pub fn new(id: u64, connection: K, credential: Credential, now: Instant) -> Self {
-        let (info, abandoned) = (Arc::new(connection.info()), CancellationToken::new());
+    pub fn new(id: u64, connection: K, credential: Credential, record: Arc<BackendRecord>, now: Instant) -> Self {
+        let (info, abandoned) = (record.info.clone(), CancellationToken::new());
         Self {
             id,
             info,
             credential,
+            record,
             abandoned,
             lease_warning: None,
             place: Place::Pool(Box::new(connection)),

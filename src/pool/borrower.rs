@@ -1,24 +1,17 @@
 //! A client as pools see it: who it is and what it is doing. Only its own task writes that, so no write needs a lock.
 
 use std::{
-    net::SocketAddr,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 
-use super::Signals;
-use crate::{net::Peer, text};
-
-#[derive(Debug)]
-pub struct ClientIdentity {
-    pub peer: Peer,
-    pub local: Option<SocketAddr>,
-    pub user: Box<str>,
-    pub tls: Option<Box<str>>,
-    pub is_replication: bool,
-}
+use super::{ClientIdentity, Ending, Signals, audit::ClientTrail};
+use crate::{net::Peer, telemetry::AuditLine, text};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ClientState {
@@ -79,7 +72,6 @@ pub struct Usage<N = u64> {
     pub transaction_micros: N,
 }
 
-#[derive(Debug)]
 pub struct Borrower {
     /// A client's id is never zero, and is never used twice.
     pub id: u64,
@@ -89,6 +81,9 @@ pub struct Borrower {
     pub application_name: Mutex<Box<str>>,
     /// The client's last statement, while the client is a suspected leak.
     pub leak: Mutex<Option<Box<str>>>,
+    /// Why leasepool has ended the client, if it has.
+    pub ending: OnceLock<Ending>,
+    pub(super) trail: ClientTrail,
     /// The lowest two bits are a [`ClientState`]. The others are the [`tick`](Self::tick) at which it began.
     state: AtomicU64,
     /// These three are ticks, or zero while there is no such request or transaction.
@@ -109,6 +104,8 @@ impl Borrower {
             connected_at: Instant::now(),
             application_name: Mutex::new(application_name.into()),
             leak: Mutex::default(),
+            ending: OnceLock::new(),
+            trail: ClientTrail::default(),
             state: AtomicU64::default(),
             own_request_began: AtomicU64::default(),
             request_began: AtomicU64::default(),
@@ -123,7 +120,14 @@ impl Borrower {
         let peer = Peer::Unix { is_own_user: true };
         Self::new(
             0,
-            ClientIdentity { peer, local: None, user: "leasepool".into(), tls: None, is_replication: false },
+            ClientIdentity {
+                peer,
+                local: None,
+                user: "leasepool".into(),
+                tls: None,
+                is_replication: false,
+                evidence: None,
+            },
             task,
         )
     }
@@ -150,6 +154,7 @@ impl Borrower {
         let (client_wrote, client_read) =
             (replace(&self.used.received, progress.received), replace(&self.used.sent, progress.sent));
         let is_answered = replace(&self.used.queries, progress.queries);
+        let committed = progress.transactions.wrapping_sub(self.used.transactions.load(Relaxed));
         let has_committed = replace(&self.used.transactions, progress.transactions);
         let has_moved = is_answered
             || self.state.load(Relaxed) & 3 != state as u64
@@ -159,11 +164,38 @@ impl Borrower {
         if has_moved {
             let now = self.tick(Instant::now());
             let is_in_transaction = matches!(state, ClientState::Running | ClientState::Holding);
+            if has_committed && self.trail.records_transactions() {
+                self.trail.note_transactions(self, committed, self.transaction_age(now).unwrap_or_default(), true);
+            }
             self.state.store(now << 2 | state as u64, Relaxed);
             time(&self.request_began, &self.used.query_micros, is_answered, has_request, now);
             time(&self.transaction_began, &self.used.transaction_micros, has_committed, is_in_transaction, now);
         }
         has_moved
+    }
+
+    fn transaction_age(&self, now: u64) -> Option<Duration> {
+        let began = Some(self.transaction_began.load(Relaxed)).filter(|tick| *tick != 0)?;
+        Some(Duration::from_micros(now.saturating_sub(began)))
+    }
+
+    /// Tells the audit trail that the backend has gone back, and of a transaction that this has `cut_short`.
+    #[inline]
+    pub(super) fn note_return(&self, cut_short: bool, now: Instant) {
+        if self.trail.records_transactions() {
+            if let Some(lasted) = self.transaction_age(self.tick(now)).filter(|_| cut_short) {
+                self.trail.note_transactions(self, 1, lasted, false);
+            }
+            self.trail.note_return();
+        }
+    }
+
+    /// Adds who the client is to a line of the audit trail.
+    pub fn describe<'l>(&self, line: &'l mut AuditLine) -> &'l mut AuditLine {
+        let identity = &self.identity;
+        line.add("client_id", self.id).add("user", &identity.user);
+        line.add("subject", identity.subject()).add("certificate", identity.certificate());
+        line.text("address", identity.peer).add("application_name", &*self.application_name.lock())
     }
 
     /// Records that leasepool waits for the server on the client's behalf, until the result is dropped.
@@ -227,6 +259,7 @@ impl std::fmt::Display for Borrower {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let ClientIdentity { peer, user, .. } = &self.identity;
         let application = text::escape_for_reading(&self.application_name.lock());
-        write!(f, "client {} at {peer} (user {user:?}, application_name \"{application}\")", self.id)
+        let subject = self.identity.subject().map(|subject| format!(", subject {subject:?}")).unwrap_or_default();
+        write!(f, "client {} at {peer} (user {user:?}{subject}, application_name \"{application}\")", self.id)
     }
 }

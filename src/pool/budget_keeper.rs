@@ -12,7 +12,8 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::warn;
 
 use super::{
-    Connector, Maintenance, Pool, PoolHandle, PoolState, PooledConnection,
+    CloseReason, Connector, Maintenance, Pool, PoolHandle, PoolState, PooledConnection,
+    audit::BackendRecord,
     diagnosis::{Outage, OutageCause},
     ledger::{Allowance, Ledger},
     open_error::{OpenError, report_login},
@@ -38,6 +39,7 @@ const MAX_CLAIMS_A_ROUND: usize = 4;
 struct ControlConnection<C: Connector> {
     connection: C::Connection,
     credential: Credential,
+    record: Arc<BackendRecord>,
     began: Instant,
     role_checked_at: Instant,
     published: Option<Claim>,
@@ -45,6 +47,12 @@ struct ControlConnection<C: Connector> {
     /// Cancelled when this connection must be opened anew.
     outdated: CancellationToken,
     _guard: Arc<()>,
+}
+
+impl<C: Connector> Drop for ControlConnection<C> {
+    fn drop(&mut self) {
+        self.record.close(CloseReason::Budget.label());
+    }
 }
 
 enum ControlEnd {
@@ -151,6 +159,7 @@ impl<C: Connector> Keeper<C> {
         };
         match outdated.run_until_cancelled(opening).await? {
             Ok((connection, credential)) => Some(ControlConnection {
+                record: BackendRecord::open(pool, &connection, &credential, "budget"),
                 connection,
                 credential,
                 began,

@@ -25,6 +25,7 @@ pub enum Ending {
     NoBackend,
     NotificationGap,
     NotificationBacklog,
+    TokenExpired,
 }
 
 impl Ending {
@@ -46,6 +47,7 @@ impl Ending {
         "no_backend",
         "notification_gap",
         "notification_backlog",
+        "token_expired",
     ];
 
     pub fn label(self) -> &'static str {
@@ -54,7 +56,7 @@ impl Ending {
 
     /// Whether an operator has asked for it, so that it needs no warning.
     pub fn is_intended(self) -> bool {
-        matches!(self, Self::Killed | Self::Dismissed | Self::Shutdown)
+        matches!(self, Self::Killed | Self::Dismissed | Self::Shutdown | Self::TokenExpired)
     }
 
     /// Whether the client was using the pool as it should, and has failed all the same.
@@ -68,6 +70,7 @@ impl Ending {
 
     pub fn of_signals(signals: Signal) -> Self {
         match signals {
+            _ if signals.contains(Signal::EXPIRED) => Self::TokenExpired,
             _ if signals.contains(Signal::DISMISS) => Self::Dismissed,
             _ if signals.contains(Signal::DRAIN) => Self::Shutdown,
             _ => Self::Killed,

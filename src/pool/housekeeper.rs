@@ -13,6 +13,11 @@ pub async fn run<C: Connector>(pool: Arc<Pool<C>>, timers: Timers) {
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     pool.state.lock().housekeeper = waker;
     while let Some(next_tick) = pool.update(tick) {
+        // A reload may have turned the audit trail on while clients held backends.
+        if pool.audit.is_on() {
+            let (state, now) = (pool.state.lock(), Instant::now());
+            state.backends.keys().for_each(|slot| pool.audit_loan(&state, slot, now));
+        }
         if pool.state.lock().backends.values().any(|entry| entry.info.may_rebalance) {
             let start = || AbortOnDropHandle::new(pool.supervisor.spawn(failover::rebalance(pool.clone())));
             rebalancer.get_or_insert_with(start);

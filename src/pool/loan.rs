@@ -11,6 +11,7 @@ use tracing::warn;
 
 use super::{
     BorrowError, Borrower, CloseReason, Connector, Maintenance, Pool, PoolHandle, PooledConnection,
+    audit::BackendRecord,
     ledger::{SlotId, WaiterId},
     state::Returned,
     tasks,
@@ -225,10 +226,13 @@ impl<'p, C: Connector> Loan<'p, C> {
         let credential = pool.credentials().issue().await.map_err(|error| error.to_string())?;
         **self = open(credential.conninfo().clone()).await.map_err(|error| error.text)?;
         credential.report_accepted();
-        let info = Arc::new(self.info());
-        pool.update(|state, _| {
-            state.ledger.handle_variant(self.slot, info.variant);
-            state.backends.get_mut(self.slot).map(|entry| (entry.credential, entry.info) = (credential, info))
+        pool.update(|state, now| {
+            let Some(entry) = state.backends.get_mut(self.slot) else { return };
+            entry.record.close("reopened");
+            entry.record = BackendRecord::open(pool, self, &credential, "clients");
+            (entry.credential, entry.info) = (credential, entry.record.info.clone());
+            state.ledger.handle_variant(self.slot, entry.info.variant);
+            pool.audit_loan(state, self.slot, now);
         });
         Ok(())
     }

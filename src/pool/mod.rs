@@ -11,6 +11,7 @@
 //! Everything slow runs in a task of its own: the [`housekeeper`], and what is in `tasks`, `role_check`, `wait_check`,
 //! `failover`, `caps` and `budget_keeper`. Operators and reloads steer a pool of any protocol through [`PoolHandle`].
 
+mod audit;
 mod backends;
 mod borrower;
 pub mod budget_keeper;
@@ -23,6 +24,7 @@ mod failover;
 mod handle;
 mod history;
 pub mod housekeeper;
+mod identity;
 mod ledger;
 mod loan;
 mod metrics;
@@ -44,7 +46,7 @@ mod waiters;
 
 use std::{sync::Arc, time::Instant};
 
-pub use borrower::{Activity, Borrower, ClientIdentity, ClientProgress, ClientState, Usage};
+pub use borrower::{Activity, Borrower, ClientProgress, ClientState, Usage};
 pub use caps::{Cap, CapKeeper};
 pub use connector::{BUSY_CLOSE, CHECK_TIMEOUT, ConnectionInfo, Connector, LockWaits, PooledConnection, QUIET_CLOSE};
 pub use diagnosis::{CHECK, Condition, Diagnosis, Finding, Product, SAMPLE_INTERVAL};
@@ -52,7 +54,8 @@ pub use ending::Ending;
 pub use error::BorrowError;
 pub use handle::PoolHandle;
 pub use history::{HistoryPoint, Totals};
-use ledger::{Action, WaiterId};
+pub use identity::{ClientIdentity, Evidence};
+use ledger::{Action, SlotId, WaiterId};
 pub use ledger::{BorrowErrorKind, CloseReason, Limits, Maintenance, Phase, Variant};
 pub use loan::{Borrow, BorrowResult, Loan, LoanStatus, QueueTicket};
 use monitor::Monitor;
@@ -68,7 +71,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 pub use trial::try_login;
 
-use crate::{credentials::Subscription, supervisor::Supervisor};
+use crate::{credentials::Subscription, supervisor::Supervisor, telemetry::Audit};
 
 /// A pool of connections to one database. It works only while [`housekeeper::run`] does.
 ///
@@ -85,6 +88,7 @@ pub struct Pool<C: Connector> {
     refreshed: Notify,
     credentials_changed: Arc<Notify>,
     supervisor: Supervisor,
+    audit: Audit,
 }
 
 impl<C: Connector> Pool<C> {
@@ -94,6 +98,7 @@ impl<C: Connector> Pool<C> {
         credentials: Arc<Subscription>,
         settings: PoolSettings,
         supervisor: Supervisor,
+        audit: Audit,
     ) -> Arc<Self> {
         let credentials_changed = Arc::default();
         credentials.broker.notify_on_change(&credentials_changed);
@@ -107,6 +112,7 @@ impl<C: Connector> Pool<C> {
             refreshed: Notify::new(),
             credentials_changed,
             supervisor,
+            audit,
         })
     }
 
@@ -181,6 +187,7 @@ impl<C: Connector> Pool<C> {
     /// Counts and logs that leasepool has ended one of the pool's clients.
     pub fn note_ended(&self, client: &Borrower, ending: Ending, error: &str) {
         let (pool, peer, reason) = (&*self.name, client.identity.peer, ending.label());
+        client.ending.set(ending).ok();
         let mut state = self.state.lock();
         state.counts.clients_ended.count(reason);
         if ending.is_failure() {
@@ -234,6 +241,13 @@ impl<C: Connector> Pool<C> {
         result
     }
 
+    #[inline]
+    fn audit_loan(&self, state: &PoolState<C::Connection>, slot: SlotId, now: Instant) {
+        if self.audit.is_on() {
+            audit::note_loan(&state.backends, slot, now);
+        }
+    }
+
     /// `caller` is a waiter that is about to look for its answer, and so needs no wake-up.
     fn carry_out(self: &Arc<Self>, state: &mut PoolState<C::Connection>, caller: Option<WaiterId>, now: Instant) {
         while let Some(action) = state.ledger.poll_action() {
@@ -245,6 +259,7 @@ impl<C: Connector> Pool<C> {
                     {
                         entry.borrower().filter(|_| caller != Some(waiter)).inspect(|queued| queued.signals.wake());
                         state.counts.waits.observe(waited);
+                        self.audit_loan(state, slot, now);
                     } else {
                         state.ledger.handle_discard(slot, CloseReason::Broken, now);
                         state.ledger.handle_borrow_again(waiter, waited, now);
@@ -267,7 +282,7 @@ impl<C: Connector> Pool<C> {
                         entry.credential.report_broken();
                     }
                     let connection = state.backends.get_mut(slot).and_then(|entry| entry.take(None));
-                    self.supervisor.spawn(tasks::close(self.clone(), slot, connection));
+                    self.supervisor.spawn(tasks::close(self.clone(), slot, connection, reason));
                 }
                 Action::Recall(slot) | Action::Evict(slot, _) => {
                     state.backends.get(slot).inspect(|entry| entry.signal_borrower(Signal::LOAN));

@@ -1,7 +1,7 @@
 //! Gets the attention of a client's task, without putting a channel or a timer on the path of its queries.
 
 use std::{
-    sync::atomic::{AtomicU8, Ordering},
+    sync::atomic::{AtomicU16, Ordering},
     task::{Poll, Waker},
 };
 
@@ -10,7 +10,7 @@ use atomic_waker::AtomicWaker;
 bitflags::bitflags! {
     /// What others can ask of a client's task.
     #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-    pub struct Signal: u8 {
+    pub struct Signal: u16 {
         /// The pool wants its connection back: see [`Loan::status`](super::Loan::status).
         const LOAN = 1;
         /// The pool needs a role check, and has no idle connection to run it on.
@@ -27,13 +27,15 @@ bitflags::bitflags! {
         const OVERDUE = 1 << 6;
         /// Notifications are queued for the client.
         const NOTIFICATION = 1 << 7;
+        /// This comes with `DISMISS`, if the reason is that the client's token has expired.
+        const EXPIRED = 1 << 8;
     }
 }
 
 /// The signals that one task has not taken yet.
 #[derive(Debug, Default)]
 pub struct Signals {
-    pending: AtomicU8,
+    pending: AtomicU16,
     waker: AtomicWaker,
 }
 

@@ -38,6 +38,7 @@ pub struct Snapshot {
 pub struct ConnectionSnapshot {
     pub id: u64,
     pub info: Arc<ConnectionInfo>,
+    pub lease_id: Option<Arc<str>>,
     pub phase: Phase,
     pub opened_at: Instant,
     /// When it was last lent, or else last returned.
@@ -57,6 +58,7 @@ impl Snapshot {
         let connections = connections.filter(|(slot, _)| slot.is_open()).map(|(slot, entry)| ConnectionSnapshot {
             id: entry.id,
             info: entry.info.clone(),
+            lease_id: entry.credential.lease_id.clone(),
             phase: slot.phase,
             opened_at: slot.opened_at,
             used_at: slot.used_at,

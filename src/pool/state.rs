@@ -223,6 +223,7 @@ impl<K: PooledConnection> PoolState<K> {
         }
         if let Some(borrower) = self.backends.get_mut(slot).and_then(|entry| entry.put_back(connection)) {
             borrower.collect(&mut self.counts.usage);
+            borrower.note_return(returned != Returned::Clean, now);
         }
     }
 

@@ -7,6 +7,7 @@ use tracing::{debug, warn};
 
 use super::{
     CloseReason, Connector, Maintenance, Pool, PoolHandle, PooledConnection,
+    audit::BackendRecord,
     backends::Entry,
     ledger::SlotId,
     open_error::{OpenError, report_login},
@@ -29,7 +30,8 @@ pub async fn open<C: Connector>(pool: Arc<Pool<C>>, slot: SlotId) {
     pool.update(|state, now| match result {
         Ok(Some((credential, connection))) => {
             state.note_opened(&pool.name);
-            let entry = Entry::new(state.connects.opened, connection, credential, now);
+            let record = BackendRecord::open(&pool, &connection, &credential, "clients");
+            let entry = Entry::new(state.connects.opened, connection, credential, record, now);
             debug!(pool = &*pool.name, user = entry.info.login, server = %entry.info.server, "opened a backend");
             state.ledger.handle_variant(slot, entry.info.variant);
             state.ledger.handle_opened(slot, entry.validity(), now);
@@ -114,12 +116,17 @@ pub async fn maintain<C: Connector>(
     Ok(())
 }
 
-pub async fn close<C: Connector>(pool: Arc<Pool<C>>, slot: SlotId, connection: Option<Box<C::Connection>>) {
+pub async fn close<C: Connector>(
+    pool: Arc<Pool<C>>,
+    slot: SlotId,
+    connection: Option<Box<C::Connection>>,
+    reason: CloseReason,
+) {
     if let Some(mut connection) = connection {
         abandonment(&pool, slot).run_until_cancelled_owned(connection.close()).await;
     }
     pool.update(|state, now| {
-        state.backends.remove(slot);
+        state.backends.remove(slot).inspect(|entry| entry.record.close(reason.label()));
         state.ledger.handle_closed(slot, now);
     });
 }

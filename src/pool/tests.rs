@@ -118,14 +118,14 @@ pub fn start(name: &str, url: &str, shared: Option<&Arc<Broker>>) -> Arc<Pool<Fa
     if shared.is_none() {
         tokio::spawn(credentials.broker.clone().run());
     }
-    let pool = Pool::new(name, FakeConnector, credentials, config.settings, Default::default());
+    let pool = Pool::new(name, FakeConnector, credentials, config.settings, Default::default(), Default::default());
     tokio::spawn(housekeeper::run(pool.clone(), Timers(tokio::runtime::Handle::current())));
     pool
 }
 
 pub fn identity() -> ClientIdentity {
     let peer = Peer::Unix { is_own_user: false };
-    ClientIdentity { peer, local: None, user: "app".into(), tls: None, is_replication: false }
+    ClientIdentity { peer, local: None, user: "app".into(), tls: None, is_replication: false, evidence: None }
 }
 
 #[tokio::test]

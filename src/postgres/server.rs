@@ -8,14 +8,16 @@ use tracing::debug;
 use super::{
     PgPool,
     console::ConsoleSession,
-    login::{self, Admitted, FirstRequest, LoginError, startup::Cancel},
+    login::{
+        self, Admission, Admitted, FirstRequest, LoginError,
+        startup::{Cancel, Startup},
+    },
     peers::Peers,
     relay::{Disconnect, Relay, RelayStart},
     replication,
-    wire::sqlstate,
 };
 use crate::{
-    frontend::{Frontend, Registration, Rejection},
+    frontend::{Attempt, Frontend, LoginPermit, Registration, Rejection},
     net::{Link, Peer, Stream, proxy::HeaderError},
 };
 
@@ -59,8 +61,9 @@ impl PgServer {
             }
             Ok(None) => {}
             Err(error) => {
-                let is_health_check = admitted.startup.is_health_check;
-                self.reject(LoginError { reason: "backend", error }, peer, is_health_check, &mut link.outbox)
+                error.write_fatal(&mut link.outbox);
+                let (database, is_health_check) = (&admitted.startup.database, admitted.startup.is_health_check);
+                self.frontend.report_late_refusal(&admitted.registration, database, is_health_check, &error.text);
             }
         }
         // A client that tries again at once must not find its own place still taken.
@@ -71,67 +74,78 @@ impl PgServer {
 
     /// All the work that a stranger can cause happens here, within `max_pending_logins` and `login_timeout`.
     async fn admit(&self, mut stream: Stream, peer: Peer) -> Option<(Link, Admitted)> {
-        let (frontend, directory) = (&*self.frontend, self.frontend.directory());
+        let frontend = &*self.frontend;
         let permit = match frontend.begin_login() {
             Ok(permit) => permit,
             Err(rejection) => {
                 let mut error = Vec::new();
-                self.reject(rejection.into(), peer, false, &mut error);
+                self.reject(rejection.into(), &Attempt::from(peer), &mut error);
                 timeout(REFUSAL_TIMEOUT, stream.write_all(&error)).await.ok();
                 return None;
             }
         };
-        let (peer, header) = match frontend.locate(&mut stream, peer, permit.deadline).await {
-            Ok(client) => (client, Ok(())),
+        let (peer, header_error) = match frontend.locate(&mut stream, peer, permit.deadline).await {
+            Ok(client) => (client, None),
             Err(HeaderError::Closed) => return None,
-            Err(error) => (peer, Err(error)),
+            Err(error) => (peer, Some(error)),
         };
         let handshake = login::read_first_request(frontend, stream, permit.deadline).await.inspect_err(|error| {
             let is_health_check = matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset);
-            frontend.log_rejection("tls", &format!("the TLS handshake failed: {error}"), peer, is_health_check);
+            let attempt = Attempt { is_health_check, ..Attempt::from(peer) };
+            frontend.report_refusal(&attempt, "tls", &format!("the TLS handshake failed: {error}"));
         });
         let (mut link, request) = handshake.ok()?;
-        let startup = if let Ok(FirstRequest::Login(startup, _)) = &request { Some(startup) } else { None };
-        let is_health_check = link.bytes_read == 0 || startup.is_some_and(|startup| startup.is_health_check);
-        let within_limits = permit.check(startup.is_some_and(|startup| directory.is_console(&startup.database)));
-        if let (Some(startup), Err(overload)) = (startup, &within_limits) {
-            directory.note_refused_login(&startup.database, overload);
-        }
-        let outcome = match (request, header, within_limits) {
+        let anonymous = Attempt { is_health_check: link.bytes_read == 0, ..Attempt::from(peer) };
+        match (request, header_error) {
             // Another replica may be in the balancers' network, and a cancel's secret is good from any address.
-            (Ok(FirstRequest::Cancel(Cancel { pid, secret, is_forwarded })), ..) if is_forwarded || header.is_ok() => {
-                let is_taken =
-                    frontend.clients.cancel(pid, &secret) || Box::pin(frontend.cancel_at_sibling(pid, &secret)).await;
-                if !is_taken && !is_forwarded {
-                    Box::pin(self.peers.forward(&directory.rules.peers, link.stream.local_address(), pid, &secret))
-                        .await;
+            (Ok(FirstRequest::Cancel(cancel @ Cancel { is_forwarded: true, .. })), _)
+            | (Ok(FirstRequest::Cancel(cancel)), None) => Box::pin(self.cancel(cancel, &link)).await,
+            (_, Some(error)) => self.reject(Rejection::bad_proxy_header(error).into(), &anonymous, &mut link.outbox),
+            (Ok(FirstRequest::Login(startup, tls)), None) => {
+                let application_name = &startup.application_name();
+                let Startup { user, database, is_health_check, .. } = &*startup;
+                let (tls, is_health_check) = (tls.as_ref(), *is_health_check);
+                let attempt = Attempt { tls, user, database, application_name, is_health_check, ..anonymous };
+                match self.authenticate(&mut link, &attempt, &startup, &permit).await {
+                    Ok(admission) => return Some((link, Admitted::new(admission, startup))),
+                    Err(failure) if failure.is_departure() => return None,
+                    Err(failure) => self.reject(failure, &attempt, &mut link.outbox),
                 }
-                link.hang_up().await;
-                return None;
             }
-            (_, Err(error), _) => Err(Rejection::bad_proxy_header(error).into()),
-            (.., Err(overload)) => Err(overload.into()),
-            (Ok(FirstRequest::Login(startup, tls)), ..) => {
-                let login =
-                    frontend.timers.timeout_at(permit.deadline, login::admit(frontend, &mut link, peer, startup, tls));
-                login.await.unwrap_or_else(|_| Err(Rejection::timed_out().into()))
-            }
-            (Err(error), ..) => Err(error),
-            (Ok(FirstRequest::Cancel(_)), ..) => return None,
-        };
-        match outcome {
-            Ok(admitted) => return Some((link, admitted)),
-            // The client has left. It was a health check or a port scan, or psql going off to ask for a password.
-            Err(failure) if failure.error.code == sqlstate::CONNECTION_FAILURE => return None,
-            Err(failure) => self.reject(failure, peer, is_health_check, &mut link.outbox),
+            (Err(failure), None) => match permit.check(false) {
+                Ok(()) if failure.is_departure() => return None,
+                outcome => self.reject(outcome.map_or_else(Into::into, |()| failure), &anonymous, &mut link.outbox),
+            },
         }
         link.hang_up().await;
         None
     }
 
-    fn reject(&self, LoginError { reason, error }: LoginError, peer: Peer, is_health_check: bool, out: &mut Vec<u8>) {
+    async fn authenticate(
+        &self,
+        link: &mut Link,
+        attempt: &Attempt<'_>,
+        startup: &Startup,
+        permit: &LoginPermit<'_>,
+    ) -> Result<Admission, LoginError> {
+        let (frontend, directory) = (&*self.frontend, self.frontend.directory());
+        let within_limits = permit.check(directory.is_console(&startup.database));
+        within_limits.inspect_err(|overload| directory.note_refused_login(&startup.database, overload))?;
+        let login = frontend.timers.timeout_at(permit.deadline, login::admit(frontend, link, attempt, startup));
+        login.await.unwrap_or_else(|_| Err(Rejection::timed_out().into()))
+    }
+
+    async fn cancel(&self, Cancel { pid, secret, is_forwarded }: Cancel, link: &Link) {
+        let frontend = &*self.frontend;
+        let is_taken = frontend.clients.cancel(pid, &secret) || frontend.cancel_at_sibling(pid, &secret).await;
+        if !is_taken && !is_forwarded {
+            self.peers.forward(&frontend.directory().rules.peers, link.stream.local_address(), pid, &secret).await;
+        }
+    }
+
+    fn reject(&self, LoginError { reason, error }: LoginError, attempt: &Attempt, out: &mut Vec<u8>) {
         error.write_fatal(out);
-        self.frontend.log_rejection(reason, &error.text, peer, is_health_check);
+        self.frontend.report_refusal(attempt, reason, &error.text);
     }
 }
 

@@ -104,6 +104,9 @@ pub fn clients(view: &View, frontend: &Frontend) -> Table {
         .numeric_or_null("id", |socket| Some(socket.borrower?.id))
         .int_or_null("backend_pid", |socket| Some(socket.connection?.info.pid))
         .text_or_null("doing", |socket| Some(socket.borrower?.activity(view.now).state.label()))
+        .text_or_null("subject", |socket| socket.borrower?.identity.subject())
+        .text_or_null("certificate", |socket| socket.borrower?.identity.certificate())
+        .text_or_null("lease_id", |socket| socket.connection?.lease_id.as_ref())
         .done()
 }
 
@@ -138,6 +141,7 @@ pub fn servers(view: &View) -> Table {
     socket_columns(view, &sockets)
         .numeric_or_null("client_id", |socket| Some(socket.borrower?.id))
         .text_or_null("pinned", |socket| socket.connection?.pin)
+        .text_or_null("lease_id", |socket| socket.connection?.lease_id.as_ref())
         .done()
 }
 

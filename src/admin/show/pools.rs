@@ -176,6 +176,7 @@ pub fn credentials(view: &View) -> Table {
         .int("connections", |(_, record)| record.connections)
         .text_or_null("next_rotation_at", |(_, record)| record.rotates_at.map(|at| timestamp(view, at)))
         .text_or_null("hard_end_at", |(_, record)| record.hard_end_at.map(|at| timestamp(view, at)))
+        .text_or_null("lease_id", |(_, record)| record.lease_id.as_ref())
         .done()
 }
 

@@ -9,7 +9,12 @@ mod mysql;
 mod postgres;
 mod report;
 
-use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    io,
+    sync::Arc,
+    time::Duration,
+};
 
 use capacity::Capacity;
 use humantime::format_duration;
@@ -21,6 +26,7 @@ use crate::{
     config::{Config, CredentialsConfig, PasswordSource, PoolConfig, Protocol},
     credentials::vault::Vault,
     frontend::PoolKey,
+    telemetry::Audit,
 };
 
 const REVOKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,7 +35,7 @@ const REVOKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// with `database`.
 pub fn check_connections(config: &Config, database: Option<&str>, out: &mut impl io::Write) -> io::Result<bool> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let vault = config.vault.clone().map(Vault::new).transpose()?;
+    let vault = config.vault.clone().map(|settings| Vault::new(settings, Audit::default())).transpose()?;
     let mut report = Report::default();
     runtime.block_on(async {
         let session = vault.clone().map(|vault| tokio::spawn(vault.run()));
@@ -67,6 +73,7 @@ pub fn check_connections(config: &Config, database: Option<&str>, out: &mut impl
                 }
             }
         }
+        check_keys(config, &mut report).await;
         if let Some((vault, session)) = vault.zip(session) {
             vault.stop();
             timeout(REVOKE_TIMEOUT, session).await.ok();
@@ -74,6 +81,23 @@ pub fn check_connections(config: &Config, database: Option<&str>, out: &mut impl
     });
     report.lines.iter().try_for_each(|line| writeln!(out, "{line}"))?;
     Ok(!report.has_failed)
+}
+
+/// Reads each source of keys for tokens once.
+async fn check_keys(config: &Config, report: &mut Report) {
+    let mut seen = HashSet::new();
+    for rules in config.users.iter().map(|user| &user.rules) {
+        let Some(source) = rules.jwt.as_ref().map(|jwt| &jwt.keys).filter(|source| seen.insert(*source)) else {
+            continue;
+        };
+        let (step, fix) =
+            (format!("user {}: keys", rules.name), "check `issuer`, `jwks_url`, `ca_file` and `bearer_file` in `jwt`");
+        match source.fetch().await.map(|keys| keys.len()) {
+            Ok(0) => report.fail(&step, format!("{source} has no public key for signatures"), fix),
+            Ok(count) => report.ok(&step, format!("read {count} from {source}")),
+            Err(error) => report.fail(&step, error, fix),
+        }
+    }
 }
 
 /// Returns the token's TTL if the login worked.

@@ -97,11 +97,22 @@ fn translate(path: &Path) -> Result<Import> {
     users.write(&mut settings, &lookups, &mut import)?;
     put(&mut import.config, "listen", listen.table);
     put(&mut import.config, "defaults", defaults.table);
+    translate_connection_log(&mut settings, &mut import)?;
     import.note_unused("", settings);
     for (name, keys) in sections {
         import.note(format!("[{name}], with {} keys: {}", keys.0.len(), reasons::for_section(&name)));
     }
     Ok(import)
+}
+
+/// PgBouncer logs connections by default, but the trail is turned on only for a file that asks for that.
+fn translate_connection_log(settings: &mut IniKeys, import: &mut Import) -> Result<()> {
+    let flags = [settings.number("log_connections")?, settings.number("log_disconnections")?];
+    if flags.into_iter().flatten().any(|flag| flag != 0) {
+        put(&mut import.config, "audit", Table::from_iter([("file".into(), "-".into())]));
+        import.note("log_connections, log_disconnections: became [audit], which writes JSON lines to standard output");
+    }
+    Ok(())
 }
 
 impl Import {

@@ -301,6 +301,7 @@ impl Generation {
         GenerationRecord {
             number: self.number,
             user: self.conninfo.user().unwrap_or_default().to_owned(),
+            lease_id: None,
             state: match self.phase {
                 GenerationPhase::Candidate => "candidate",
                 GenerationPhase::Current => "current",

@@ -1,6 +1,6 @@
 //! What operators are shown of a broker's generations and rotations. It holds no secret.
 
-use std::{collections::VecDeque, time::Instant};
+use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 const MAX_GONE_RECORDS: usize = 16;
 
@@ -9,6 +9,8 @@ const MAX_GONE_RECORDS: usize = 16;
 pub struct GenerationRecord {
     pub number: u64,
     pub user: String,
+    /// Vault's id of its lease, until the generation is gone.
+    pub lease_id: Option<Arc<str>>,
     pub state: &'static str,
     pub fetched_at: Instant,
     pub current_at: Option<Instant>,

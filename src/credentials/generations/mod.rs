@@ -329,8 +329,9 @@ impl Generations {
     }
 
     /// Lists the present generations and the last few that are gone, oldest first.
-    pub fn history(&self, now: Instant) -> Vec<GenerationRecord> {
-        self.history.merged_with(self.all.values().map(|generation| generation.record(now)))
+    pub fn history(&self, now: Instant, lease_id: impl Fn(GenerationId) -> Option<Arc<str>>) -> Vec<GenerationRecord> {
+        let present = self.all.iter().map(|(id, own)| GenerationRecord { lease_id: lease_id(id), ..own.record(now) });
+        self.history.merged_with(present)
     }
 
     /// Returns `None` if no lease is in service.

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     credentials::{CredentialError, TokenStatus},
-    telemetry::Scrape,
+    telemetry::{Audit, Scrape},
 };
 
 /// What one read returned.
@@ -37,8 +37,11 @@ pub struct Vault {
 }
 
 impl Vault {
-    pub fn new(settings: VaultSettings) -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { session: VaultSession::new(VaultApi::new(settings)?), is_unleased: Mutex::default() }))
+    pub fn new(settings: VaultSettings, audit: Audit) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            session: VaultSession::new(VaultApi::new(settings)?, audit),
+            is_unleased: Mutex::default(),
+        }))
     }
 
     /// Logs in, and keeps a token valid until [`stop`](Self::stop).
@@ -75,16 +78,16 @@ impl Vault {
     }
 
     /// Reads a dynamic role, a static role or a KV secret. The response tells which it is.
-    pub async fn read(&self, path: &str) -> Result<VaultSecret, CredentialError> {
-        self.read_in(Lane::Read, path).await
+    pub async fn read(&self, path: &str, pool: &str) -> Result<VaultSecret, CredentialError> {
+        self.read_in(Lane::Read, path, Some(pool)).await
     }
 
     /// Reads a secret that may wait behind pools' credentials, such as a user's password.
     pub async fn read_in_background(&self, path: &str) -> Result<VaultSecret, CredentialError> {
-        self.read_in(Lane::Background, path).await
+        self.read_in(Lane::Background, path, None).await
     }
 
-    async fn read_in(&self, lane: Lane, path: &str) -> Result<VaultSecret, CredentialError> {
+    async fn read_in(&self, lane: Lane, path: &str, pool: Option<&str>) -> Result<VaultSecret, CredentialError> {
         // The permit is taken first, so that the token and the lease do not age in the queue.
         let permit =
             self.session.api.limiter.acquire_unless_closing(lane).await.ok_or_else(CredentialError::stopping)?;
@@ -97,7 +100,7 @@ impl Vault {
             let error = match token.send(&permit, operation, JsonEndpoint(path, None)).await {
                 Ok(response) => {
                     self.is_unleased.lock().insert(path.to_owned(), response.lease_id.is_empty());
-                    return Ok(VaultSecret::new(response, token, began));
+                    return Ok(VaultSecret::new(response, token, began, pool));
                 }
                 Err(error) => error,
             };
@@ -151,8 +154,8 @@ fn describe_read_error(path: &str, error: &VaultError) -> String {
 }
 
 impl VaultSecret {
-    fn new(response: VaultResponse, token: HeldToken, began: Instant) -> Self {
-        let lease = HeldLease::granted_by(&response, token, began);
+    fn new(response: VaultResponse, token: HeldToken, began: Instant, pool: Option<&str>) -> Self {
+        let lease = HeldLease::granted_by(&response, token, began, pool);
         let is_kv_2 = response.field("metadata").get("version").is_some();
         let inner = response.field("data").as_object().filter(|_| is_kv_2).cloned();
         Self { fields: inner.or(response.data).unwrap_or_default(), lease }

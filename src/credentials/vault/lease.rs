@@ -1,6 +1,12 @@
 //! Renews, looks up and revokes one lease. vaultrs has no types for the `sys/leases` endpoints.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
 
 use serde_json::json;
 use tokio::time::{sleep, timeout};
@@ -14,16 +20,23 @@ use super::{
     session::HeldToken,
     throttle::Lane,
 };
-use crate::credentials::{LeaseRequest, LeaseTerms, Lifetime, TtlStatus};
+use crate::{
+    credentials::{LeaseRequest, LeaseTerms, Lifetime, TtlStatus},
+    telemetry::{AuditEvent, AuditLine},
+};
 
 /// A lease has one request at a time, so a lookup that stayed in the queue would hold up the renewal.
 const MAX_LOOKUP_WAIT: Duration = Duration::from_secs(2);
 
 /// A lease in Vault. It holds the token that fetched it, because it ends when that token does.
 pub struct HeldLease {
-    id: String,
+    pub id: Arc<str>,
     token: HeldToken,
     lifetime: Lifetime,
+    /// The pool that it was fetched for, and its user on the database. Only the audit trail needs them.
+    pool: Option<String>,
+    user: Option<String>,
+    has_ended: AtomicBool,
 }
 
 /// How a request about a lease went.
@@ -42,10 +55,34 @@ impl From<TtlStatus> for LeaseAnswer {
 impl HeldLease {
     /// Returns the lease that came with a secret, if any. KV version 1 states a duration too, as a mere hint, so only
     /// an id makes a lease.
-    pub(super) fn granted_by(response: &VaultResponse, token: HeldToken, began: Instant) -> Option<Self> {
+    pub(super) fn granted_by(
+        response: &VaultResponse,
+        token: HeldToken,
+        began: Instant,
+        pool: Option<&str>,
+    ) -> Option<Self> {
         let ttl = Duration::from_secs(response.lease_duration.max(1).into());
         let lifetime = Lifetime::new(ttl, began + ttl, response.renewable);
-        (!response.lease_id.is_empty()).then(|| Self { id: response.lease_id.clone(), token, lifetime })
+        let id = Some(&*response.lease_id).filter(|id| !id.is_empty())?.into();
+        let (pool, user) = (pool.map(str::to_owned), response.field("username").as_str().map(str::to_owned));
+        let lease = Self { id, token, lifetime, pool, user, has_ended: AtomicBool::new(false) };
+        lease.record(AuditEvent::LeaseIssued, |line| line.add("ttl_seconds", ttl.as_secs()));
+        Some(lease)
+    }
+
+    fn record(&self, event: AuditEvent, describe: impl FnOnce(&mut AuditLine) -> &mut AuditLine) {
+        let session = &self.token.session;
+        session.audit.record(event, |line| {
+            line.add("pool", &self.pool).add("database_user", &self.user).add("lease_id", &*self.id);
+            describe(line.add("vault", &session.api.settings.name));
+        });
+    }
+
+    /// Vault does not say whether a lease that is gone was revoked or has expired.
+    fn record_end(&self, by: &'static str) {
+        if !self.has_ended.swap(true, Ordering::Relaxed) {
+            self.record(AuditEvent::LeaseRevoked, |line| line.add("by", by));
+        }
     }
 
     pub fn ttl(&self) -> Duration {
@@ -57,7 +94,7 @@ impl HeldLease {
     }
 
     pub(in crate::credentials) async fn send(&self, request: LeaseRequest) -> LeaseAnswer {
-        match request {
+        let answer = match request {
             LeaseRequest::Renew(ttl) => self.renew(ttl).await,
             LeaseRequest::LookUp => self.look_up().await,
             LeaseRequest::Revoke => {
@@ -65,12 +102,16 @@ impl HeldLease {
                 warn!(%error, "cannot revoke a lease");
                 self.declined_or_unavailable(&error).into()
             }
+        };
+        if answer.status == TtlStatus::Gone {
+            self.record_end("vault");
         }
+        answer
     }
 
     async fn renew(&self, ttl: Duration) -> LeaseAnswer {
         let Some(permit) = self.permit(Lane::Renewal).await else { return TtlStatus::Unavailable.into() };
-        let body = json!({ "lease_id": self.id, "increment": ttl.as_secs() });
+        let body = json!({ "lease_id": &*self.id, "increment": ttl.as_secs() });
         let reply = self.token.send(&permit, VaultOperation::RENEW, JsonEndpoint("sys/leases/renew", Some(body))).await;
         let status = match &reply {
             Ok(response) => TtlStatus::Remaining(Duration::from_secs(response.lease_duration.into())),
@@ -107,7 +148,7 @@ impl HeldLease {
     /// Counts the time that remains from `began`, as the caller does.
     async fn look_up_once(&self, permit: RequestPermit<'_>, began: Instant) -> LeaseAnswer {
         let waited = began.elapsed();
-        let endpoint = JsonEndpoint("sys/leases/lookup", Some(json!({ "lease_id": self.id })));
+        let endpoint = JsonEndpoint("sys/leases/lookup", Some(json!({ "lease_id": &*self.id })));
         let reply = self.token.send(&permit, VaultOperation::LOOKUP, endpoint).await;
         let status = match &reply {
             Ok(response) => match response.field("ttl").as_i64().map(u32::try_from) {
@@ -135,7 +176,8 @@ impl HeldLease {
     async fn request_revocation(&self) -> VaultResult {
         let permit = self.token.session.api.limiter.acquire(Lane::Revocation).await;
         let path = format!("sys/leases/revoke/{}", self.id);
-        self.token.send(&permit, VaultOperation::REVOKE, JsonEndpoint(&path, Some(json!({ "sync": true })))).await
+        let endpoint = JsonEndpoint(&path, Some(json!({ "sync": true })));
+        self.token.send(&permit, VaultOperation::REVOKE, endpoint).await.inspect(|_| self.record_end("leasepool"))
     }
 
     fn declined_or_unavailable(&self, error: &VaultError) -> TtlStatus {
@@ -146,5 +188,13 @@ impl HeldLease {
 
     async fn permit(&self, lane: Lane) -> Option<RequestPermit<'_>> {
         self.token.session.api.limiter.acquire_unless_closing(lane).await
+    }
+}
+
+impl Drop for HeldLease {
+    fn drop(&mut self) {
+        if !*self.has_ended.get_mut() {
+            self.record(AuditEvent::LeaseAbandoned, |line| line);
+        }
     }
 }

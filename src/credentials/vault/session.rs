@@ -28,7 +28,7 @@ use super::{
 use crate::{
     clock,
     credentials::{CredentialError, FailureRun, Lifetime, TokenAction, TokenId, TokenStatus, Tokens, TtlStatus},
-    telemetry::Scrape,
+    telemetry::{Audit, Scrape},
 };
 
 /// After this many rejected logins in a row, secrets count as withdrawn. A Kubernetes login can fail for a moment.
@@ -39,6 +39,7 @@ const MAX_TOKEN_REJECTIONS: u32 = 2;
 /// One login to Vault, with all the tokens that it has been given. It works only while [`run`](Self::run) does.
 pub struct VaultSession {
     pub api: VaultApi,
+    pub audit: Audit,
     /// Every broker watches this, so it changes only when a token's status does.
     pub statuses: watch::Sender<Vec<TokenStatus>>,
     authenticator: tokio::sync::Mutex<Authenticator>,
@@ -67,11 +68,12 @@ pub struct HeldToken {
 }
 
 impl VaultSession {
-    pub fn new(api: VaultApi) -> Arc<Self> {
+    pub fn new(api: VaultApi, audit: Audit) -> Arc<Self> {
         let tokens = Tokens::new(matches!(api.settings.auth, VaultAuth::Token(_)), fastrand::Rng::new());
         let (secrets, logins) = (SecondaryMap::new(), FailureRun::default());
         Arc::new(Self {
             api,
+            audit,
             statuses: watch::Sender::default(),
             authenticator: tokio::sync::Mutex::default(),
             state: Mutex::new(TokenState { tokens, secrets, login_error: None, rejections: 0, logins }),

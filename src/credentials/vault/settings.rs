@@ -9,6 +9,8 @@ use crate::{net::tls::Verify, text};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct VaultSettings {
+    /// The name of its `[vaults.NAME]` table, or `None` for `[vault]`.
+    pub name: Option<String>,
     /// The address holds no user or password, so it is safe to show.
     pub address: Url,
     /// The socket's path, if the address was given as `unix://`.

@@ -10,7 +10,7 @@ use crate::{net::Peer, text};
 /// Stands for the client's user name in some of the config's values.
 pub const USER: &str = "{user}";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum AuthMethod {
     /// SCRAM, unless only an MD5 hash of the password is known.
@@ -20,6 +20,10 @@ pub enum AuthMethod {
     /// MD5, unless only a SCRAM verifier is known.
     Md5,
     Ldap,
+    /// A token in place of the password.
+    Jwt,
+    /// A token by OAUTHBEARER, in a protocol that has it.
+    Oauth,
     Cert,
     Peer,
     Trust,
@@ -28,12 +32,18 @@ pub enum AuthMethod {
 
 impl AuthMethod {
     pub fn takes_password(self) -> bool {
-        matches!(self, Self::Password | Self::Scram | Self::Md5 | Self::Ldap)
+        matches!(self, Self::Password | Self::Scram | Self::Md5 | Self::Ldap) || self.takes_token()
+    }
+
+    pub fn takes_token(self) -> bool {
+        matches!(self, Self::Jwt | Self::Oauth)
     }
 
     pub(super) fn challenge(self, known: PasswordKind) -> Challenge {
         match (self, known) {
             (Self::Ldap, _) => Challenge::Text,
+            (Self::Jwt, _) => Challenge::Token,
+            (Self::Oauth, _) => Challenge::Bearer,
             (Self::Password | Self::Md5, PasswordKind::Md5) | (Self::Md5, PasswordKind::Plain) => Challenge::Md5,
             _ => Challenge::Scram,
         }

@@ -2,25 +2,35 @@
 //!
 //! [`Authentication::begin`] finds the user, picks the [`AuthMethod`] by the [`AccessRule`]s, and gets the password's
 //! hashes from the config or from an [`AuthQuery`]. The protocol then runs the [`Challenge`], and ends with
-//! [`accept`](Authentication::accept) or [`reject`](Authentication::reject).
+//! [`accept`](Authentication::accept) or [`reject`](Authentication::reject). [`jwt`] checks a token, and [`Grants`] turns
+//! its claims, or a certificate's name, into the pools that the client may use.
 //!
 //! A client that cannot get in whatever it sends is still challenged as the last good login was, and then gets the
 //! error for a wrong password.
 
 mod access;
+mod grants;
+pub mod jwt;
 mod ldap;
 mod lookup;
 mod password;
+mod pattern;
 
 pub use access::{AccessRule, Arrival, AuthMethod, Sources, USER};
+pub use grants::{Condition, Grants, USER_CAPTURE, certificate_evidence};
+use jwt::{JwtRules, verify::TokenError};
 pub use ldap::{Ldap, LdapLogin};
 use lookup::Lookup;
 pub use lookup::{AuthQuery, LookupError, Lookups};
 pub use password::{Password, PasswordHashes, PasswordKind, is_md5_hash, md5_response};
+pub use pattern::{Captures, Pattern};
 use tracing::warn;
 
 use super::{ClientErrorKind, Login, Rejection, User};
-use crate::credentials::{ClientSecret, ScramKeys};
+use crate::{
+    credentials::{ClientSecret, ScramKeys},
+    pool::Evidence,
+};
 
 /// What the client must be asked for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,12 +40,23 @@ pub enum Challenge {
     Md5,
     /// The password itself, which [`Authentication::check_text`] checks.
     Text,
+    /// A token in the password's place, which [`Authentication::check_token`] checks.
+    Token,
+    /// The same, but by OAUTHBEARER if the protocol has it.
+    Bearer,
+}
+
+impl Challenge {
+    pub fn is_for_token(self) -> bool {
+        matches!(self, Self::Token | Self::Bearer)
+    }
 }
 
 /// A client that has shown who it is.
 pub struct Authenticated<'u> {
-    pub user: &'u User,
-    /// Each name has its own, also among the names that `[users."*"]` stands for.
+    pub grants: Grants<'u>,
+    pub method: AuthMethod,
+    /// Each name has its own, also among the names that `[users."*"]` stands for. So has each workload.
     pub id: u64,
     /// What a backend can log in with as this client.
     pub secret: Option<ClientSecret>,
@@ -54,6 +75,7 @@ pub struct Authentication<'l> {
     /// Where the hashes came from, if they came from a cache and so may be out of date.
     cached: Option<Lookup<'l>>,
     text: Option<String>,
+    evidence: Option<Evidence>,
 }
 
 impl<'l> Authentication<'l> {
@@ -74,11 +96,12 @@ impl<'l> Authentication<'l> {
             ldap: rule.and_then(|rule| rule.ldap.as_ref()).or(user.and_then(|user| user.rules.ldap.as_ref())),
             cached: None,
             text: None,
+            evidence: certificate_evidence(login.tls),
         };
         if let Ok(user) = own.user {
             own.user = own.check_identity(user, &arrival, rule, uid).await.map(|()| user);
         }
-        if method != AuthMethod::Ldap {
+        if method != AuthMethod::Ldap && !method.takes_token() {
             own.look_up(arrival.user).await?;
         }
         own.challenge = match (own.user, method) {
@@ -87,8 +110,14 @@ impl<'l> Authentication<'l> {
             (Err(_), _) if method.takes_password() => method.challenge(usual_kind),
             (Err(_), _) => usual_method.challenge(usual_kind),
         };
-        if own.challenge == Challenge::Text && login.tls.is_none() && !login.peer.is_local() {
-            return Err(Rejection::new("tls", ClientErrorKind::TlsRequired, "TLS is required for a login by LDAP"));
+        let is_in_clear = own.challenge == Challenge::Text || own.challenge.is_for_token();
+        if is_in_clear && login.tls.is_none() && !login.peer.is_local() {
+            let how = if own.challenge == Challenge::Text { "LDAP" } else { "token" };
+            return Err(Rejection::new(
+                "tls",
+                ClientErrorKind::TlsRequired,
+                format!("TLS is required for a login by {how}"),
+            ));
         }
         Ok(own)
     }
@@ -106,12 +135,11 @@ impl<'l> Authentication<'l> {
             let listed = rule.and_then(|rule| rule.identities.as_ref()).or(own);
             listed.map_or(identity == arrival.user, |listed| listed.iter().any(|each| each == identity))
         };
-        let has_name = |wanted: &String| names.is_some_and(|names| names.contains(&wanted.replace(USER, arrival.user)));
         let common_name = names.and_then(|names| names.common.as_deref());
         match self.method {
             _ if !user.may_come_from(arrival.peer) => Err("network"),
             _ if rule.is_none() && !self.login.directory.access.is_empty() => Err("access"),
-            _ if !rules.certificate.iter().all(has_name) => Err("certificate"),
+            _ if Grants::of(user, arrival.user, self.evidence.as_ref(), false).is_err() => Err("certificate"),
             AuthMethod::Reject => Err("access"),
             AuthMethod::Cert if !common_name.is_some_and(|name| is_accepted(name, None)) => Err("certificate"),
             AuthMethod::Peer => {
@@ -175,6 +203,42 @@ impl<'l> Authentication<'l> {
         Ok(is_right)
     }
 
+    /// Returns the rules of the user that the client has named, even if the client cannot get in.
+    pub fn token_rules(&self) -> Option<&'l JwtRules> {
+        self.login.directory.users.find(self.name)?.rules.jwt.as_deref()
+    }
+
+    /// Checks a token, and its claims. It fails only if no token of this user can be checked now.
+    pub async fn check_token(&mut self, token: &[u8]) -> Result<bool, Rejection> {
+        let Ok(user) = self.user else { return Ok(false) };
+        let Some((rules, keys)) = user.rules.jwt.as_ref().zip(user.keys.as_ref()) else {
+            return Ok(self.refuse_token(&"an access rule asks for a token, and the user has no `jwt`"));
+        };
+        let outcome = jwt::check(token.into(), rules, keys, &self.login.frontend.token_checks).await;
+        let evidence = self.evidence.get_or_insert_default();
+        match outcome {
+            Ok(claims) => {
+                (evidence.subject, evidence.expires_at) = (claims.subject, claims.expires_at);
+                evidence.facts.extend(claims.facts);
+                let grants = Grants::of(user, &String::from_utf8_lossy(self.name), Some(evidence), true);
+                Ok(grants.map_or_else(|mismatch| self.refuse_token(&mismatch), |_| true))
+            }
+            Err(error @ TokenError::NoKeys) => Err(self.unavailable("reading the issuer's keys", &error)),
+            Err(error) => {
+                if let TokenError::Invalid { subject, .. } = &error {
+                    evidence.subject.clone_from(subject);
+                }
+                Ok(self.refuse_token(&error))
+            }
+        }
+    }
+
+    fn refuse_token(&mut self, cause: &dyn std::fmt::Display) -> bool {
+        self.login.attempt.cause.get_or_init(|| cause.to_string());
+        self.user = Err("token");
+        false
+    }
+
     async fn has_hash_of(&self, password: &str) -> bool {
         let (hashes, name, password) = (self.hashes.clone(), self.name.to_vec(), password.to_owned());
         let check = move || hashes.map(|hashes| hashes.accepts(&name, &password)).contains(&true);
@@ -187,9 +251,16 @@ impl<'l> Authentication<'l> {
     }
 
     /// Call it once the client has met the challenge. It fails if the client was challenged only for show.
-    pub async fn accept(self, keys: Option<ScramKeys>) -> Result<Authenticated<'l>, Rejection> {
+    pub async fn accept(mut self, keys: Option<ScramKeys>) -> Result<Authenticated<'l>, Rejection> {
+        let (name, has_token) = (String::from_utf8_lossy(self.name), self.method.takes_token());
+        let grants = self.user.ok().and_then(|user| Grants::of(user, &name, self.evidence.as_ref(), has_token).ok());
+        let Some(grants) = grants else { return Err(self.reject().await) };
         let (users, current) = (&self.login.directory.users, &self.hashes[0]);
-        let Ok(user) = self.user else { return Err(self.reject().await) };
+        let mut id = users.id_of(grants.user, self.name);
+        if let Some(mut evidence) = self.evidence.take() {
+            grants.complete(&name, &mut evidence, has_token);
+            id ^= self.login.attempt.evidence.get_or_init(|| evidence).workload;
+        }
         if self.method.takes_password() {
             users.note_login(self.method, current.kind());
         }
@@ -202,11 +273,12 @@ impl<'l> Authentication<'l> {
             (Some(Password::Md5(hash)), ..) => Some(ClientSecret::Password(hash.clone())),
             (.., keys) => keys.map(ClientSecret::Scram),
         };
-        Ok(Authenticated { user, id: users.id_of(user, self.name), secret })
+        Ok(Authenticated { grants, method: self.method, id, secret })
     }
 
     pub async fn reject(mut self) -> Rejection {
         self.refresh().await;
+        self.evidence.take().map(|evidence| self.login.attempt.evidence.set(evidence));
         let rejection = self.login.directory.users.reject(self.name, self.user);
         if rejection.error.kind == ClientErrorKind::Unavailable {
             self.login.directory.note_refused_login(self.login.database, &rejection);

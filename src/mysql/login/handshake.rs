@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{LoginError, MAX_PACKET_BYTES, draw_id};
+use super::{LoginError, MAX_PACKET_BYTES, MAX_TOKEN_PACKET_BYTES, draw_id};
 use crate::{
     frontend::{Frontend, Rejection, scram::random},
     mysql::{
@@ -50,6 +50,7 @@ pub struct Handshake {
     pub tls: Option<Arc<TlsInfo>>,
     /// The number of the next packet.
     pub sequence: u8,
+    max_response_bytes: usize,
 }
 
 /// The greeting comes before the client names its pool. So it shows the oldest server, whose features all have.
@@ -73,7 +74,10 @@ impl Handshake {
         let id = std::iter::repeat_with(draw_id).find(|id| frontend.clients.get(*id).is_none()).unwrap_or_default();
         // Some clients read the nonce as text.
         let nonce = random()?.map(|byte: u8| b'0' + byte % 64);
-        Ok(Self { peer, id, nonce, plugin: CACHING_SHA2, tls: None, sequence: 0 })
+        // A client that is set to send its password in the clear puts its token in its first response.
+        let max_response_bytes =
+            if frontend.directory().users.take_tokens() { MAX_TOKEN_PACKET_BYTES } else { MAX_PACKET_BYTES };
+        Ok(Self { peer, id, nonce, plugin: CACHING_SHA2, tls: None, sequence: 0, max_response_bytes })
     }
 
     pub fn has_shown_mariadb(&self) -> bool {
@@ -107,7 +111,8 @@ impl Handshake {
             self.sequence = 2;
             return Err(Rejection::unexpected_proxy_header().into());
         }
-        let header = Header::read(&header).filter(|header| header.length <= MAX_PACKET_BYTES && header.sequence == 1);
+        let header =
+            Header::read(&header).filter(|header| header.length <= self.max_response_bytes && header.sequence == 1);
         self.sequence = 2;
         let mut payload = vec![0; header.ok_or(Violation("this is no MySQL login, or one that is too long"))?.length];
         stream.read_exact(&mut payload).await?;
@@ -128,7 +133,7 @@ impl Handshake {
 
     pub async fn read_response(&mut self, link: &mut Link, first: Vec<u8>) -> Result<Response, LoginError> {
         let payload = match self.tls.is_some() {
-            true => wire::receive(link, &mut self.sequence, MAX_PACKET_BYTES).await?,
+            true => wire::receive(link, &mut self.sequence, self.max_response_bytes).await?,
             false if Response::asks_for_tls(&first) => return Err(Violation("TLS was not offered").into()),
             false => first,
         };

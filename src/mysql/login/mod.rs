@@ -16,13 +16,13 @@ use super::{
     wire::{MyError, Violation, code, handshake::Response},
 };
 use crate::{
-    frontend::{Frontend, Login, NewClient, Registration, Rejection},
+    frontend::{Attempt, Frontend, Login, NewClient, Registration, Rejection, jwt::MAX_TOKEN_BYTES},
     net::Link,
-    pool::ClientIdentity,
 };
 
 /// This is the limit for PostgreSQL's startup packet too.
 const MAX_PACKET_BYTES: usize = 10_000;
+const MAX_TOKEN_PACKET_BYTES: usize = MAX_PACKET_BYTES + MAX_TOKEN_BYTES;
 
 /// A client that has been let in, and has not had its OK yet.
 pub struct Admitted {
@@ -73,24 +73,18 @@ pub async fn admit(
     hashing: &Semaphore,
     link: &mut Link,
     handshake: &mut Handshake,
+    attempt: &Attempt<'_>,
     response: &Response,
 ) -> Result<Admitted, LoginError> {
-    let tls = handshake.tls.clone();
-    let login = Login::start::<MyPool>(frontend, handshake.peer, &response.database, tls.as_deref())?;
+    let login = Login::start::<MyPool>(frontend, attempt)?;
     let user = password::Exchange { link, handshake, hashing }.run(&login, response).await?;
-    let identity = ClientIdentity {
-        peer: handshake.peer,
-        local: link.stream.local_address(),
-        user: String::from_utf8_lossy(&response.user).into(),
-        tls: link.stream.describe_tls(),
-        is_replication: false,
-    };
     // The greeting's id was free when it was drawn. If another login has taken it since, any other will have to do.
     let announced = Cell::new(Some(handshake.id));
     let draw_pid = &|_| announced.take().unwrap_or_else(draw_id);
     // No cancel request of PostgreSQL's can show this secret.
     let cancel_secret = &crate::frontend::scram::random::<16>()?;
-    let client = NewClient { identity, application_name: &response.program, cancel_secret, draw_pid };
+    let (local, tls) = (link.stream.local_address(), link.stream.describe_tls());
+    let client = NewClient { local, tls, is_replication: false, cancel_secret, draw_pid };
     let (registration, pool) = login.admit(user.as_ref(), client)?;
     Ok(Admitted { pool, registration })
 }

@@ -1,16 +1,16 @@
-//! Checks a client's password, by `caching_sha2_password` or `mysql_native_password`.
+//! Checks a client's password, by `caching_sha2_password` or `mysql_native_password`, or gets its token.
 //!
 //! Whatever is wrong, the client goes through the same exchange and gets the same error.
 
 use tokio::sync::Semaphore;
 use tracing::warn;
 
-use super::{Handshake, LoginError, MAX_PACKET_BYTES};
+use super::{Handshake, LoginError, MAX_PACKET_BYTES, MAX_TOKEN_PACKET_BYTES};
 use crate::{
     frontend::{Authenticated, Authentication, Challenge, Login, PasswordHashes, PasswordKind},
     mysql::wire::{
         self, Capabilities,
-        handshake::{CACHING_SHA2, FAST_AUTH_SUCCESS, NATIVE_PASSWORD, PERFORM_FULL_AUTH, Response},
+        handshake::{CACHING_SHA2, CLEAR_PASSWORD, FAST_AUTH_SUCCESS, NATIVE_PASSWORD, PERFORM_FULL_AUTH, Response},
         marker, write_packet,
     },
     net::{Link, Stream},
@@ -29,13 +29,22 @@ impl Exchange<'_> {
         login: &'l Login<'l>,
         response: &'l Response,
     ) -> Result<Option<Authenticated<'l>>, LoginError> {
-        let (plugin, proof) = self.first_proof(response).await?;
         if !login.needs_authentication() {
+            let (plugin, proof) = self.first_proof(response).await?;
             self.accept(plugin, &proof);
             return Ok(None);
         }
         let mut authentication = Authentication::begin(login, &response.user, self.link.stream.peer_uid()).await?;
         let (challenge, nonce) = (authentication.challenge, self.handshake.nonce);
+        if challenge.is_for_token() {
+            let is_right = authentication.check_token(&self.token(response).await?).await?;
+            return Ok(Some(if is_right {
+                authentication.accept(None).await
+            } else {
+                Err(authentication.reject().await)
+            }?));
+        }
+        let (plugin, proof) = self.first_proof(response).await?;
         let is_proved = authentication.hashes.iter().any(|PasswordHashes { scramble, .. }| match plugin {
             CACHING_SHA2 => scramble.accepts_sha2(&nonce, &proof),
             _ => scramble.accepts_native(&nonce, &proof),
@@ -71,13 +80,36 @@ impl Exchange<'_> {
         }
     }
 
+    /// Gets a token as it is, with one switch of plugins at most, since MySQL's own client allows no more.
+    async fn token(&mut self, response: &Response) -> Result<Vec<u8>, LoginError> {
+        let has_proof_by = |plugin| response.plugin == plugin && response.proof.len() > 1;
+        let mut token = if has_proof_by(CLEAR_PASSWORD) {
+            response.proof.clone()
+        } else if !response.capabilities.contains(Capabilities::CLIENT_PLUGIN_AUTH) {
+            Vec::new()
+        } else if matches!(self.link.stream, Stream::Tcp(_)) {
+            // On plain TCP, caching_sha2_password would encrypt it with RSA, which no token fits in.
+            self.ask_for(&[&[marker::EOF], CLEAR_PASSWORD, &[0]].concat(), MAX_TOKEN_PACKET_BYTES).await?
+        } else if has_proof_by(CACHING_SHA2) || self.switch_to(CACHING_SHA2).await?.len() > 1 {
+            self.ask_for(&[marker::AUTH_MORE_DATA, PERFORM_FULL_AUTH], MAX_TOKEN_PACKET_BYTES).await?
+        } else {
+            Vec::new()
+        };
+        token.pop_if(|last| *last == 0);
+        Ok(token)
+    }
+
     async fn switch_to(&mut self, plugin: &[u8]) -> Result<Vec<u8>, LoginError> {
         self.ask(&[&[marker::EOF], plugin, &[0], &self.handshake.nonce, &[0]].concat()).await
     }
 
     async fn ask(&mut self, payload: &[u8]) -> Result<Vec<u8>, LoginError> {
+        self.ask_for(payload, MAX_PACKET_BYTES).await
+    }
+
+    async fn ask_for(&mut self, payload: &[u8], max_bytes: usize) -> Result<Vec<u8>, LoginError> {
         self.send(payload);
-        Ok(wire::receive(self.link, &mut self.handshake.sequence, MAX_PACKET_BYTES).await?)
+        Ok(wire::receive(self.link, &mut self.handshake.sequence, max_bytes).await?)
     }
 
     fn send(&mut self, payload: &[u8]) {

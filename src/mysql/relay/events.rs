@@ -105,7 +105,7 @@ impl Relay<'_> {
     /// The victim's own task does the rest, since only it knows what runs where.
     async fn kill(&mut self, Kill { id, is_of_query }: Kill) -> Result<(), MyError> {
         if let Some(pid) = id.try_into().ok().filter(|pid| self.frontend.clients.get(*pid).is_none())
-            && self.frontend.kill_at_sibling(pid, &self.borrower.identity.user, is_of_query).await
+            && self.frontend.kill_at_sibling(pid, &self.borrower.identity.owner(), is_of_query).await
         {
             return Ok(());
         }

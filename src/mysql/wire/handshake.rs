@@ -2,6 +2,7 @@
 
 use super::{Capabilities, Fields, Status, Violation, command, write_counted};
 
+pub const CLEAR_PASSWORD: &[u8] = b"mysql_clear_password";
 pub const NATIVE_PASSWORD: &[u8] = b"mysql_native_password";
 pub const CACHING_SHA2: &[u8] = b"caching_sha2_password";
 /// The messages of `caching_sha2_password` after its first proof.

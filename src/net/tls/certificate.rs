@@ -139,8 +139,9 @@ pub struct ClientNames {
 }
 
 impl ClientNames {
-    pub fn contains(&self, name: &str) -> bool {
-        self.common.iter().chain(&self.alternatives).any(|own| own == name)
+    /// The common name comes first.
+    pub fn all(&self) -> impl Iterator<Item = &str> {
+        self.common.iter().chain(&self.alternatives).map(String::as_str)
     }
 }
 

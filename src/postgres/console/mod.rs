@@ -22,7 +22,7 @@ use super::{
 use crate::{
     frontend::{ClientError, Frontend, Interpreter, Registration, Table},
     net::Link,
-    pool::Signal,
+    pool::{Ending, Signal},
 };
 
 const MAX_MESSAGE_BYTES: usize = 16 * 1024;
@@ -99,7 +99,10 @@ impl ConsoleSession {
         let outcome = tokio::select! {
             biased;
             outcome = conversation.run() => outcome,
-            signals = borrower.signals.wait(Signal::KILL | Signal::DISMISS) => Err(ClientError::terminated(signals).into()),
+            signals = borrower.signals.wait(Signal::KILL | Signal::DISMISS | Signal::EXPIRED) => {
+                borrower.ending.set(Ending::of_signals(signals)).ok();
+                Err(ClientError::terminated(signals).into())
+            }
         };
         let link = &mut conversation.session.link;
         if let Err(error) = outcome {
@@ -267,7 +270,7 @@ impl<I: Interpreter> Conversation<'_, I> {
 
     async fn run_command(&mut self, command: &I::Command) -> Result<(), ConsoleError> {
         let ConsoleSession { frontend, registration, link } = &mut self.session;
-        frontend.directory().authorize(registration, &command.to_string())?;
+        frontend.authorize(registration, &command.to_string())?;
         let signals = &registration.borrower.signals;
         // An earlier cancel was meant for another command.
         signals.take(Signal::CANCEL);

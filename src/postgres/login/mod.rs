@@ -1,10 +1,11 @@
 //! A client's login, from its first byte to its first ReadyForQuery.
 //!
 //! [`read_first_request`] negotiates TLS and reads the [`Startup`] packet. [`admit`] asks for a password in the way
-//! that the frontend chooses, and returns an [`Admitted`] client. [`Admitted::greet`] then sends the parameters that a direct
+//! that the frontend chooses, and makes an [`Admitted`] client of it. [`Admitted::greet`] then sends the parameters that a direct
 //! connection would get, and makes the session that the relay works with.
 
 mod first_request;
+pub(super) mod oauth;
 pub(super) mod scram;
 pub(super) mod startup;
 
@@ -24,13 +25,16 @@ use super::{
 };
 use crate::{
     credentials::ScramKeys,
-    frontend::{self, Authenticated, Challenge, Frontend, Login, NewClient, Registration, Rejection, scram::random},
-    net::{Link, Peer, tls::TlsInfo},
-    pool::ClientIdentity,
+    frontend::{
+        self, Attempt, Authenticated, Challenge, Frontend, Login, NewClient, Registration, Rejection,
+        jwt::MAX_TOKEN_BYTES, scram::random,
+    },
+    net::{Link, tls::TlsInfo},
 };
 
 /// This is PostgreSQL's own limit for SASL messages.
 const MAX_AUTH_MESSAGE_BYTES: usize = 1024;
+const MAX_TOKEN_MESSAGE_BYTES: usize = MAX_TOKEN_BYTES + MAX_AUTH_MESSAGE_BYTES;
 const USUAL_GREETING_BYTES: usize = 768;
 
 /// A client that has been let in, and has not been greeted yet.
@@ -42,10 +46,24 @@ pub struct Admitted {
     cancel_secret: Vec<u8>,
 }
 
+/// What [`admit`] adds to a startup packet.
+pub struct Admission {
+    pool: Option<Arc<PgPool>>,
+    registration: Registration,
+    cancel_secret: Vec<u8>,
+}
+
 /// A [`Rejection`] in PostgreSQL's terms.
 pub struct LoginError {
     pub reason: &'static str,
     pub error: PgError,
+}
+
+impl LoginError {
+    /// Whether the client has left. It was a health check or a port scan, or psql going off to ask for a password.
+    pub fn is_departure(&self) -> bool {
+        self.error.code == sqlstate::CONNECTION_FAILURE
+    }
 }
 
 impl From<Rejection> for LoginError {
@@ -63,34 +81,27 @@ impl<Cause: Into<PgError>> From<Cause> for LoginError {
 pub async fn admit(
     frontend: &Frontend,
     link: &mut Link,
-    peer: Peer,
-    startup: Box<Startup>,
-    tls: Option<TlsInfo>,
-) -> Result<Admitted, LoginError> {
-    let login = Login::start::<PgPool>(frontend, peer, &startup.database, tls.as_ref())?;
+    attempt: &Attempt<'_>,
+    startup: &Startup,
+) -> Result<Admission, LoginError> {
+    let login = Login::start::<PgPool>(frontend, attempt)?;
     startup.negotiate(&mut link.outbox);
     let user = match login.needs_authentication() {
-        true => Some(authenticate(&login, link, &startup.user, tls.as_ref()).await?),
+        true => Some(authenticate(&login, link, &startup.user, attempt.tls).await?),
         false => None,
     };
     write::encode(&mut link.outbox, Authentication::Ok);
 
-    if startup.replication.is_some() && user.as_ref().is_some_and(|known| !known.user.rules.may_replicate) {
+    if startup.replication.is_some() && user.as_ref().is_some_and(|known| !known.grants.user.rules.may_replicate) {
         let name = String::from_utf8_lossy(&startup.user);
         let text = format!("permission denied to start WAL sender: user \"{name}\" has replication = false");
         return Err(LoginError { reason: "replication", error: PgError::new(sqlstate::INSUFFICIENT_PRIVILEGE, text) });
     }
-    let identity = ClientIdentity {
-        peer,
-        local: link.stream.local_address(),
-        user: String::from_utf8_lossy(&startup.user).into(),
-        tls: link.stream.describe_tls(),
-        is_replication: startup.replication.is_some(),
-    };
     let cancel_secret = random::<32>()?[..startup.cancel_secret_length()].to_vec();
     let client = NewClient {
-        identity,
-        application_name: &startup.application_name(),
+        local: link.stream.local_address(),
+        tls: link.stream.describe_tls(),
+        is_replication: startup.replication.is_some(),
         cancel_secret: &cancel_secret,
         draw_pid: &draw_pid,
     };
@@ -100,8 +111,7 @@ pub async fn admit(
         }
         rejection
     })?;
-    drop(login);
-    Ok(Admitted { pool, registration, startup, cancel_secret })
+    Ok(Admission { pool, registration, cancel_secret })
 }
 
 /// Whatever is wrong, the client goes through the same exchange and gets the same error.
@@ -129,6 +139,11 @@ async fn authenticate<'l>(
             let text = String::from_utf8(Fields(&password_message(link).await?).text()?.to_vec());
             authentication.check_text(text.unwrap_or_default()).await?
         }
+        Challenge::Token => {
+            write::encode(&mut link.outbox, Authentication::CleartextPassword);
+            authentication.check_token(Fields(&auth_message(link, MAX_TOKEN_MESSAGE_BYTES).await?).text()?).await?
+        }
+        Challenge::Bearer => run_oauth(&mut authentication, link).await?,
     };
     Ok(if is_right { authentication.accept(keys).await } else { Err(authentication.reject().await) }?)
 }
@@ -151,14 +166,42 @@ async fn run_scram(
     }))
 }
 
+/// Returns whether the token is good.
+async fn run_oauth(authentication: &mut frontend::Authentication<'_>, link: &mut Link) -> Result<bool, LoginError> {
+    write::encode(&mut link.outbox, Authentication::SASL(vec![oauth::MECHANISM.into()]));
+    let message = auth_message(link, MAX_TOKEN_MESSAGE_BYTES).await?;
+    let token = oauth::token_in(&message)?;
+    if !token.is_empty() && authentication.check_token(token.as_bytes()).await? {
+        return Ok(true);
+    }
+    write::encode(&mut link.outbox, Authentication::SASLContinue(oauth::refusal(authentication.token_rules()).into()));
+    // The client only confirms the answer. If it leaves instead, its bad token must still be reported.
+    password_message(link).await.ok();
+    if token.is_empty() {
+        // libpq starts each login so, and comes back with a token. That is no refusal.
+        PgError::new(sqlstate::INVALID_AUTHORIZATION, "an OAuth token is required").write_fatal(&mut link.outbox);
+        link.hang_up().await;
+        return Err(PgError::new(sqlstate::CONNECTION_FAILURE, "the client has gone for a token").into());
+    }
+    Ok(false)
+}
+
 async fn password_message(link: &mut Link) -> Result<Vec<u8>, PgError> {
-    match wire::receive(link, MAX_AUTH_MESSAGE_BYTES).await? {
+    auth_message(link, MAX_AUTH_MESSAGE_BYTES).await
+}
+
+async fn auth_message(link: &mut Link, max_bytes: usize) -> Result<Vec<u8>, PgError> {
+    match wire::receive(link, max_bytes).await? {
         (b'p', body) => Ok(body),
         _ => Err(Violation("expected a SASL response or a password").into()),
     }
 }
 
 impl Admitted {
+    pub fn new(Admission { pool, registration, cancel_secret }: Admission, startup: Box<Startup>) -> Self {
+        Self { pool, registration, startup, cancel_secret }
+    }
+
     pub async fn greet(
         &mut self,
         pool: &PgPool,

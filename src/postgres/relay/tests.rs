@@ -17,10 +17,18 @@ async fn a_client_whose_socket_never_runs_dry_lets_others_have_a_turn() {
     let broker =
         Broker::new("shop", config.url.clone(), CredentialSource::Fixed, config.credential_rules, Default::default());
     let broker = crate::credentials::Subscription::new(broker, config.url);
-    let pool = Pool::new("shop", PgConnector::new(config.profile), broker, config.settings, Default::default());
+    let pool = Pool::new(
+        "shop",
+        PgConnector::new(config.profile),
+        broker,
+        config.settings,
+        Default::default(),
+        Default::default(),
+    );
     let pool = PgPool::new(pool, config.rules, Default::default());
     let peer = Peer::Unix { is_own_user: false };
-    let identity = ClientIdentity { peer, local: None, user: "app".into(), tls: None, is_replication: false };
+    let identity =
+        ClientIdentity { peer, local: None, user: "app".into(), tls: None, is_replication: false, evidence: None };
     let borrower = Arc::new(Borrower::new(1, identity, ""));
 
     let (mut far, near) = std::os::unix::net::UnixStream::pair().unwrap();

@@ -20,7 +20,9 @@ fn for_pool(max_size: usize) -> usize {
 pub fn raise_limit(config: &Config) {
     let rules = &config.listen.rules;
     let backends: usize = config.pools.iter().map(|pool| for_pool(pool.settings.limits.max_size)).sum();
-    let needed = (rules.max_clients + rules.max_pending_logins + backends + FIXED + FOR_VAULT) as u64;
+    let needed =
+        (rules.max_clients + rules.max_pending_logins + backends + FIXED + FOR_VAULT * (1 + config.vaults.len()))
+            as u64;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: maximum.or(current.max(Some(needed))), maximum }).ok();
     if let Some(limit) = getrlimit(Resource::Nofile).current.filter(|limit| *limit < needed) {
@@ -32,10 +34,10 @@ pub fn raise_limit(config: &Config) {
 }
 
 /// Call it again now and then, since a secret can resize a pool and an operator can change the limit.
-pub fn apportion(frontend: &Frontend, has_vault: bool) {
+pub fn apportion(frontend: &Frontend, vaults: usize) {
     let limit = getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
     let backends: usize = frontend.directory().all_routes().iter().map(|route| for_pool(route.pool.max_size())).sum();
     // Many pools are never all full at once, and each backend in use needs a client.
-    let reserve = FIXED + usize::from(has_vault) * FOR_VAULT + backends.min(limit / 2);
+    let reserve = FIXED + (vaults * FOR_VAULT + backends).min(limit / 2 + vaults.min(1) * FOR_VAULT);
     frontend.logins.set_capacity(limit.saturating_sub(reserve).max(limit / 8));
 }

@@ -14,7 +14,7 @@ use super::protocols::AnyPool;
 use crate::{
     clock::{self, Backoff},
     config::{CredentialsConfig, PoolConfig},
-    credentials::{Conninfo, Subscription},
+    credentials::{Conninfo, Subscription, vault::Vault},
     frontend::BackendProfile,
 };
 
@@ -25,22 +25,25 @@ const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(
 pub struct BackendLogin {
     url: Conninfo,
     credentials: CredentialsConfig,
+    vault: Option<Arc<Vault>>,
     pub per_connection: bool,
     profile: BackendProfile,
 }
 
 impl BackendLogin {
-    pub fn of(pool: &PoolConfig) -> Self {
+    pub fn of(pool: &PoolConfig, vault: Option<&Arc<Vault>>) -> Self {
         Self {
             url: pool.url.clone(),
             credentials: pool.credentials.clone(),
+            vault: vault.cloned(),
             per_connection: pool.credential_rules.per_connection,
             profile: pool.profile.clone(),
         }
     }
 
     pub fn has_source_of(&self, other: &Self) -> bool {
-        (&self.url, &self.credentials, self.per_connection) == (&other.url, &other.credentials, other.per_connection)
+        (&self.url, &self.credentials, &self.vault, self.per_connection)
+            == (&other.url, &other.credentials, &other.vault, other.per_connection)
     }
 }
 

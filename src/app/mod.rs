@@ -21,6 +21,7 @@ mod stop;
 mod systemd;
 #[cfg(test)]
 mod tests;
+mod vaults;
 
 use std::{
     io,

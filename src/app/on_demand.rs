@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::state::App;
 use crate::{
-    config::Config,
-    credentials::ClientLogin,
+    config::{Config, PoolConfig},
+    credentials::{ClientLogin, vault::Vault},
     frontend::{PoolFactory, PoolKey, ProtocolPool, Rejection, Route},
 };
 
@@ -19,9 +19,9 @@ impl PoolFactory for App {
     }
 
     fn start(&self, key: &PoolKey, name: &str, login: &Arc<ClientLogin>) -> Result<Arc<dyn ProtocolPool>, Rejection> {
-        let config = self.config().pool(&key.entry).and_then(|template| template.instance(key, name));
-        let config = config.ok_or_else(|| Rejection::unknown_database(&key.database))?;
-        Ok(self.pools.start(&config, self.vault.get(), Some(login.clone())))
+        let made = self.instance(&self.config(), key, name);
+        let (config, vault) = made.ok_or_else(|| Rejection::unknown_database(&key.database))?;
+        Ok(self.pools.start(&config, vault.as_ref(), Some(login.clone())))
     }
 
     fn forget(&self, name: &str) {
@@ -30,16 +30,26 @@ impl PoolFactory for App {
 }
 
 impl App {
+    /// Returns `None` if the config makes no such pool. A name that leads to no `[vaults.NAME]` has none.
+    fn instance(&self, config: &Config, key: &PoolKey, name: &str) -> Option<(PoolConfig, Option<Arc<Vault>>)> {
+        let pool = config.pool(&key.entry)?.instance(key, name)?;
+        let vault = self.vaults.of_pool(&pool);
+        (vault.is_some() == pool.credentials.vault().is_some()).then_some((pool, vault))
+    }
+
     /// Applies the config to the pools that were made on demand, and returns those that it has removed.
     pub(super) fn reconfigure_on_demand(&self, config: &Config) -> Vec<Arc<Route>> {
         self.frontend.directory().on_demand.retain(|key, route, is_in_use| {
             let name = route.pool.name();
-            let new = config.pool(&key.entry).and_then(|template| template.instance(key, name));
-            let new =
-                new.filter(|new| self.pools.protocol_of(name) == Some(new.protocol) && !runs_from_start(config, name));
-            // An empty pool is not worth a trial login, which fails for good if its database has been dropped.
-            let new = new.filter(|new| is_in_use || !route.pool.is_empty() || !self.pools.has_other_login(new));
-            new.inspect(|new| self.pools.reconfigure(route, new, self.vault.get())).is_some()
+            let Some((new, vault)) = self.instance(config, key, name) else { return false };
+            let is_kept = self.pools.protocol_of(name) == Some(new.protocol)
+                && !runs_from_start(config, name)
+                // An empty pool is not worth a trial login, which fails for good if its database has been dropped.
+                && (is_in_use || !route.pool.is_empty() || !self.pools.has_other_login(&new, vault.as_ref()));
+            if is_kept {
+                self.pools.reconfigure(route, &new, vault.as_ref());
+            }
+            is_kept
         })
     }
 }

@@ -27,6 +27,7 @@ const MIN_URGENT_INTERVAL: Duration = Duration::from_secs(2);
 pub struct PasswordWatcher {
     source: PasswordSource,
     overlap: Duration,
+    vault: Option<Arc<Vault>>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -38,16 +39,21 @@ impl PasswordWatcher {
             // The password of a source that the config has dropped must not wait for the new one to answer.
             user.retire_password(overlap);
         }
-        let (vault, limiter) = (app.vault.get().cloned(), app.password_reads.clone());
-        let watching = watch_password(user, source.clone(), known, overlap, vault, limiter);
+        let (vault, limiter) = (vault_of(&source, app), app.password_reads.clone());
+        let watching = watch_password(user, source.clone(), known, overlap, vault.clone(), limiter);
         let task = app.runtimes.control.spawn(app.supervisor.watch(watching));
-        Self { source, overlap, _task: AbortOnDropHandle::new(task) }
+        Self { source, overlap, vault, _task: AbortOnDropHandle::new(task) }
     }
 
     /// Whether a reload can keep this watcher. A file's is never kept, so that a reload reads the file at once.
-    pub fn is_for(&self, source: &PasswordSource, overlap: Duration) -> bool {
-        (&self.source, self.overlap) == (source, overlap) && !matches!(source, PasswordSource::File(_))
+    pub fn is_for(&self, source: &PasswordSource, overlap: Duration, app: &App) -> bool {
+        (&self.source, self.overlap, &self.vault) == (source, overlap, &vault_of(source, app))
+            && !matches!(source, PasswordSource::File(_))
     }
+}
+
+fn vault_of(source: &PasswordSource, app: &App) -> Option<Arc<Vault>> {
+    app.vaults.get(source.vault()?)
 }
 
 fn unusable(problem: &str) -> CredentialError {

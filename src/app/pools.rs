@@ -95,7 +95,7 @@ impl Pools {
         let pool = AnyPool::start(self, config, self.start_broker(config, vault, client.as_ref()));
         let protocol = pool.get();
         protocol.set_rules(config.rules, &config.harmless_routines);
-        let in_force = Arc::new(Mutex::new(BackendLogin::of(config)));
+        let in_force = Arc::new(Mutex::new(BackendLogin::of(config, vault)));
         self.by_name.lock().insert(config.name.clone(), RunningPool { pool, in_force, pending: None, client });
         protocol
     }
@@ -127,11 +127,11 @@ impl Pools {
     }
 
     /// Whether a running pool would have to try a new login for this config.
-    pub fn has_other_login(&self, config: &PoolConfig) -> bool {
+    pub fn has_other_login(&self, config: &PoolConfig, vault: Option<&Arc<Vault>>) -> bool {
         self.by_name
             .lock()
             .get(&config.name)
-            .is_some_and(|running| *running.in_force.lock() != BackendLogin::of(config))
+            .is_some_and(|running| *running.in_force.lock() != BackendLogin::of(config, vault))
     }
 
     fn start_broker(
@@ -160,7 +160,8 @@ impl Pools {
         let Some(RunningPool { pool, in_force, pending, client }) = by_name.get_mut(&new.name) else { return };
         pool.join_caps(&self.caps);
         route.protocol.set_rules(new.rules, &new.harmless_routines);
-        let (old, wanted, mut rules) = (in_force.lock().clone(), BackendLogin::of(new), new.credential_rules.clone());
+        let (old, wanted, mut rules) =
+            (in_force.lock().clone(), BackendLogin::of(new, vault), new.credential_rules.clone());
         (rules.per_connection, rules.is_from_vault) = (old.per_connection, route.pool.credentials().broker.is_vault());
         route.pool.credentials().broker.set_rules(rules);
         *pending = None;
@@ -212,7 +213,7 @@ pub fn source(
     client: Option<&Arc<ClientLogin>>,
 ) -> CredentialSource {
     match (&config.credentials, vault, client) {
-        (CredentialsConfig::Vault { path }, Some(vault), _) => {
+        (CredentialsConfig::Vault { path, .. }, Some(vault), _) => {
             CredentialSource::Vault { vault: vault.clone(), path: path.clone(), pool: config.name.clone() }
         }
         (CredentialsConfig::File(path), ..) => CredentialSource::File(path.clone()),

@@ -8,7 +8,6 @@ use tracing::{error, info, warn};
 use super::{descriptors, passwords::PasswordWatcher, protocols::pool_type, state::App, systemd};
 use crate::{
     config::{Config, PoolConfig},
-    credentials::vault::Vault,
     frontend::{PoolEntry, Route, Users},
     pool::{Borrower, Signal},
     telemetry::{AuditFile, AuditSettings},
@@ -66,18 +65,14 @@ impl App {
     /// Changes nothing if it fails.
     pub fn apply(&self, config: Arc<Config>) -> io::Result<()> {
         let mysql_listeners = self.bind_mysql(&config)?;
-        let new_vault = config.vault.clone().filter(|_| self.vault.get().is_none());
-        let new_vault = new_vault.map(|settings| Vault::new(settings, self.frontend.audit.clone())).transpose()?;
+        let vaults = self.vaults.prepare(&config, &self.frontend.audit)?;
         let audit_file = open_audit(&config)?;
         if let Some((acceptor, files)) = self.frontend.tls.as_ref().zip(config.listen.tls.as_ref()) {
             acceptor.switch_to(files)?;
         }
         self.switch_audit(audit_file)?;
         self.keep_mysql(mysql_listeners);
-        if let Some(vault) = new_vault {
-            let session = self.vault.get_or_init(|| vault).clone().run();
-            self.vault_session.spawn_on(self.supervisor.watch(session), &self.runtimes.control);
-        }
+        self.vaults.switch_to(vaults, &self.runtimes.control, &self.supervisor);
         self.for_process(|| descriptors::raise_limit(&config));
         *self.config.lock() = config.clone();
         self.frontend.statement_texts.set_limit(config.listen.rules.max_statement_bytes);
@@ -122,7 +117,8 @@ impl App {
 
     /// Starts or changes the pool, unless it is one that is made on demand.
     fn entry_for(&self, pool: &PoolConfig, running: Option<&Arc<Route>>) -> PoolEntry {
-        let (database, vault) = (pool.profile.database.clone(), self.vault.get());
+        let vault = self.vaults.of_pool(pool);
+        let (database, vault) = (pool.profile.database.clone(), vault.as_ref());
         running.inspect(|route| self.pools.reconfigure(route, pool, vault));
         let start =
             || (!pool.settings.is_on_demand).then(|| Route::new(&database, self.pools.start(pool, vault, None)));
@@ -154,7 +150,7 @@ impl App {
             let name = &user.rules.name;
             let Some((known, source)) = users.get(name.as_bytes()).zip(user.password.as_ref()) else { continue };
             let watcher = match before.remove(name) {
-                Some(kept) if kept.is_for(source, user.overlap) => kept,
+                Some(kept) if kept.is_for(source, user.overlap, self) => kept,
                 old => PasswordWatcher::start(known.clone(), source.clone(), user.overlap, old.as_ref(), self),
             };
             password_watchers.insert(name.clone(), watcher);

@@ -21,11 +21,11 @@ use super::{
     passwords::PasswordWatcher,
     pools::{Pools, Runtimes},
     read_limiter::ReadLimiter,
+    vaults::Vaults,
 };
 use crate::{
     admin::{ConfigEntry, Console, ConsoleLogin, PoolerHandle, StopMode},
     config::{Config, Protocol},
-    credentials::vault::Vault,
     frontend::{Directory, Frontend, PoolEntry, PoolFactory, Users},
     mysql::{self, MyServer},
     net::{Endpoint, Peer, Siblings, tls::Acceptor},
@@ -43,7 +43,7 @@ pub struct App {
     pub mysql: Arc<MyServer>,
     pub mysql_listeners: MysqlListeners,
     pub pools: Pools,
-    pub vault: OnceLock<Arc<Vault>>,
+    pub vaults: Vaults,
     pub runtimes: Runtimes,
     pub config: Mutex<Arc<Config>>,
     pub password_watchers: Mutex<HashMap<String, PasswordWatcher>>,
@@ -51,7 +51,6 @@ pub struct App {
     /// Why the last reload refused the file.
     pub file_error: Mutex<Option<String>>,
     pub supervisor: Supervisor,
-    pub vault_session: TaskTracker,
     pub console_sessions: TaskTracker,
     /// Cancelled when a stop begins.
     pub stopping: CancellationToken,
@@ -99,14 +98,13 @@ impl App {
             stop_mode: Mutex::default(),
             pools: Pools::new(runtimes.clone(), supervisor.clone(), stopping.clone(), &frontend),
             frontend,
-            vault: OnceLock::new(),
+            vaults: Vaults::default(),
             runtimes,
             config: Mutex::new(config.clone()),
             password_watchers: Mutex::default(),
             password_reads: Arc::default(),
             file_error: Mutex::default(),
             supervisor,
-            vault_session: TaskTracker::new(),
             console_sessions: TaskTracker::new(),
             stopping,
             drained: CancellationToken::new(),
@@ -140,7 +138,7 @@ impl App {
     }
 
     pub fn apportion_descriptors(&self) {
-        self.for_process(|| descriptors::apportion(&self.frontend, self.vault.get().is_some()));
+        self.for_process(|| descriptors::apportion(&self.frontend, self.vaults.sessions.len()));
     }
 
     pub fn config(&self) -> Arc<Config> {
@@ -163,7 +161,7 @@ impl PoolerHandle for App {
         scrape.counter("log_lines_dropped_total", help, &[], dropped);
         self.frontend.report(scrape);
         self.frontend.audit.report(scrape);
-        self.vault.get().iter().for_each(|vault| vault.report(scrape));
+        self.vaults.report(scrape);
     }
 
     async fn liveness(&self) -> Result<(), &'static str> {

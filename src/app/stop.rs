@@ -128,7 +128,7 @@ impl App {
         let routes = directory.all_routes();
         routes.iter().for_each(|route| route.pool.stop());
         self.password_watchers.lock().clear();
-        self.vault.get().iter().for_each(|vault| vault.begin_closing());
+        self.vaults.running().iter().for_each(|vault| vault.begin_closing());
         for client in self.frontend.clients.all() {
             client.borrower.signals.send(Signal::DRAIN | Signal::KILL);
         }
@@ -136,8 +136,8 @@ impl App {
         routes.iter().for_each(|route| route.pool.credentials().close());
         self.wait_for(&self.pools.brokers, "Vault did not revoke every lease; the rest will run out by themselves")
             .await;
-        self.vault.get().iter().for_each(|vault| vault.stop());
-        self.wait_for(&self.vault_session, "Vault did not revoke every token; the rest will run out by themselves")
+        self.vaults.running().iter().for_each(|vault| vault.stop());
+        self.wait_for(&self.vaults.sessions, "Vault did not revoke every token; the rest will run out by themselves")
             .await;
         self.console_sessions.close();
         timeout(SHORT_WAIT, self.console_sessions.wait()).await.ok();
@@ -146,7 +146,7 @@ impl App {
 
     /// A thousand leases take longer than one step to revoke. Tasks and leases are finite, so this ends.
     async fn wait_for(&self, tasks: &TaskTracker, otherwise: &str) {
-        let progress = || (tasks.len(), self.vault.get().map(|vault| vault.leases_revoked()));
+        let progress = || (tasks.len(), self.vaults.running().iter().map(|vault| vault.leases_revoked()).sum::<u64>());
         tasks.close();
         let (mut seen, mut seen_at) = (progress(), Instant::now());
         while timeout(SHORT_WAIT, tasks.wait()).await.is_err() {

@@ -20,9 +20,20 @@ use crate::{
 pub enum CredentialsConfig {
     InUrl,
     File(PathBuf),
-    Vault { path: String },
+    /// `vault` is the name of a `[vaults.NAME]` table, or `None` for `[vault]`.
+    Vault {
+        path: String,
+        vault: Option<String>,
+    },
     Command(Command),
     Client,
+}
+
+impl CredentialsConfig {
+    /// Returns the name of the login to Vault that it needs, if it needs one.
+    pub fn vault(&self) -> Option<&Option<String>> {
+        if let Self::Vault { vault, .. } = self { Some(vault) } else { None }
+    }
 }
 
 #[derive(Deserialize, Clone)]
@@ -30,6 +41,7 @@ pub enum CredentialsConfig {
 pub struct CredentialsTable {
     source: Keyword<SourceKind>,
     path: Option<String>,
+    vault: Option<String>,
     command: Option<Vec<String>>,
     timeout: Option<TimeSpan>,
     lease: Option<Keyword<LeaseMode>>,
@@ -65,6 +77,7 @@ impl CredentialsTable {
         let misplaced = [
             ("lease", "lease", self.lease.is_some() && source != SourceKind::Vault),
             ("rotate_before", "lease", self.rotate_before.is_some() && source != SourceKind::Vault),
+            ("vault", "login to Vault", self.vault.is_some() && source != SourceKind::Vault),
             ("path", "path", self.path.is_some() && !is_read),
             ("check_interval", "periodic check", self.check_interval.is_some() && !is_read),
             ("command", "command", self.command.is_some() && !is_command),
@@ -101,7 +114,9 @@ impl CredentialsTable {
         self.check_keys()?;
         let path = || self.path.as_deref().ok_or_else(|| KeyError::here("add the key `path`"));
         let credentials = match self.source.0 {
-            SourceKind::Vault => CredentialsConfig::Vault { path: vault_path("path", path()?)? },
+            SourceKind::Vault => {
+                CredentialsConfig::Vault { path: vault_path("path", path()?)?, vault: self.vault.clone() }
+            }
             SourceKind::File if text::looks_like_secret(path()?) => {
                 return Err(KeyError::at("path", "expected the path of a file, not its content"));
             }

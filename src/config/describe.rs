@@ -39,11 +39,20 @@ impl Config {
                 key: format!("{prefix}{key}"),
                 value,
                 default: defaults.iter().find(|(known, _)| *known == key).map(|(_, default)| default.clone()),
-                needs_restart: RESTART_KEYS.iter().any(|fixed| key.starts_with(fixed)),
+                needs_restart: prefix.is_empty() && RESTART_KEYS.iter().any(|fixed| key.starts_with(fixed)),
             }));
         };
         add("", self.pairs(), plain.as_ref().map(Self::pairs));
         add("", self.vault.iter().map(|vault| ("vault.address", vault.address.to_string())).collect(), None);
+        for vault in &self.vaults {
+            let (prefix, namespace) =
+                (format!("vaults.{}.", vault.name.clone().unwrap_or_default()), vault.namespace.clone());
+            add(
+                &prefix,
+                vec![("address", vault.address.to_string()), ("namespace", namespace.unwrap_or_default())],
+                None,
+            );
+        }
         add("audit.", self.audit.iter().flat_map(audit_pairs).collect(), None);
         for pool in &self.pools {
             let prefix = format!("pools.{}.", pool.name);
@@ -94,13 +103,14 @@ impl PoolConfig {
         let credentials = match &self.credentials {
             CredentialsConfig::InUrl => String::new(),
             CredentialsConfig::File(path) => format!("file {}", path.display()),
-            CredentialsConfig::Vault { path } => format!("vault {path}"),
+            CredentialsConfig::Vault { path, .. } => format!("vault {path}"),
             CredentialsConfig::Command(command) => format!("command {}", command.program.display()),
             CredentialsConfig::Client => "client".to_owned(),
         };
         let limit = |most: Option<usize>| most.unwrap_or(0).to_string();
         vec![
             ("credentials", credentials),
+            ("credentials.vault", self.credentials.vault().cloned().flatten().unwrap_or_default()),
             ("credentials.login_only", self.url.takes_only_login().to_string()),
             ("credentials.rotate_before", self.credential_rules.rotate_before.map(span).unwrap_or_default()),
             ("role", self.profile.role.clone().unwrap_or_default()),

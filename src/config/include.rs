@@ -1,4 +1,4 @@
-//! Reads the files that `include` names. They hold more pools and users.
+//! Reads the files that `include` names. They hold more pools, users and logins to Vault.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -7,7 +7,7 @@ use std::{
 
 use serde::Deserialize;
 
-use super::{Environment, File, KeyError, parse_toml, pools::PoolTable, users::UserTable};
+use super::{Environment, File, KeyError, parse_toml, pools::PoolTable, users::UserTable, vault::VaultTable};
 use crate::text;
 
 #[derive(Deserialize, Default)]
@@ -15,6 +15,7 @@ use crate::text;
 struct IncludedFile {
     pools: BTreeMap<String, PoolTable>,
     users: BTreeMap<String, UserTable>,
+    vaults: BTreeMap<String, VaultTable>,
 }
 
 /// Remembers which file each included table came from.
@@ -22,7 +23,7 @@ struct IncludedFile {
 pub struct Includes {
     /// Each file's path and text.
     files: Vec<(PathBuf, String)>,
-    /// The key is `pools` or `users`, and the table's name.
+    /// The key is `pools`, `users` or `vaults`, and the table's name.
     places: HashMap<[String; 2], usize>,
 }
 
@@ -34,8 +35,9 @@ impl Includes {
             let text = text::read(&path).map_err(|error| KeyError::at("include", error))?;
             let parsed = parse_toml::<IncludedFile>(&text);
             includes.files.push((path, text));
-            let outcome = parsed.and_then(|IncludedFile { pools, users }| {
+            let outcome = parsed.and_then(|IncludedFile { pools, users, vaults }| {
                 includes.merge("pools", pools, &mut file.pools)?;
+                includes.merge("vaults", vaults, &mut file.vaults)?;
                 includes.merge("users", users, &mut file.users)
             });
             outcome.map_err(|error| KeyError { file: includes.files.pop().map(Box::new), ..error })?;

@@ -29,6 +29,7 @@ mod tests;
 mod users;
 mod values;
 mod vault;
+mod vaults;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -60,8 +61,10 @@ pub struct Config {
     pub(crate) listen: ListenConfig,
     pub(crate) http: HttpConfig,
     pub(crate) audit: Option<AuditSettings>,
-    /// This is `None` if no pool or user needs Vault.
+    /// This is `None` if no pool or user needs the login of `[vault]`.
     pub(crate) vault: Option<VaultSettings>,
+    /// The further logins that are in use.
+    pub(crate) vaults: Vec<VaultSettings>,
     /// They are in the order of their names.
     pub(crate) pools: Vec<PoolConfig>,
     pub(crate) users: Vec<UserConfig>,
@@ -100,6 +103,7 @@ struct File {
     http: listen::HttpTable,
     audit: Option<audit::AuditTable>,
     vault: vault::VaultTable,
+    vaults: BTreeMap<String, vault::VaultTable>,
     users: BTreeMap<String, users::UserTable>,
     access: Vec<access::AccessTable>,
     defaults: pools::PoolTable,
@@ -199,10 +203,7 @@ impl File {
         let queries = users.iter().flat_map(|user| &user.rules.auth_queries);
         let for_lookups: BTreeSet<_> = queries.map(|query| &query.pool).collect();
         pools.iter_mut().for_each(|pool| pool.entry.is_for_lookups = for_lookups.contains(&pool.name));
-        let needs_vault = pools.iter().any(|pool| matches!(pool.credentials, CredentialsConfig::Vault { .. }))
-            || users.iter().any(|user| matches!(user.password, Some(PasswordSource::Vault { .. })));
-        let vault =
-            needs_vault.then(|| self.vault.resolve(environment)).transpose().map_err(KeyError::within("vault"))?;
+        let (vault, vaults) = vaults::resolve_all((self.vault, self.vaults), (&pools, &users), environment, includes)?;
         let http = self.http.resolve(overrides.http.as_deref()).map_err(KeyError::within("http"))?;
         let audit =
             self.audit.map(|table| table.resolve(environment.folder)).transpose().map_err(KeyError::within("audit"))?;
@@ -211,6 +212,7 @@ impl File {
             http,
             audit,
             vault,
+            vaults,
             pools,
             users,
             access,

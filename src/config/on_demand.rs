@@ -148,7 +148,9 @@ impl PoolConfig {
         }
         self.profile.role.iter_mut().try_for_each(|role| fill("role", role, true))?;
         match &mut self.credentials {
-            CredentialsConfig::Vault { path } => fill("credentials", path, false)?,
+            CredentialsConfig::Vault { path, vault } => {
+                vault.iter_mut().chain([path]).try_for_each(|value| fill("credentials", value, false))?
+            }
             CredentialsConfig::File(path) => fill_path(path)?,
             CredentialsConfig::Command(command) => {
                 fill_path(&mut command.program)?;

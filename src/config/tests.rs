@@ -148,7 +148,10 @@ fn vault_variables_fill_in_what_the_file_leaves_out() {
         ("VAULT_SKIP_VERIFY", "False"),
     ];
     let config = parse(VAULT_POOL, &variables).unwrap();
-    assert_eq!(config.pools[0].credentials, CredentialsConfig::Vault { path: "database/creds/shop".into() });
+    assert_eq!(
+        config.pools[0].credentials,
+        CredentialsConfig::Vault { path: "database/creds/shop".into(), vault: None }
+    );
     let vault = config.vault.unwrap();
     assert_eq!(
         (vault.address.as_str(), vault.namespace.as_deref(), vault.timeout.as_secs()),

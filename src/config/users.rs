@@ -46,7 +46,15 @@ pub enum PasswordSource {
         path: String,
         field: String,
         refresh: Option<Duration>,
+        vault: Option<String>,
     },
+}
+
+impl PasswordSource {
+    /// Returns the name of the login to Vault that it needs, if it needs one.
+    pub fn vault(&self) -> Option<&Option<String>> {
+        if let Self::Vault { vault, .. } = self { Some(vault) } else { None }
+    }
 }
 
 #[derive(Deserialize, Default)]
@@ -76,6 +84,7 @@ struct VaultPassword {
     path: String,
     field: Option<String>,
     refresh: Option<TimeSpan>,
+    vault: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -212,6 +221,7 @@ impl VaultPassword {
             path: vault_path("path", &self.path)?,
             field: self.field.clone().unwrap_or("password".into()),
             refresh: self.refresh.map(|given| given.not_zero("refresh")).transpose()?,
+            vault: self.vault.clone(),
         })
     }
 }

@@ -3,7 +3,11 @@
 //! A key in the file wins over its variable. The `VAULT_*` variables mean what they mean to Vault's CLI, and OpenBao's
 //! `BAO_*` variables are the fallback.
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use reqwest::header::HeaderMap;
 use rustls::pki_types::ServerName;
@@ -68,6 +72,40 @@ enum Method {
 }
 
 impl VaultTable {
+    /// Resolves a `[vaults.NAME]` table. With no `address`, it reaches the server as `main` does.
+    ///
+    /// Its login is always its own, since a team that fell back on the process's token could read too much.
+    pub(super) fn resolve_named(
+        mut self,
+        name: &str,
+        main: &Self,
+        main_folder: &Path,
+        environment: &Environment,
+    ) -> Result<VaultSettings, KeyError> {
+        let is_by_certificate = self.auth.method.0 == Method::Cert;
+        if self.address.is_none() {
+            let anchor = |path: &Option<PathBuf>| std::path::absolute(main_folder.join(path.as_ref()?)).ok();
+            self.address.clone_from(&main.address);
+            self.namespace = self.namespace.or(main.namespace.clone());
+            self.tls_server_name = self.tls_server_name.or(main.tls_server_name.clone());
+            (self.timeout, self.skip_verify) = (self.timeout.or(main.timeout), self.skip_verify.or(main.skip_verify));
+            if self.ca_cert.is_none() && self.ca_path.is_none() {
+                (self.ca_cert, self.ca_path) = (anchor(&main.ca_cert), anchor(&main.ca_path));
+            }
+            if self.client_cert.is_none() && self.client_key.is_none() && !is_by_certificate {
+                (self.client_cert, self.client_key) = (anchor(&main.client_cert), anchor(&main.client_key));
+            }
+        }
+        if self.auth.method.0 == Method::Token && self.auth.token.is_none() && self.auth.token_file.is_none() {
+            return Err(KeyError::at("auth", "needs a login of its own; set token or token_file, or choose a method"));
+        }
+        let is_identity =
+            |name: &str| is_by_certificate && (name.ends_with("_CLIENT_CERT") || name.ends_with("_CLIENT_KEY"));
+        let variable = &|name: &str| (environment.variable)(name).filter(|_| !is_identity(name));
+        let settings = self.resolve(&Environment { folder: environment.folder, variable })?;
+        Ok(VaultSettings { name: Some(name.to_owned()), ..settings })
+    }
+
     pub(super) fn resolve(self, environment: &Environment) -> Result<VaultSettings, KeyError> {
         let variable = |names: &[&str]| first_variable(names, environment).map(|(_, value)| value);
         let path = |given: &Option<PathBuf>, name| {
@@ -243,8 +281,6 @@ impl AuthTable {
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use super::*;
 
     fn resolve(variables: &[(&str, &str)]) -> VaultSettings {

@@ -10,7 +10,7 @@ mod postgres;
 mod report;
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     io,
     sync::Arc,
     time::Duration,
@@ -19,11 +19,11 @@ use std::{
 use capacity::Capacity;
 use humantime::format_duration;
 use report::Report;
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{sync::Semaphore, task::JoinSet, time::timeout};
 
 use super::{passwords::read_password, pools};
 use crate::{
-    config::{Config, CredentialsConfig, PasswordSource, PoolConfig, Protocol},
+    config::{Config, CredentialsConfig, PoolConfig, Protocol},
     credentials::vault::Vault,
     frontend::PoolKey,
     telemetry::Audit,
@@ -31,56 +31,72 @@ use crate::{
 
 const REVOKE_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Each login to Vault by its name, with its token's TTL. It is `None` if the login has failed.
+type Logins<'v> = HashMap<&'v Option<String>, Option<(&'v Arc<Vault>, Option<Duration>)>>;
+
 /// Writes a line for each step, and returns whether all passed. Revokes whatever it made. A pattern is tried
 /// with `database`.
 pub fn check_connections(config: &Config, database: Option<&str>, out: &mut impl io::Write) -> io::Result<bool> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let vault = config.vault.clone().map(|settings| Vault::new(settings, Audit::default())).transpose()?;
+    let settings = config.vault.iter().chain(&config.vaults).cloned();
+    let vaults: Vec<_> = settings.map(|settings| Vault::new(settings, Audit::default())).collect::<io::Result<_>>()?;
     let mut report = Report::default();
     runtime.block_on(async {
-        let session = vault.clone().map(|vault| tokio::spawn(vault.run()));
-        let token_ttl = match &vault {
-            Some(vault) => check_login(vault, &mut report).await,
-            None => None,
-        };
-        let mut capacity = Capacity::default();
-        for pool in &config.pools {
-            let made = database.and_then(|name| {
-                pool.instance(&PoolKey { entry: pool.name.clone(), database: name.to_owned(), user: None }, &pool.name)
-            });
-            let step = format!("pool {}", pool.name);
-            if pool.entry.is_per_user {
-                report.ok(&step, "not tried, since it logs in as each client does");
-            } else if pool.settings.is_on_demand && made.is_none() {
-                report.ok(&step, "not tried, since it is a pattern; give a name that fits it with --database");
-            } else if token_ttl.is_some() || !matches!(pool.credentials, CredentialsConfig::Vault { .. }) {
-                let queries = config.users.iter().flat_map(|user| &user.rules.auth_queries);
-                let queries = queries.filter(|query| query.pool == pool.name).map(|query| &*query.sql).collect();
-                let pool = made.as_ref().unwrap_or(pool);
-                check_pool(pool, &queries, vault.as_ref(), token_ttl.flatten(), &mut capacity, &mut report).await;
-            }
+        let sessions: JoinSet<_> = vaults.iter().map(|vault| vault.run()).collect();
+        let mut logins = Logins::new();
+        for vault in &vaults {
+            logins.insert(&vault.settings().name, check_login(vault, &mut report).await.map(|ttl| (vault, ttl)));
         }
-        capacity.report(&mut report);
+        check_pools(config, database, &logins, &mut report).await;
         for user in &config.users {
-            if let Some(source @ PasswordSource::Vault { .. }) = user.password.as_ref().filter(|_| token_ttl.is_some())
-            {
-                let step = format!("user {}: password", user.rules.name);
-                match read_password(source, vault.as_ref()).await {
-                    Ok(_) => report.ok(&step, "read from Vault"),
-                    Err(error) => {
-                        report.fail(&step, error, "check `password_vault`, and that the policy may read its path")
-                    }
+            let Some(source) = &user.password else { continue };
+            let Some((vault, _)) = source.vault().and_then(|name| *logins.get(name)?) else { continue };
+            let step = format!("user {}: password", user.rules.name);
+            match read_password(source, Some(vault)).await {
+                Ok(_) => report.ok(&step, "read from Vault"),
+                Err(error) => {
+                    report.fail(&step, error, "check `password_vault`, and that the policy may read its path")
                 }
             }
         }
         check_keys(config, &mut report).await;
-        if let Some((vault, session)) = vault.zip(session) {
-            vault.stop();
-            timeout(REVOKE_TIMEOUT, session).await.ok();
-        }
+        vaults.iter().for_each(|vault| vault.stop());
+        timeout(REVOKE_TIMEOUT, sessions.join_all()).await.ok();
     });
     report.lines.iter().try_for_each(|line| writeln!(out, "{line}"))?;
     Ok(!report.has_failed)
+}
+
+async fn check_pools(config: &Config, database: Option<&str>, logins: &Logins<'_>, report: &mut Report) {
+    let mut capacity = Capacity::default();
+    for pool in &config.pools {
+        let made = database.and_then(|name| {
+            pool.instance(&PoolKey { entry: pool.name.clone(), database: name.to_owned(), user: None }, &pool.name)
+        });
+        let step = format!("pool {}", pool.name);
+        if pool.entry.is_per_user {
+            report.ok(&step, "not tried, since it logs in as each client does");
+            continue;
+        } else if pool.settings.is_on_demand && made.is_none() {
+            report.ok(&step, "not tried, since it is a pattern; give a name that fits it with --database");
+            continue;
+        }
+        let pool = made.as_ref().unwrap_or(pool);
+        let (vault, token_ttl) = match pool.credentials.vault().map(|name| logins.get(name)) {
+            None => (None, None),
+            Some(Some(Some((vault, token_ttl)))) => (Some(*vault), *token_ttl),
+            // The login's failure has been reported.
+            Some(Some(None)) => continue,
+            Some(None) => {
+                report.fail(&step, "its `vault` names no table for this database", "add a [vaults.NAME] table for it");
+                continue;
+            }
+        };
+        let queries = config.users.iter().flat_map(|user| &user.rules.auth_queries);
+        let queries = queries.filter(|query| query.pool == pool.name).map(|query| &*query.sql).collect();
+        check_pool(pool, &queries, vault, token_ttl, &mut capacity, report).await;
+    }
+    capacity.report(report);
 }
 
 /// Reads each source of keys for tokens once.
@@ -103,11 +119,15 @@ async fn check_keys(config: &Config, report: &mut Report) {
 /// Returns the token's TTL if the login worked.
 async fn check_login(vault: &Arc<Vault>, report: &mut Report) -> Option<Option<Duration>> {
     let outcome = vault.token_ttl().await;
-    let fix = "check `address`, the CA and `auth` in [vault], and that Vault is unsealed";
+    let (step, table) = match &vault.settings().name {
+        None => ("Vault login".to_owned(), "vault".to_owned()),
+        Some(name) => (format!("Vault login {name}"), format!("vaults.{name}")),
+    };
+    let fix = format!("check `address`, the CA and `auth` in [{table}], and that Vault is unsealed");
     match &outcome {
-        Ok(Some(ttl)) => report.ok("Vault login", format!("the token's TTL is {}", format_duration(*ttl))),
-        Ok(None) => report.ok("Vault login", "the token does not expire"),
-        Err(error) => report.fail("Vault login", error, fix),
+        Ok(Some(ttl)) => report.ok(&step, format!("the token's TTL is {}", format_duration(*ttl))),
+        Ok(None) => report.ok(&step, "the token does not expire"),
+        Err(error) => report.fail(&step, error, fix),
     }
     outcome.ok()
 }
@@ -121,7 +141,8 @@ async fn check_pool(
     report: &mut Report,
 ) {
     let step = |what: &str| format!("pool {}: {what}", pool.name);
-    let in_vault = if let CredentialsConfig::Vault { path } = &pool.credentials { vault.zip(Some(path)) } else { None };
+    let in_vault =
+        if let CredentialsConfig::Vault { path, .. } = &pool.credentials { vault.zip(Some(path)) } else { None };
     if let Some((vault, path)) = in_vault {
         check_capability(vault, path, "read", &step("policy"), report).await;
     }

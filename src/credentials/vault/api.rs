@@ -163,9 +163,9 @@ impl VaultApi {
         outcomes.filter(|(outcome, _)| *outcome == "ok").map(|(_, count)| count).sum()
     }
 
-    pub fn report(&self, scrape: &mut Scrape) {
+    pub fn report(&self, scrape: &mut Scrape, labels: &[(&str, &str)]) {
         for (operation, (outcomes, times)) in self.requests.lock().iter() {
-            let labels = [("operation", *operation)];
+            let labels = [labels, &[("operation", *operation)]].concat();
             scrape.counters("vault_requests_total", "Requests sent to Vault.", &labels, "outcome", outcomes);
             scrape.histogram("vault_request_seconds", "Time that Vault took to answer.", &labels, times);
         }

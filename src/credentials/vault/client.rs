@@ -29,7 +29,7 @@ pub struct VaultSecret {
     pub lease: Option<HeldLease>,
 }
 
-/// A Vault client, which all pools share. It works only while [`run`](Self::run) does.
+/// A client with one login to Vault, which many pools may share. It works only while [`run`](Self::run) does.
 pub struct Vault {
     session: Arc<VaultSession>,
     /// For each path, whether its last read gave a secret and no lease.
@@ -44,9 +44,13 @@ impl Vault {
         }))
     }
 
-    /// Logs in, and keeps a token valid until [`stop`](Self::stop).
-    pub async fn run(self: Arc<Self>) {
-        self.session.clone().run().await;
+    /// Logs in, and keeps a token valid until [`stop`](Self::stop), or until the client is dropped.
+    pub fn run(&self) -> impl Future<Output = ()> + use<> {
+        self.session.clone().run()
+    }
+
+    pub fn settings(&self) -> &VaultSettings {
+        &self.session.api.settings
     }
 
     /// Fails the reads, lease lookups and lease renewals that are not yet sent, and all later ones.
@@ -135,6 +139,19 @@ impl Vault {
     /// Logs in if need be, and returns the token's TTL, or `None` if the token never expires.
     pub async fn token_ttl(&self) -> Result<Option<Duration>, CredentialError> {
         Ok(self.session.token().await?.status.lifetime.as_ref().map(|lifetime| lifetime.ttl))
+    }
+}
+
+/// Each client is a login of its own, whatever its settings.
+impl PartialEq for Vault {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.session, &other.session)
+    }
+}
+
+impl Drop for Vault {
+    fn drop(&mut self) {
+        self.stop();
     }
 }
 

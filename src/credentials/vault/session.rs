@@ -140,7 +140,7 @@ impl VaultSession {
         self.update(|state, now| match outcome {
             Ok(Some(issued)) => {
                 let ttl_seconds = issued.lifetime.as_ref().map(|lifetime| lifetime.ttl.as_secs());
-                info!(ttl_seconds, "logged in to Vault");
+                info!(vault = self.api.settings.name, ttl_seconds, "logged in to Vault");
                 let id = state.tokens.handle_login(issued.lifetime, now);
                 state.secrets.insert(id, issued.token);
                 (state.login_error, state.rejections) = (None, 0);
@@ -153,7 +153,7 @@ impl VaultSession {
             Err(error) => {
                 state.rejections = if error.is_rejection { state.rejections.saturating_add(1) } else { 0 };
                 if state.login_error.as_ref() != Some(&error) {
-                    warn!(error = error.text, "Vault login failed");
+                    warn!(vault = self.api.settings.name, error = error.text, "Vault login failed");
                 }
                 state.logins.fail(error.text.clone(), now);
                 state.login_error = Some(error);
@@ -168,7 +168,7 @@ impl VaultSession {
             None => TtlStatus::Gone,
         };
         if status == TtlStatus::Gone {
-            warn!("a Vault token in use was revoked");
+            warn!(vault = self.api.settings.name, "a Vault token in use was revoked");
         }
         self.update(|state, _| state.tokens.handle_status(action, status));
     }
@@ -265,8 +265,14 @@ impl VaultSession {
         let newest = self.statuses.borrow().iter().find(|token| token.is_newest && !token.is_revoked).cloned();
         let left = |lifetime: Lifetime| lifetime.ends_at.saturating_duration_since(Instant::now()).as_secs_f64();
         let left = newest.map_or(0.0, |token| token.lifetime.map_or(f64::INFINITY, left));
-        scrape.gauge("vault_token_ttl_seconds", "Time until the newest Vault token ends unless renewed.", &[], left);
-        self.api.report(scrape);
+        let labels = Vec::from_iter(self.api.settings.name.as_deref().map(|name| ("vault", name)));
+        scrape.gauge(
+            "vault_token_ttl_seconds",
+            "Time until the newest Vault token ends unless renewed.",
+            &labels,
+            left,
+        );
+        self.api.report(scrape, &labels);
     }
 }
 

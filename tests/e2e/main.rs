@@ -1,6 +1,7 @@
 //! End-to-end tests: leasepool's binary against real databases, Vault and drivers. The helpers are in `support`.
 
 mod access;
+mod audit;
 mod auth_query;
 mod backend_login;
 mod budget;
@@ -37,6 +38,7 @@ mod pgbouncer;
 mod pinning;
 mod pooling;
 mod prepared;
+mod proxy_protocol;
 mod relay;
 mod reload;
 mod role_and_defaults;
@@ -50,10 +52,12 @@ mod status;
 mod stopping;
 mod support;
 mod tls;
+mod tokens;
 mod upgrade;
 mod users;
 mod vault_check;
 mod vault_confirmation;
+mod vault_identities;
 mod vault_login;
 mod vault_outages;
 mod vault_traffic;

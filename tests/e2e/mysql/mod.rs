@@ -3,6 +3,7 @@
 mod backend_login;
 mod differential;
 mod drivers;
+mod identity;
 mod leases;
 mod leftovers;
 mod login;

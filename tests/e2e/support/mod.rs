@@ -4,6 +4,7 @@
 //! `wire::Client`, or starts a `Mysql` and uses a `mysql_wire::Client`.
 //! `TcpProxy` and `Gateway` inject faults, and `compare` checks replies against a direct connection.
 
+pub mod audit;
 pub mod certificates;
 pub mod comparison;
 pub mod database;
@@ -16,6 +17,7 @@ pub mod mysql_wire;
 pub mod pooler;
 pub mod postgres;
 pub mod tcp_proxy;
+pub mod tokens;
 pub mod transfers;
 pub mod vault;
 pub mod wire;
@@ -35,6 +37,7 @@ use std::{
 };
 
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
 use tempfile::TempDir;
 
 /// Only a test that is failing ever waits this long.
@@ -144,4 +147,10 @@ impl<F: FnMut()> Drop for OnDrop<F> {
     fn drop(&mut self) {
         self.0();
     }
+}
+
+/// Returns the JSON object `base`, with the fields of `changes`.
+pub fn merged(mut base: Value, changes: Value) -> Value {
+    base.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    base
 }

@@ -124,7 +124,7 @@ impl Client {
         Self::log_in(Box::new(socket), login)
     }
 
-    fn log_in(socket: Box<dyn Socket>, login: Login) -> Result<Self, Error> {
+    pub fn log_in(socket: Box<dyn Socket>, login: Login) -> Result<Self, Error> {
         let flags = login.flags | ALWAYS;
         let mut client =
             Self { socket, id: 0, version: String::new(), file: Vec::new(), flags, nonce: Vec::new(), sequence: 0 };
@@ -152,6 +152,7 @@ impl Client {
                 [0, ..] => return Ok(()),
                 [1, 3] => {}
                 [1, 4] => self.write(&[login.password.as_bytes(), &[0]].concat()),
+                b"\xFEmysql_clear_password\0" => self.write(&[login.password.as_bytes(), &[0]].concat()),
                 [0xFE, rest @ ..] => {
                     let (plugin, nonce) = rest.split_at(rest.iter().position(|byte| *byte == 0).unwrap());
                     self.write(&proof(plugin, &nonce[1..21], login.password));

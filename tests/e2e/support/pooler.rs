@@ -173,6 +173,19 @@ impl Pooler {
         Client::try_connect(self.port, &[("user", user), ("database", database)], password)
     }
 
+    /// Logs in as a load balancer would pass a client on, behind this PROXY header.
+    pub fn log_in_behind(
+        &self,
+        header: &[u8],
+        user: &str,
+        password: &str,
+        database: &str,
+    ) -> Result<Client, super::wire::Reply> {
+        let mut client = Client::open(self.port).unwrap();
+        client.send(&[header, &super::wire::startup(0, &[("user", user), ("database", database)])]);
+        client.log_in(password).map(|()| client)
+    }
+
     pub fn console(&self) -> Client {
         self.log_in("ops", PASSWORD, "pgbouncer").unwrap()
     }

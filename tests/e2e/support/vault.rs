@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{
-    Process, folder, free_port, http,
+    Process, folder, free_port, http, merged,
     mysql::Mysql,
     postgres::{Postgres, hosts},
     project_file, tool, wait_for,
@@ -194,11 +194,6 @@ impl Vault {
             json!({ "key": log.lines().find_map(|line| line.strip_prefix("Unseal Key: ")).unwrap() }),
         );
     }
-}
-
-fn merged(mut base: Value, changes: Value) -> Value {
-    base.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    base
 }
 
 /// A pool named `orders` on the dynamic role. `credentials` and `rest` add keys.

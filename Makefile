@@ -5,7 +5,7 @@ export MARIADB_JAR ?= /usr/share/java/mariadb-java-client.jar
 # The demo's database: postgres, mysql or mariadb.
 DB ?= postgres
 
-.PHONY: demo check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-pgbouncer test-scale soak bench bench-fleet bench-sessions bench-pools bench-mysql-catalog lint fuzz
+.PHONY: demo check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-pgbouncer test-identity test-scale soak bench bench-fleet bench-sessions bench-pools bench-mysql-catalog lint fuzz
 
 demo:
 	cargo build --release --locked
@@ -55,6 +55,10 @@ test-monitoring:
 # Needs Debian's pgbouncer, prometheus-pgbouncer-exporter and slapd. SLAPD_ROOT names a folder where slapd is unpacked.
 test-pgbouncer:
 	PATH="$$PATH:/usr/sbin" cargo test --locked --test e2e -- --ignored pgbouncer:: ldap::
+
+# Needs haproxy and jq.
+test-identity:
+	PATH="$$PATH:/usr/sbin" cargo test --locked --test e2e -- --ignored proxy_protocol:: audit::
 
 # 1,000 pools, each with a backend, 5,000 users from Vault, and 5,000 listeners.
 test-scale:

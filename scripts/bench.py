@@ -62,6 +62,9 @@ SCALINGS = {
     "10,000 clients against 1,000": (Load(64), (Setup(), 10000 - 64), (Setup(), 1000 - 64)),
     "100 pools against 10": (Load(64), (Setup(pools=100), 0), (Setup(pools=10), 0)),
     "Strict isolation against the default": (Load(64), (Setup(isolation="strict"), 0), (Setup(), 0)),
+    "The audit trail against none": (Load(64), (Setup(audit="default"), 0), (Setup(), 0)),
+    "The audit trail with transactions": (Load(64), (Setup(audit="transactions"), 0), (Setup(), 0)),
+    "The audit trail, reconnecting": (Load(8, reconnects=True), (Setup(audit="default"), 0), (Setup(), 0)),
 }
 
 

@@ -60,6 +60,8 @@ class Setup:
     workers: int = 1
     isolation: str = "user"
     budget: int = 0
+    # "default" or "transactions" turns the audit trail on.
+    audit: str = ""
 
 
 class Contenders:
@@ -85,6 +87,8 @@ class Contenders:
             lines += ["tls = { cert = 'server.crt', key = 'server.key' }"]
         if setup.scram:
             lines += ["[users.postgres]", f"password = '{PASSWORD}'", f"pools = {names}"]
+        if setup.audit:
+            lines += ["[audit]", f"file = '{port}.jsonl'", f"transactions = {str(setup.audit != 'default').lower()}"]
         for name in names:
             lines += [f"[pools.{name}]", f"max_size = {setup.pool_size}", f"isolation = '{setup.isolation}'"]
             lines += [f"url = 'postgres://postgres@127.0.0.1:{self.server_port}/postgres'"]

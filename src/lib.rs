@@ -26,4 +26,4 @@ pub use config::{Config, ConfigError, Overrides};
 pub use net::Endpoint;
 #[cfg(fuzzing)]
 #[doc(hidden)]
-pub use {mysql::fuzzing as mysql_fuzzing, postgres::fuzzing};
+pub use {frontend::fuzzing as frontend_fuzzing, mysql::fuzzing as mysql_fuzzing, postgres::fuzzing};

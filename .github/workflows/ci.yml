@@ -28,7 +28,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - run: apt-get update -qq && apt-get install -qq --no-install-recommends python3-pip
+      - run: apt-get update -qq && apt-get install -qq --no-install-recommends python3-pip haproxy
       - run: rustup component add clippy rustfmt
       - run: ${{ matrix.command }}
 

@@ -193,3 +193,24 @@ groups:
         annotations:
           summary: leasepool on {{ $labels.instance }} keeps dropping log lines.
           runbook: docs/runbook.md#leasepoolloglinesdropped
+
+      # With when_full = "refuse", logins fail before any line is lost.
+      - alert: LeasepoolAuditFailing
+        expr: |
+          increase(leasepool_audit_lines_dropped_total[10m]) > 0
+          or
+          sum without (reason) (increase(leasepool_login_failures_total{reason="audit"}[10m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: leasepool on {{ $labels.instance }} cannot write its audit trail fast enough.
+          runbook: docs/runbook.md#leasepoolauditfailing
+
+      - alert: LeasepoolTokenKeysStale
+        expr: leasepool_token_keys_age_seconds > 3600
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: leasepool on {{ $labels.instance }} cannot read the keys that it checks tokens with.
+          runbook: docs/runbook.md#leasepooltokenkeysstale

@@ -484,3 +484,44 @@ tests:
               summary: Pool orders on a ended a client at the end of its lease.
               runbook: docs/runbook.md#leasepoolleaseendedclients
       - { alertname: LeasepoolLeaseEndedClients, eval_time: 25m, exp_alerts: [] }
+
+  - name: one lost audit line fires, and so does a login that the trail has kept out
+    interval: 1m
+    input_series:
+      - series: leasepool_audit_lines_dropped_total{instance="drops"}
+        values: 0x4 1x30
+      - series: leasepool_login_failures_total{instance="refuses", reason="audit"}
+        values: 0x4 1x30
+      - series: leasepool_login_failures_total{instance="other", reason="password"}
+        values: 0+1x35
+    alert_rule_test:
+      - { alertname: LeasepoolAuditFailing, eval_time: 4m, exp_alerts: [] }
+      - alertname: LeasepoolAuditFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: drops }
+            exp_annotations:
+              summary: leasepool on drops cannot write its audit trail fast enough.
+              runbook: docs/runbook.md#leasepoolauditfailing
+          - exp_labels: { severity: warning, instance: refuses }
+            exp_annotations:
+              summary: leasepool on refuses cannot write its audit trail fast enough.
+              runbook: docs/runbook.md#leasepoolauditfailing
+      - { alertname: LeasepoolAuditFailing, eval_time: 25m, exp_alerts: [] }
+
+  - name: keys that have not been read for an hour fire
+    interval: 1m
+    input_series:
+      - series: leasepool_token_keys_age_seconds{instance="stale"}
+        values: 0+60x70
+      - series: leasepool_token_keys_age_seconds{instance="fresh"}
+        values: 200x70
+    alert_rule_test:
+      - { alertname: LeasepoolTokenKeysStale, eval_time: 60m, exp_alerts: [] }
+      - alertname: LeasepoolTokenKeysStale
+        eval_time: 67m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: stale }
+            exp_annotations:
+              summary: leasepool on stale cannot read the keys that it checks tokens with.
+              runbook: docs/runbook.md#leasepooltokenkeysstale

@@ -90,6 +90,11 @@ def variants_are_valid(cleanup: ExitStack, cluster: Cluster, backends: Backends)
         ("tls.enabled=false,tls.secretName=", '"password_file"'),
         ("tls.clientCA=true,usersSecret=,config.users.web.certificate=web", '"client_ca"'),
         ("config.listen.max_clients=1000000,workers=auto,replicas=1", '"max_clients" = 1000000\n'),
+        (
+            "config.vaults.own.auth.method=kubernetes,config.vaults.own.auth.role=own,"
+            "config.pools.orders.credentials.vault=own",
+            '"own" = { "auth" = { "jwt_file"',
+        ),
         ('config.pools.orders.settings.search_path="a b"', r'"\"a b\""'),
     ):
         pod = Pod(cleanup, cluster, backends, install(cluster, settings))

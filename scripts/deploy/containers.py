@@ -25,8 +25,9 @@ class Container:
 
     def start(self, probe: str) -> None:
         log = scratch_folder(self.cleanup) / "leasepool.log"
-        with log.open("w") as output:
-            self.process = subprocess.Popen([LEASEPOOL, *self.arguments], env=self.local, stderr=output)
+        self.stdout = log.with_name("stdout")
+        with log.open("w") as errors, self.stdout.open("w") as output:
+            self.process = subprocess.Popen([LEASEPOOL, *self.arguments], env=self.local, stdout=output, stderr=errors)
         self.cleanup.callback(self.process.wait)
         self.cleanup.callback(self.process.kill)
         wait_for(log, lambda: self.get(probe))
@@ -36,6 +37,23 @@ class Container:
 
     def terminate(self) -> None:
         self.process.send_signal(signal.SIGTERM)
+
+
+def contents(cluster: Cluster, pod: Any, source: Any) -> dict[str, str]:
+    """Returns the files of a pod's volume, or of one source of a projected volume."""
+    if "configMap" in source:
+        return dict(cluster.get("configmap", source["configMap"]["name"])["data"])
+    if "secret" in source:
+        data = cluster.get("secret", source["secret"]["secretName"])["data"]
+        return {name: base64.b64decode(value).decode() for name, value in data.items()}
+    if "projected" in source:
+        parts = [contents(cluster, pod, part) for part in source["projected"]["sources"]]
+        return {name: text for part in parts for name, text in part.items()}
+    token = source["serviceAccountToken"]
+    options = [f"--duration={token['expirationSeconds']}s", "--bound-object-kind=Pod"]
+    options += [f"--bound-object-name={pod['metadata']['name']}"]
+    options += [f"--audience={token['audience']}"] if "audience" in token else []
+    return {token["path"]: cluster.kubectl("create", "token", pod["spec"]["serviceAccountName"], *options)}
 
 
 class Pod(Container):
@@ -50,29 +68,20 @@ class Pod(Container):
         (self.container,) = (container for container in containers if container["name"] == "leasepool")
 
         def localize(text: str) -> str:
-            return backends.localize(text).replace("/etc/leasepool/", f"{root}/etc/leasepool/")
+            text = backends.localize(text).replace("/etc/leasepool/", f"{root}/etc/leasepool/")
+            text = text.replace("https://cluster.example", cluster.url)
+            return text.replace("https://kubernetes.default.svc", cluster.url)
 
         volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
         self.files: dict[str, str] = {}
         for mount in self.container["volumeMounts"]:
             folder = Path(f"{root}{mount['mountPath']}")
             folder.mkdir(parents=True)
-            for name, text in self.contents(volumes[mount["name"]]).items():
+            for name, text in contents(cluster, pod, volumes[mount["name"]]).items():
                 (folder / name).write_text(localize(text))
                 self.files[name] = text
         variables = {variable["name"]: localize(variable["value"]) for variable in self.container["env"]}
         super().__init__(cleanup, self.container["args"], variables)
-
-    def contents(self, volume: Any) -> dict[str, str]:
-        if "configMap" in volume:
-            return dict(self.cluster.get("configmap", volume["configMap"]["name"])["data"])
-        if "secret" in volume:
-            data = self.cluster.get("secret", volume["secret"]["secretName"])["data"]
-            return {name: base64.b64decode(value).decode() for name, value in data.items()}
-        (token,) = (source["serviceAccountToken"] for source in volume["projected"]["sources"])
-        options = [f"--audience={token['audience']}", f"--duration={token['expirationSeconds']}s"]
-        options += ["--bound-object-kind=Pod", f"--bound-object-name={self.name}"]
-        return {token["path"]: self.cluster.kubectl("create", "token", self.spec["serviceAccountName"], *options)}
 
     def port_number(self, port: int | str) -> int:
         numbers = {declared["name"]: declared["containerPort"] for declared in self.container["ports"]}

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import check_chart
 import check_sidecar
+import check_tokens
 import psycopg
 from backends import DEPLOY, LEASEPOOL, Backends, eventually, run
 from cluster import Cluster
@@ -49,6 +50,7 @@ def main() -> None:
             check_chart.variants_are_valid,
             check_chart.refuses_bad_values,
             check_chart.package_carries_the_alerts,
+            check_tokens.pods_reach_only_their_team,
         ):
             with ExitStack() as cleanup:
                 test(cleanup, cluster, backends)

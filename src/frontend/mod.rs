@@ -20,6 +20,8 @@ mod console;
 mod directory;
 mod entry;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod leak;
 mod limits;
 mod login;

@@ -6,6 +6,7 @@ use super::{
     LIBPQ,
     backend::{self, BackendKind, Replication},
     login::{
+        oauth,
         scram::ServerExchange,
         startup::{FirstPacket, Startup},
     },
@@ -27,6 +28,7 @@ pub fn login(input: &[u8]) {
         startup.negotiate(&mut Vec::new());
         assert_stays_in_its_pool(&startup);
     }
+    oauth::token_in(first).ok();
     Verifier::parse(&String::from_utf8_lossy(stored)).ok();
     let verifier = Verifier::unmatchable(b"salt".to_vec());
     for binding in [None, Some(&b"hash"[..])] {

@@ -5,11 +5,13 @@ use std::{collections::BTreeSet, fs};
 use serde_json::json;
 
 use crate::support::{
+    audit::AUDIT,
     certificates::Authority,
     folder,
     pooler::{Pooler, binary, check},
     postgres::Postgres,
     project_file, run,
+    tokens::Issuer,
     vault::{Vault, dynamic_pool},
 };
 
@@ -47,6 +49,8 @@ fn the_configuration_reference_has_every_key_and_no_other() {
         ("docs/configuration.md", &["listen", "listen.tls", "http", "pools.a", "pools.a.budget"][..]),
         ("docs/security.md", &["users.a", "users.a.password_vault"]),
         ("docs/logins.md", &["users.a.auth_query", "users.a.ldap", "[access]"]),
+        ("docs/tokens.md", &["users.a.jwt"]),
+        ("docs/audit.md", &["audit"]),
         ("docs/vault.md", &["vault", "vault.auth", "pools.a.credentials"]),
     ] {
         let (keys, text) = (tables.iter().flat_map(|table| keys_of(table)).collect::<BTreeSet<_>>(), read(page));
@@ -67,7 +71,8 @@ fn the_metrics_reference_has_every_metric_and_no_other() {
     let postgres = Postgres::start();
     let vault = Vault::start(&postgres, 60, 60);
     let pool = dynamic_pool(&postgres, "", "budget = { name = 'all', connections = 9 }");
-    let metrics = Pooler::start(&(vault.table(json!({})) + &pool)).get("/metrics").1;
+    let issuer = Issuer::with_key_id("one");
+    let metrics = Pooler::start(&(vault.table(json!({})) + &pool + AUDIT + &issuer.user(&[], ""))).get("/metrics").1;
     let served = metrics.lines().filter_map(|line| line.strip_prefix("# HELP leasepool_")?.split(' ').next());
     let cells = first_cells("docs/monitoring.md", "Metric");
     let listed = cells.iter().flat_map(|cell| code_in(cell)).map(|code| code.split('{').next().unwrap());
@@ -89,6 +94,7 @@ fn every_config_in_the_docs_is_valid() {
     let authority = Authority::new();
     fs::copy(&authority.file, folder.path().join("clients.crt")).unwrap();
     authority.issue(folder.path(), "server", "localhost");
+    fs::write(folder.path().join("keys.json"), Issuer::with_key_id("one").keys()).unwrap();
     ["web.password", "ldap.password"].iter().for_each(|name| fs::write(folder.path().join(name), "any").unwrap());
     for page in pages() {
         for block in read(&page).split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {

@@ -11,11 +11,14 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Process, folder, free_port, http,
+    Process,
+    audit::AUDIT,
+    folder, free_port, http,
     load::Load,
     pooler::{Pooler, users},
     postgres::Postgres,
     project_file, run,
+    tokens::Issuer,
     vault::{Vault, dynamic_pool},
     wait_for,
 };
@@ -126,7 +129,8 @@ fn the_metrics_are_well_formed_and_every_dashboard_query_returns_data() {
     let vault = Vault::start(&postgres, 4, 8);
     // Only a pool with a budget has the budget's series.
     let pool = dynamic_pool(&postgres, "", "max_size = 4\nbudget = { name = 'all', connections = 9 }");
-    let pooler = Pooler::start(&(vault.table(json!({})) + &pool));
+    let issuer = Issuer::with_key_id("one");
+    let pooler = Pooler::start(&(vault.table(json!({})) + &pool + AUDIT + &users(&["orders"]) + &issuer.user(&[], "")));
     let load = Load::light(&postgres, &pooler);
     let (metrics, config) = (files.path().join("metrics"), files.path().join("prometheus.yml"));
     fs::write(&metrics, pooler.get("/metrics").1).unwrap();

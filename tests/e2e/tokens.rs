@@ -77,6 +77,7 @@ fn workloads_of_one_user_are_kept_apart_and_a_reload_judges_their_claims_again()
     let log_in = |account| pooler.log_in("pod", &issuer.token(account), "team_shop");
     let (mut web, mut cron) = (log_in("shop:web").unwrap(), log_in("shop:cron").unwrap());
     log_in("shop:web").unwrap_err().assert_error("FATAL", "53300", "max_clients = 1");
+    assert_eq!(pooler.console().rows("SHOW USERS")[2]["pools"], GRANTS.join(", "));
     let rows = pooler.console().rows("SHOW CLIENTS");
     assert_eq!(
         [&rows[0]["subject"], &rows[1]["subject"]],

@@ -18,7 +18,7 @@ config:
   users: {}
 
 # A Secret with a key for each user, holding a password or a SCRAM verifier. It serves every user
-# who has no password_file, password_env, password_vault or certificate.
+# who has no password_file, password_env, password_vault, jwt or certificate.
 usersSecret: ""
 
 tls:
@@ -30,6 +30,10 @@ tls:
 
 # A ConfigMap of CA certificates for Vault and PostgreSQL, mounted at /etc/leasepool/ca.
 caConfigMap: ""
+
+# Mounts the cluster's CA and a token for its API server at /etc/leasepool/cluster, with which leasepool reads the
+# keys that sign pods' tokens; see example-token-values.yaml.
+clusterKeys: false
 
 serviceAccount:
   create: true

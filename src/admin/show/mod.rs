@@ -91,7 +91,9 @@ fn users(frontend: &Frontend) -> Table {
     Columns::of(&frontend.directory().users.all())
         .text("name", |user| &user.name)
         .text_or_null("pool_mode", |_| None::<&str>)
-        .text("pools", |user| user.pools.join(", "))
+        .text("pools", |user| {
+            [user.pools.clone(), user.captured_pools.iter().map(ToString::to_string).collect()].concat().join(", ")
+        })
         .text("admin", |user| {
             if user.admin == Some(ConsoleAccess::ReadOnly) { "read-only" } else { yes_or_no(user.admin.is_some()) }
         })

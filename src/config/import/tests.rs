@@ -210,3 +210,10 @@ fn slips_of_the_hand_are_named() {
 fn a_shared_port_is_set_up_for_upgrades() {
     assert_eq!(at(&import("shop = host=a", "so_reuseport = 1").0, "listen.on_sigterm"), "\"wait_for_clients\"");
 }
+
+#[test]
+fn only_a_file_that_asks_for_connections_to_be_logged_gets_an_audit_trail() {
+    let settings = ["", "log_connections = 0", "log_connections = 1", "log_connections = 0\nlog_disconnections = 1"];
+    let files = settings.map(|settings| at(&import("shop = user=cy", settings).0, "audit.file"));
+    assert_eq!(files, ["none", "none", "\"-\"", "\"-\""]);
+}

@@ -1,6 +1,6 @@
 //! Patterns such as `system:serviceaccount:{team}:*`, which capture parts of a name and put them into a grant.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 /// The captured parts, by their names.
 pub type Captures = BTreeMap<String, String>;
@@ -89,6 +89,16 @@ impl Pattern {
     /// Whether `text` fits once `captures` are filled in. A name that was not captured fits nothing.
     pub fn matches(&self, text: &str, captures: &Captures) -> bool {
         self.names().all(|name| captures.contains_key(name)) && self.capture(text, captures).is_some()
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.start)?;
+        self.holes.iter().try_for_each(|(name, text)| match name {
+            Some(name) => write!(f, "{{{name}}}{text}"),
+            None => write!(f, "*{text}"),
+        })
     }
 }
 

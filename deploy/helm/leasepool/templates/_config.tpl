@@ -35,16 +35,17 @@
     {{- fail (printf "config.users.%s.password would be stored in a ConfigMap; put it in usersSecret" $name) -}}
   {{- else if dig "ldap" "bind_password" "" $user -}}
     {{- fail (printf "config.users.%s.ldap.bind_password would be stored in a ConfigMap; use bind_password_file" $name) -}}
-  {{- else if or $user.auth_query $user.ldap $user.system_user (has (lower (default "" $user.auth)) (list "cert" "peer" "trust" "reject")) -}}
+  {{- else if or $user.auth_query $user.jwt $user.ldap $user.system_user (has (lower (default "" $user.auth)) (list "cert" "peer" "trust" "reject")) -}}
   {{- else if not (or $user.password_file $user.password_env $user.password_vault $user.certificate) -}}
     {{- $_ := required (printf "usersSecret must name a Secret with the key %s" $name) $.Values.usersSecret -}}
     {{- $_ := set $user "password_file" (printf "/etc/leasepool/users/%s" $name) -}}
   {{- end -}}
 {{- end -}}
 
-{{- $auth := dig "vault" "auth" "method" "" $config | lower -}}
-{{- if has $auth (list "kubernetes" "jwt") -}}
-  {{- $_ := merge $config.vault.auth (dict "jwt_file" "/etc/leasepool/vault/token") -}}
+{{- range $vault := append (values (default dict $config.vaults)) (default dict $config.vault) -}}
+  {{- if has (dig "auth" "method" "" $vault | lower) (list "kubernetes" "jwt") -}}
+    {{- $_ := merge $vault.auth (dict "jwt_file" "/etc/leasepool/vault/token") -}}
+  {{- end -}}
 {{- end -}}
 
 {{- $listen := dict

@@ -73,6 +73,9 @@ spec:
           volumeMounts:
             - { name: config, mountPath: /etc/leasepool/config, readOnly: true }
             - { name: token, mountPath: /etc/leasepool/vault, readOnly: true }
+            {{- if .Values.clusterKeys }}
+            - { name: cluster, mountPath: /etc/leasepool/cluster, readOnly: true }
+            {{- end }}
             {{- if .Values.usersSecret }}
             - { name: users, mountPath: /etc/leasepool/users, readOnly: true }
             {{- end }}
@@ -93,6 +96,13 @@ spec:
                   path: token
                   audience: {{ quote .Values.serviceAccount.audience }}
                   expirationSeconds: 600
+        {{- if .Values.clusterKeys }}
+        - name: cluster
+          projected:
+            sources:
+              - serviceAccountToken: { path: token, expirationSeconds: 600 }
+              - configMap: { name: kube-root-ca.crt }
+        {{- end }}
         {{- with .Values.usersSecret }}
         - name: users
           secret: { secretName: {{ quote . }}, defaultMode: 0440 }

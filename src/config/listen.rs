@@ -179,6 +179,11 @@ impl ListenTable {
                 .map(|(overridden, given)| if overridden.is_empty() { given } else { overridden });
         let addresses = self.addresses("address", postgres, !has_users, environment)?;
         let mysql_addresses = self.addresses("mysql_address", mysql, has_mysql && !has_users, environment)?;
+        if !(has_users || self.insecure_allow_anyone || self.proxy_protocol.0.is_empty()) {
+            let problem = "anyone who can reach the load balancer would get in without a password; add [users.NAME], \
+                or set insecure_allow_anyone = true";
+            return Err(KeyError::at("proxy_protocol", problem));
+        }
         let requires_certificate = self.tls.as_ref().is_some_and(|tls| tls.require_certificate == Some(true));
         if self
             .tls

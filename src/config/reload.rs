@@ -34,7 +34,10 @@ impl Config {
             listen.rules.requires_certificate = running.rules.requires_certificate;
         }
         let has_other_vault = fresh.vault.is_some() && self.vault.is_some() && fresh.vault != self.vault;
-        fresh.vault = self.vault.clone().or(fresh.vault);
+        // A login may not work twice, so it is given up only when named ones have taken its place.
+        if fresh.vault.is_some() || fresh.vaults.is_empty() {
+            fresh.vault = self.vault.clone().or(fresh.vault);
+        }
         let differs: [bool; RESTART_KEYS.len()] = [
             restore(&mut listen.addresses, &running.addresses),
             is_mysql_bound && restore(&mut listen.mysql_addresses, &running.mysql_addresses),

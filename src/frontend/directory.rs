@@ -220,12 +220,11 @@ impl Directory {
             == Some(ConsoleAccess::Full)
     }
 
-    /// Whether the client's token has expired, and its user does not let it outlive that.
-    pub(super) fn has_expired(&self, client: &RegisteredClient, now: SystemTime) -> bool {
+    /// Returns how long ago the client's token expired, if it has and its user does not let the client outlive it.
+    pub(super) fn expired_for(&self, client: &RegisteredClient, now: SystemTime) -> Option<Duration> {
         let identity = &client.borrower.identity;
-        let rules = || self.users.find(identity.user.as_bytes())?.rules.jwt.as_ref();
-        identity.evidence.as_ref().and_then(|evidence| evidence.expires_at).is_some_and(|at| at <= now)
-            && rules().is_some_and(|jwt| jwt.disconnect_on_expiry)
+        let overdue = now.duration_since(identity.evidence.as_ref()?.expires_at?).ok()?;
+        self.users.find(identity.user.as_bytes())?.rules.jwt.as_ref()?.disconnect_on_expiry.then_some(overdue)
     }
 
     /// Whether a client that is logged in may stay.

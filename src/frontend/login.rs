@@ -149,7 +149,14 @@ impl<'a> Login<'a> {
             user: String::from_utf8_lossy(self.attempt.user).into(),
             tls: client.tls.take(),
             is_replication: client.is_replication,
-            evidence: self.attempt.evidence.get().cloned().or_else(|| certificate_evidence(self.tls)).map(Box::new),
+            evidence: self
+                .attempt
+                .progress
+                .evidence
+                .get()
+                .cloned()
+                .or_else(|| certificate_evidence(self.tls))
+                .map(Box::new),
         };
         let access = self.directory.access_of(self.peer, user.map(|user| user.grants.user));
         let placement = match (self.is_console, access) {

@@ -92,6 +92,8 @@ use crate::{
 
 /// This many tokens are checked at once, since any stranger can cause that work.
 const MAX_TOKEN_CHECKS: usize = 2;
+/// A transaction that begins this long after its client's token has expired is not waited for.
+const EXPIRY_GRACE: Duration = Duration::from_secs(3);
 
 pub struct Frontend {
     pub clients: Arc<Registry>,
@@ -156,7 +158,7 @@ impl Frontend {
         match (stream, peer) {
             (Stream::Tcp(socket), Peer::Tcp(balancer)) if peer.is_within(&self.directory().rules.proxy_protocol) => {
                 let header = self.timers.timeout_at(deadline, Box::pin(proxy::read_header(socket))).await;
-                Ok(header.map_err(|_| HeaderError::Missing)??.client.map_or(Peer::Balancer(balancer), Peer::Proxied))
+                Ok(Peer::behind(balancer, header.map_err(|_| HeaderError::Missing)??.client))
             }
             _ => Ok(peer),
         }
@@ -194,7 +196,13 @@ impl Frontend {
     pub fn dismiss_expired(&self) {
         let (directory, now) = (self.directory(), SystemTime::now());
         if directory.users.has_expiring_clients {
-            self.clients.signal_where(Signal::DISMISS | Signal::EXPIRED, |client| directory.has_expired(client, now));
+            self.clients.signal_each(|client| {
+                let overdue = directory.expired_for(client, now)?;
+                // A client that always has its next request under way is never between transactions.
+                let transaction = client.borrower.activity(Instant::now()).transaction.unwrap_or_default();
+                let has_gone_on = overdue >= transaction + EXPIRY_GRACE;
+                Some(Signal::DISMISS | Signal::EXPIRED | if has_gone_on { Signal::KILL } else { Signal::empty() })
+            });
         }
     }
 

@@ -199,11 +199,11 @@ impl Registry {
         all
     }
 
-    /// Sends `signal` to each client that `is_meant`. Logins wait meanwhile, so that must be quick.
-    pub(super) fn signal_where(&self, signal: Signal, is_meant: impl Fn(&RegisteredClient) -> bool) {
-        let state = self.state.lock();
-        let meant = state.clients.values().filter(|(client, _)| is_meant(client));
-        meant.for_each(|(client, _)| client.borrower.signals.send(signal));
+    /// Sends each client the signal that `signal_for` gives, if any. Logins wait meanwhile, so that must be quick.
+    pub(super) fn signal_each(&self, signal_for: impl Fn(&RegisteredClient) -> Option<Signal>) {
+        for (client, _) in self.state.lock().clients.values() {
+            signal_for(client).into_iter().for_each(|signal| client.borrower.signals.send(signal));
+        }
     }
 
     pub fn of_route(&self, route: &Arc<Route>) -> Vec<Arc<Borrower>> {

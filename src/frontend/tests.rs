@@ -58,7 +58,7 @@ fn route(pool: &str, database: &str) -> Arc<Route> {
 }
 
 fn log_in<const N: u8>(frontend: &Frontend, database: &str) -> Result<Registration, ClientErrorKind> {
-    let attempt = Attempt { user: b"app", database: database.as_bytes(), ..Attempt::from(fake::identity().peer) };
+    let attempt = Attempt { user: b"app", database: database.as_bytes(), ..Attempt::anonymous(fake::identity().peer) };
     let login = Login::start::<Protocol<N>>(frontend, &attempt).unwrap();
     let client = NewClient {
         local: None,

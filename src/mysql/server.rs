@@ -85,7 +85,7 @@ impl MyServer {
         let secured = frontend.timers.timeout_at(permit.deadline, handshake.secure(frontend, stream, &first)).await;
         let secured = secured.map_err(std::io::Error::from).flatten();
         let log = |error: &_| {
-            frontend.report_refusal(&Attempt::from(peer), "tls", &format!("the TLS handshake failed: {error}"))
+            frontend.report_refusal(&Attempt::anonymous(peer), "tls", &format!("the TLS handshake failed: {error}"))
         };
         let mut link = secured.inspect_err(log).ok()?;
         let response = self.in_time(permit.deadline, handshake.read_response(&mut link, first)).await;
@@ -130,8 +130,13 @@ impl MyServer {
             Err(failure) => return self.reject(link, &mut handshake, failure).await,
         };
         let (tls, Response { user, database, program, .. }) = (handshake.tls.clone(), &response);
-        let attempt =
-            Attempt { tls: tls.as_deref(), user, database, application_name: program, ..Attempt::from(handshake.peer) };
+        let attempt = Attempt {
+            tls: tls.as_deref(),
+            user,
+            database,
+            application_name: program,
+            ..Attempt::anonymous(handshake.peer)
+        };
         let admission = async {
             let within_limits = permit.check(directory.is_console(&response.database));
             within_limits.inspect_err(|overload| directory.note_refused_login(&response.database, overload))?;
@@ -181,8 +186,13 @@ impl MyServer {
     /// Rejects a client that has not named its user.
     async fn reject(&self, link: Link, handshake: &mut Handshake, failure: LoginError) -> Option<LoggedIn> {
         let is_health_check = handshake.sequence <= 1 && link.bytes_read == 0;
-        self.reject_attempt(link, handshake, &Attempt { is_health_check, ..Attempt::from(handshake.peer) }, failure)
-            .await
+        self.reject_attempt(
+            link,
+            handshake,
+            &Attempt { is_health_check, ..Attempt::anonymous(handshake.peer) },
+            failure,
+        )
+        .await
     }
 
     async fn reject_attempt(
@@ -192,14 +202,17 @@ impl MyServer {
         attempt: &Attempt<'_>,
         failure: LoginError,
     ) -> Option<LoggedIn> {
-        let LoginError::Refused { reason, error } = failure else { return None };
+        let LoginError::Refused { reason, error } = failure else {
+            self.frontend.report_departure(attempt);
+            return None;
+        };
         self.frontend.report_refusal(attempt, reason, &error.text);
         hang_up(link, handshake, &error).await
     }
 
     /// A new socket always has room for this error, so the write does not wait.
     async fn turn_away(&self, stream: Stream, peer: Peer, Rejection { reason, error }: Rejection) -> Option<LoggedIn> {
-        self.frontend.report_refusal(&Attempt::from(peer), reason, &error.text);
+        self.frontend.report_refusal(&Attempt::anonymous(peer), reason, &error.text);
         let mut link = Link::new(stream);
         MyError::from(error).write_in_place_of_greeting(&mut link.outbox);
         link.flush().await;

@@ -20,7 +20,17 @@ pub enum Peer {
 }
 
 impl Peer {
-    /// A balancer's loopback may be that of another machine, so what comes through one is never local.
+    /// Returns the peer that a PROXY header from `balancer` stands for.
+    pub fn behind(balancer: SocketAddr, client: Option<SocketAddr>) -> Self {
+        match client {
+            None => Self::Balancer(balancer),
+            // The loopback of another machine must not pass for ours in `networks`.
+            Some(client) if Self::Tcp(client).is_local() && !Self::Tcp(balancer).is_local() => Self::Proxied(balancer),
+            Some(client) => Self::Proxied(client),
+        }
+    }
+
+    /// What comes through a balancer is never local, since more balancers may stand before that one.
     pub fn is_local(self) -> bool {
         matches!(self, Self::Tcp(_) | Self::Unix { .. }) && self.ip().is_loopback()
     }
@@ -48,6 +58,22 @@ impl fmt::Display for Peer {
         match self.address() {
             Some(address) => address.fmt(f),
             None => f.write_str("unix"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_on_a_remote_balancers_loopback_has_that_balancers_address() {
+        let seen =
+            |balancer: &str, client: &str| Peer::behind(balancer.parse().unwrap(), client.parse().ok()).to_string();
+        assert_eq!(seen("10.0.0.1:1", "192.0.2.1:2"), "192.0.2.1:2");
+        assert_eq!(seen("127.0.0.1:1", "127.0.0.2:2"), "127.0.0.2:2");
+        for client in ["127.0.0.1:2", "[::1]:2", "[::ffff:127.0.0.1]:2", "none"] {
+            assert_eq!(seen("10.0.0.1:1", client), "10.0.0.1:1");
         }
     }
 }

@@ -41,8 +41,9 @@ pub struct ClientTrail {
 struct Details {
     /// The keys of the other leases that it has used.
     leases: HashSet<u64>,
-    backend: Option<Arc<BackendRecord>>,
-    /// When it got that backend, until its first transaction there has ended.
+    /// The backends that it holds. It has a second only while its session moves, and then runs no transaction.
+    held: Vec<Arc<BackendRecord>>,
+    /// When it got the last of them, until its next transaction has ended.
     lent_at: Option<Instant>,
 }
 
@@ -84,8 +85,9 @@ pub fn note_loan<K: PooledConnection>(backends: &Backends<K>, slot: SlotId, now:
         client.trail.records_transactions.store(true, Relaxed);
         let mut details = client.trail.details.lock();
         let details = details.get_or_insert_default();
-        if !details.backend.as_ref().is_some_and(|known| Arc::ptr_eq(known, &entry.record)) {
-            (details.backend, details.lent_at) = (Some(entry.record.clone()), Some(now));
+        if !details.held.iter().any(|known| Arc::ptr_eq(known, &entry.record)) {
+            details.held.push(entry.record.clone());
+            details.lent_at = Some(now);
         }
     }
 }
@@ -117,7 +119,8 @@ impl ClientTrail {
     #[cold]
     pub(super) fn note_transactions(&self, client: &Borrower, count: u64, lasted: Duration, is_finished: bool) {
         let mut details = self.details.lock();
-        let Some(Details { backend: Some(backend), lent_at, .. }) = details.as_deref_mut() else { return };
+        let Some(Details { held, lent_at, .. }) = details.as_deref_mut() else { return };
+        let Some(backend) = held.first() else { return };
         // The request may have reached the server before the client's task noted its start, but not before the loan.
         let (lasted, ended) = (lent_at.take().map_or(lasted, |at| at.elapsed()), SystemTime::now());
         for _ in (0..count).take_while(|_| backend.audit.records_transactions()) {
@@ -128,9 +131,11 @@ impl ClientTrail {
         }
     }
 
-    /// Call it when the client gives its backend back.
-    pub(super) fn note_return(&self) {
-        self.records_transactions.store(false, Relaxed);
-        self.details.lock().iter_mut().for_each(|details| details.backend = None);
+    /// Call it when the client gives a backend back.
+    pub(super) fn note_return(&self, backend: &Arc<BackendRecord>) {
+        if let Some(details) = &mut *self.details.lock() {
+            details.held.retain(|known| !Arc::ptr_eq(known, backend));
+            self.records_transactions.store(!details.held.is_empty(), Relaxed);
+        }
     }
 }

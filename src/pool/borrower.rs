@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -10,7 +10,10 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{ClientIdentity, Ending, Signals, audit::ClientTrail};
+use super::{
+    ClientIdentity, Ending, Signals,
+    audit::{BackendRecord, ClientTrail},
+};
 use crate::{net::Peer, telemetry::AuditLine, text};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -181,12 +184,12 @@ impl Borrower {
 
     /// Tells the audit trail that the backend has gone back, and of a transaction that this has `cut_short`.
     #[inline]
-    pub(super) fn note_return(&self, cut_short: bool, now: Instant) {
+    pub(super) fn note_return(&self, backend: &Arc<BackendRecord>, cut_short: bool, now: Instant) {
         if self.trail.records_transactions() {
             if let Some(lasted) = self.transaction_age(self.tick(now)).filter(|_| cut_short) {
                 self.trail.note_transactions(self, 1, lasted, false);
             }
-            self.trail.note_return();
+            self.trail.note_return(backend);
         }
     }
 

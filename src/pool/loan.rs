@@ -229,6 +229,7 @@ impl<'p, C: Connector> Loan<'p, C> {
         pool.update(|state, now| {
             let Some(entry) = state.backends.get_mut(self.slot) else { return };
             entry.record.close("reopened");
+            entry.borrower().inspect(|borrower| borrower.note_return(&entry.record, false, now));
             entry.record = BackendRecord::open(pool, self, &credential, "clients");
             (entry.credential, entry.info) = (credential, entry.record.info.clone());
             state.ledger.handle_variant(self.slot, entry.info.variant);

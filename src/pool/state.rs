@@ -221,9 +221,11 @@ impl<K: PooledConnection> PoolState<K> {
         if self.ledger.idle().last() == Some(&slot) {
             connection.watch(&self.housekeeper);
         }
-        if let Some(borrower) = self.backends.get_mut(slot).and_then(|entry| entry.put_back(connection)) {
+        if let Some(entry) = self.backends.get_mut(slot)
+            && let Some(borrower) = entry.put_back(connection)
+        {
             borrower.collect(&mut self.counts.usage);
-            borrower.note_return(returned != Returned::Clean, now);
+            borrower.note_return(&entry.record, returned != Returned::Clean, now);
         }
     }
 

@@ -79,7 +79,7 @@ impl PgServer {
             Ok(permit) => permit,
             Err(rejection) => {
                 let mut error = Vec::new();
-                self.reject(rejection.into(), &Attempt::from(peer), &mut error);
+                self.reject(rejection.into(), &Attempt::anonymous(peer), &mut error);
                 timeout(REFUSAL_TIMEOUT, stream.write_all(&error)).await.ok();
                 return None;
             }
@@ -91,16 +91,18 @@ impl PgServer {
         };
         let handshake = login::read_first_request(frontend, stream, permit.deadline).await.inspect_err(|error| {
             let is_health_check = matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset);
-            let attempt = Attempt { is_health_check, ..Attempt::from(peer) };
+            let attempt = Attempt { is_health_check, ..Attempt::anonymous(peer) };
             frontend.report_refusal(&attempt, "tls", &format!("the TLS handshake failed: {error}"));
         });
         let (mut link, request) = handshake.ok()?;
-        let anonymous = Attempt { is_health_check: link.bytes_read == 0, ..Attempt::from(peer) };
+        let anonymous = Attempt { is_health_check: link.bytes_read == 0, ..Attempt::anonymous(peer) };
         match (request, header_error) {
             // Another replica may be in the balancers' network, and a cancel's secret is good from any address.
             (Ok(FirstRequest::Cancel(cancel @ Cancel { is_forwarded: true, .. })), _)
             | (Ok(FirstRequest::Cancel(cancel)), None) => Box::pin(self.cancel(cancel, &link)).await,
-            (_, Some(error)) => self.reject(Rejection::bad_proxy_header(error).into(), &anonymous, &mut link.outbox),
+            (_, Some(error)) => {
+                self.reject(Rejection::bad_proxy_header(error).into(), &Attempt::anonymous(peer), &mut link.outbox)
+            }
             (Ok(FirstRequest::Login(startup, tls)), None) => {
                 let application_name = &startup.application_name();
                 let Startup { user, database, is_health_check, .. } = &*startup;
@@ -108,7 +110,10 @@ impl PgServer {
                 let attempt = Attempt { tls, user, database, application_name, is_health_check, ..anonymous };
                 match self.authenticate(&mut link, &attempt, &startup, &permit).await {
                     Ok(admission) => return Some((link, Admitted::new(admission, startup))),
-                    Err(failure) if failure.is_departure() => return None,
+                    Err(failure) if failure.is_departure() => {
+                        frontend.report_departure(&attempt);
+                        return None;
+                    }
                     Err(failure) => self.reject(failure, &attempt, &mut link.outbox),
                 }
             }

@@ -103,6 +103,20 @@ fn each_transaction_has_a_line_that_encloses_its_time_on_the_server() {
 }
 
 #[test]
+fn a_client_that_takes_its_lock_to_another_backend_is_followed_there() {
+    let postgres = Postgres::start();
+    let pooler = Pooler::with_admin(&postgres, &format!("{AUDIT}transactions = true"));
+    let mut client = pooler.connect("shop");
+    let mut pids = vec![client.value("SELECT pg_backend_pid(), pg_advisory_lock(1)")];
+    pooler.console().value("RECONNECT");
+    wait_for("the move", || {
+        pids.push(client.value("SELECT pg_backend_pid()"));
+        pids.last() != pids.first()
+    });
+    assert_eq!(fields(&pooler.audited("transaction", pids.len()), "backend_pid"), pids);
+}
+
+#[test]
 fn a_reload_turns_the_trail_on_and_sighup_reopens_it_even_with_a_bad_config() {
     let postgres = Postgres::start();
     let plain = format!("[pools.shop]\n{}\nmode = 'session'\n", postgres.pool_url());
@@ -188,6 +202,7 @@ fn the_documented_commands_name_the_clients() {
     pooler.console().value("RELOAD; ROTATE orders");
     let _rotated = use_as("rotated");
     pooler.stop();
+    fs::write(pooler.audit_file().with_extension("jsonl.2"), "{\"time\":\"20\n").unwrap();
 
     assert_eq!(documented_jq(&pooler, 0, seen.split_once('|').unwrap().into()), ["first", "second"]);
     assert_eq!(documented_jq(&pooler, 1, statement.split_once(' ').unwrap().into()), ["first"]);

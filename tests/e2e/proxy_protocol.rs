@@ -13,7 +13,7 @@ use crate::{
         audit::{AUDIT, fields},
         certificates::Authority,
         free_port,
-        pooler::{PASSWORD, Pooler},
+        pooler::{PASSWORD, Pooler, check},
         postgres::Postgres,
         project_file,
         tokens::{Issuer, TEAM_CLAIMS},
@@ -76,11 +76,12 @@ fn only_listed_peers_may_name_a_client_and_they_must() {
 fn a_proxied_client_is_never_local() {
     let config =
         "[listen]\nproxy_protocol = '127.0.0.1'\n[pools.shop]\nurl = 'postgres://app@127.0.0.1:1'\nmin_size = 0";
-    let pooler = Pooler::start(config);
+    let error = String::from_utf8(check(config, &[]).stderr).unwrap();
+    assert!(error.contains("listen.proxy_protocol: anyone who can reach the load balancer would get in"), "{error}");
+    let pooler = Pooler::start(&config.replace("[listen]", "[listen]\ninsecure_allow_anyone = true"));
     for header in [&header_of("127.0.0.1")[..], HEALTH_CHECK, b"PROXY UNKNOWN\r\n"] {
         assert_eq!(pooler.log_in_behind(header, "any", "", "pgbouncer").unwrap_err().field('C'), "3D000");
     }
-    assert!(pooler.log().contains("whoever reaches the load balancer gets in"));
 }
 
 #[test]

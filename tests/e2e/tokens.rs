@@ -19,7 +19,7 @@ use crate::support::{
     project_file, run,
     tokens::{ISSUER, Issuer, TEAM_CLAIMS},
     tool, wait_for,
-    wire::{call, parse},
+    wire::{Client, call, parse},
 };
 
 pub const GRANTS: &[&str] = &["team_{team}", "team_{team}_*"];
@@ -50,7 +50,10 @@ fn a_token_reaches_its_own_teams_pools_and_every_bad_one_is_refused_alike() {
     assert_eq!(outcome(&pooler, &large, "team_shop"), "in");
     assert_eq!(outcome(&pooler, &"x".repeat(40_000), "team_shop"), "08P01");
 
-    let (bad, before) = (issuer.bad_tokens("shop:web"), pooler.audited("refusal", 16).len());
+    let as_probe = [("user", "pod"), ("database", "team_bank"), ("application_name", "pg_isready")];
+    Client::try_connect(pooler.port, &as_probe, &shop).unwrap_err();
+
+    let (bad, before) = (issuer.bad_tokens("shop:web"), pooler.audited("refusal", 17).len());
     for (token, _) in &bad {
         let error = pooler.log_in("pod", token, "team_shop").unwrap_err();
         assert_eq!(error.summary(), "E FATAL 28P01 password authentication failed for user \"pod\"");
@@ -120,18 +123,21 @@ fn a_connection_outlives_its_token_unless_the_user_says_otherwise() {
     let (postgres, issuer) = (Postgres::start(), Issuer::with_key_id("one"));
     let strict = issuer.user(&["team_*"], "disconnect_on_expiry = true").replace("users.pod", "users.strict");
     let pooler = Pooler::start(&(team_pools(&postgres) + AUDIT + &issuer.user(&["team_*"], "") + &strict));
-    let token = issuer.token_with("shop:web", json!({ "exp": get_current_timestamp() + 4 }));
+    let token = issuer.token_with("shop:web", json!({ "exp": get_current_timestamp() + 5 }));
+    let mut eager = pooler.log_in("strict", &token, "team_a").unwrap();
+    eager.send(&[b"Q"]);
     let [mut lasting, mut idle, mut busy] = [("pod", "team_a"), ("strict", "team_a"), ("strict", "team_b")]
         .map(|(user, pool)| pooler.log_in(user, &token, pool).unwrap());
     busy.value("BEGIN");
 
     idle.receive().assert_error("FATAL", "57P01", "token that it logged in with has expired");
+    eager.receive().assert_error("FATAL", "57P01", "has expired");
     assert_eq!(busy.value("SELECT 'still here'"), "still here");
     busy.value("COMMIT");
     busy.receive().assert_error("FATAL", "57P01", "has expired");
     assert_eq!(lasting.value("SELECT 1"), "1");
-    drop((idle, busy));
-    assert_eq!(fields(&pooler.audited("logout", 2), "user reason"), ["strict token_expired"; 2]);
+    drop((idle, busy, eager));
+    assert_eq!(fields(&pooler.audited("logout", 3), "user reason"), ["strict token_expired"; 3]);
 }
 
 #[test]
@@ -240,6 +246,10 @@ fn a_certificates_name_fills_in_the_grants_and_a_remote_token_needs_tls() {
     {
         assert!(!gets_in(user, name, "team_shop"), "{user} {name}");
     }
+    // psql gives up when it is asked for a password that it does not have.
+    let conninfo = format!("host=127.0.0.1 port={} user=job dbname=team_shop sslmode=require", pooler.port);
+    assert!(!tool("psql").args(["-Xw", &conninfo]).output().unwrap().status.success());
+    assert_eq!(fields(&pooler.audited("refusal", 5), "user reason")[4], "job certificate");
     let logins = fields(&pooler.audited("login", 3), "user certificate subject");
     assert_eq!(logins, ["job web.shop.svc null", "wildcard *.shop.svc null", "pod any system:serviceaccount:shop:web"]);
 

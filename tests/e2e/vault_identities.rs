@@ -7,7 +7,7 @@ use crate::support::{
     gateway::Gateway,
     pooler::{Pooler, check},
     postgres::Postgres,
-    vault::{Vault, deployed},
+    vault::{Vault, deployed, dynamic_pool},
     wait_for,
 };
 
@@ -43,7 +43,8 @@ fn each_team_reads_with_its_own_login_and_a_reload_replaces_one() {
     };
     let first =
         config(&format!("[vaults.shop]\nnamespace = 'retail'\n{shop}[vaults.bank]\n{bank}[vaults.orders]\n{shop}"));
-    let mut pooler = Pooler::start(&first);
+    let mut pooler = Pooler::start(&(vault.table(json!({})) + &dynamic_pool(&postgres, "", "")));
+    pooler.reload(&first);
     let [mut of_shop, mut of_bank] = ["shop", "bank"].map(|team| pooler.connect(team));
     let users = [of_shop.value("SELECT session_user"), of_bank.value("SELECT session_user")];
     assert!(users[0].starts_with("v-approle-shop") && users[1].starts_with("v-approle-bank"), "{users:?}");

@@ -82,19 +82,18 @@ async fn check_pools(config: &Config, database: Option<&str>, logins: &Logins<'_
             continue;
         }
         let pool = made.as_ref().unwrap_or(pool);
-        let (vault, token_ttl) = match pool.credentials.vault().map(|name| logins.get(name)) {
-            None => (None, None),
-            Some(Some(Some((vault, token_ttl)))) => (Some(*vault), *token_ttl),
+        let login = pool.credentials.vault().and_then(|name| logins.get(name));
+        if pool.credentials.vault().is_some() && login.is_none() {
+            report.fail(&step, "its `vault` names no table for this database", "add a [vaults.NAME] table for it");
+            continue;
+        } else if login.is_some_and(Option::is_none) {
             // The login's failure has been reported.
-            Some(Some(None)) => continue,
-            Some(None) => {
-                report.fail(&step, "its `vault` names no table for this database", "add a [vaults.NAME] table for it");
-                continue;
-            }
-        };
+            continue;
+        }
+        let (vault, token_ttl) = login.copied().flatten().unzip();
         let queries = config.users.iter().flat_map(|user| &user.rules.auth_queries);
         let queries = queries.filter(|query| query.pool == pool.name).map(|query| &*query.sql).collect();
-        check_pool(pool, &queries, vault, token_ttl, &mut capacity, report).await;
+        check_pool(pool, &queries, vault, token_ttl.flatten(), &mut capacity, report).await;
     }
     capacity.report(report);
 }

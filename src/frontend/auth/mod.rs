@@ -2,8 +2,8 @@
 //!
 //! [`Authentication::begin`] finds the user, picks the [`AuthMethod`] by the [`AccessRule`]s, and gets the password's
 //! hashes from the config or from an [`AuthQuery`]. The protocol then runs the [`Challenge`], and ends with
-//! [`accept`](Authentication::accept) or [`reject`](Authentication::reject). [`jwt`] checks a token, and [`Grants`] turns
-//! its claims, or a certificate's name, into the pools that the client may use.
+//! [`finish`](Authentication::finish). [`jwt`] checks a token, and [`Grants`] turns its claims, or a certificate's name,
+//! into the pools that the client may use.
 //!
 //! A client that cannot get in whatever it sends is still challenged as the last good login was, and then gets the
 //! error for a wrong password.
@@ -15,6 +15,8 @@ mod ldap;
 mod lookup;
 mod password;
 mod pattern;
+
+use std::sync::atomic::Ordering::Relaxed;
 
 pub use access::{AccessRule, Arrival, AuthMethod, Sources, USER};
 pub use grants::{Condition, Grants, USER_CAPTURE, certificate_evidence};
@@ -110,14 +112,12 @@ impl<'l> Authentication<'l> {
             (Err(_), _) if method.takes_password() => method.challenge(usual_kind),
             (Err(_), _) => usual_method.challenge(usual_kind),
         };
+        let verdict = own.user.err().inspect(|reason| _ = login.attempt.progress.verdict.set(reason));
         let is_in_clear = own.challenge == Challenge::Text || own.challenge.is_for_token();
         if is_in_clear && login.tls.is_none() && !login.peer.is_local() {
             let how = if own.challenge == Challenge::Text { "LDAP" } else { "token" };
-            return Err(Rejection::new(
-                "tls",
-                ClientErrorKind::TlsRequired,
-                format!("TLS is required for a login by {how}"),
-            ));
+            let text = format!("TLS is required for a login by {how}");
+            return Err(Rejection::new(verdict.unwrap_or("tls"), ClientErrorKind::TlsRequired, text));
         }
         Ok(own)
     }
@@ -234,7 +234,7 @@ impl<'l> Authentication<'l> {
     }
 
     fn refuse_token(&mut self, cause: &dyn std::fmt::Display) -> bool {
-        self.login.attempt.cause.get_or_init(|| cause.to_string());
+        self.login.attempt.progress.cause.get_or_init(|| cause.to_string());
         self.user = Err("token");
         false
     }
@@ -250,16 +250,22 @@ impl<'l> Authentication<'l> {
         self.user.is_ok()
     }
 
-    /// Call it once the client has met the challenge. It fails if the client was challenged only for show.
-    pub async fn accept(mut self, keys: Option<ScramKeys>) -> Result<Authenticated<'l>, Rejection> {
+    /// Call it with whether the client has met the challenge. Even then it fails if that was only for show.
+    pub async fn finish(mut self, is_right: bool, keys: Option<ScramKeys>) -> Result<Authenticated<'l>, Rejection> {
+        let has_tried = self.challenge != Challenge::None || self.evidence.is_some();
+        self.login.attempt.progress.has_tried.store(has_tried, Relaxed);
         let (name, has_token) = (String::from_utf8_lossy(self.name), self.method.takes_token());
-        let grants = self.user.ok().and_then(|user| Grants::of(user, &name, self.evidence.as_ref(), has_token).ok());
+        let grants = self
+            .user
+            .ok()
+            .filter(|_| is_right)
+            .and_then(|user| Grants::of(user, &name, self.evidence.as_ref(), has_token).ok());
         let Some(grants) = grants else { return Err(self.reject().await) };
         let (users, current) = (&self.login.directory.users, &self.hashes[0]);
         let mut id = users.id_of(grants.user, self.name);
         if let Some(mut evidence) = self.evidence.take() {
             grants.complete(&name, &mut evidence, has_token);
-            id ^= self.login.attempt.evidence.get_or_init(|| evidence).workload;
+            id ^= self.login.attempt.progress.evidence.get_or_init(|| evidence).workload;
         }
         if self.method.takes_password() {
             users.note_login(self.method, current.kind());
@@ -276,9 +282,9 @@ impl<'l> Authentication<'l> {
         Ok(Authenticated { grants, method: self.method, id, secret })
     }
 
-    pub async fn reject(mut self) -> Rejection {
+    async fn reject(mut self) -> Rejection {
         self.refresh().await;
-        self.evidence.take().map(|evidence| self.login.attempt.evidence.set(evidence));
+        self.evidence.take().map(|evidence| self.login.attempt.progress.evidence.set(evidence));
         let rejection = self.login.directory.users.reject(self.name, self.user);
         if rejection.error.kind == ClientErrorKind::Unavailable {
             self.login.directory.note_refused_login(self.login.database, &rejection);

@@ -38,11 +38,7 @@ impl Exchange<'_> {
         let (challenge, nonce) = (authentication.challenge, self.handshake.nonce);
         if challenge.is_for_token() {
             let is_right = authentication.check_token(&self.token(response).await?).await?;
-            return Ok(Some(if is_right {
-                authentication.accept(None).await
-            } else {
-                Err(authentication.reject().await)
-            }?));
+            return Ok(Some(authentication.finish(is_right, None).await?));
         }
         let (plugin, proof) = self.first_proof(response).await?;
         let is_proved = authentication.hashes.iter().any(|PasswordHashes { scramble, .. }| match plugin {
@@ -51,7 +47,7 @@ impl Exchange<'_> {
         });
         if challenge == Challenge::None || is_proved && challenge != Challenge::Text && authentication.may_succeed() {
             self.accept(plugin, &proof);
-            return Ok(Some(authentication.accept(None).await?));
+            return Ok(Some(authentication.finish(true, None).await?));
         }
         let may_ask_for_text = !matches!(self.link.stream, Stream::Tcp(_))
             && response.capabilities.contains(Capabilities::CLIENT_PLUGIN_AUTH)
@@ -62,7 +58,7 @@ impl Exchange<'_> {
             warn!(user, %peer, "a user with a SCRAM verifier, an MD5 hash or LDAP needs a password, and TLS or a Unix socket");
         }
         let is_right = may_ask_for_text && self.check_text(plugin, &mut authentication).await?;
-        Ok(Some(if is_right { authentication.accept(None).await } else { Err(authentication.reject().await) }?))
+        Ok(Some(authentication.finish(is_right, None).await?))
     }
 
     /// A client whose plugin is not the greeting's may hold its proof back until it is asked.

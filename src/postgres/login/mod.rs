@@ -145,7 +145,7 @@ async fn authenticate<'l>(
         }
         Challenge::Bearer => run_oauth(&mut authentication, link).await?,
     };
-    Ok(if is_right { authentication.accept(keys).await } else { Err(authentication.reject().await) }?)
+    Ok(authentication.finish(is_right, keys).await?)
 }
 
 /// Returns the client's keys if it gets in.

@@ -34,6 +34,16 @@ fn any_text_stays_within_its_field_and_its_line() {
 }
 
 #[test]
+fn half_a_line_from_an_earlier_process_does_not_spoil_the_next() {
+    let (audit, file) = (Audit::default(), tempfile::NamedTempFile::new().unwrap());
+    fs::write(&file, "{\"torn").unwrap();
+    send_to(&audit, file.path(), WhenFull::Drop);
+    record(&audit, AuditEvent::Login, 1);
+    audit.finish(TIMEOUT);
+    assert!(fs::read_to_string(file).unwrap().starts_with("{\"torn\n{\"time\""));
+}
+
+#[test]
 fn what_a_full_disk_refused_goes_to_the_next_file_with_the_count_of_what_was_dropped() {
     let (audit, file) = (Audit::default(), tempfile::NamedTempFile::new().unwrap());
     send_to(&audit, "/dev/full".as_ref(), WhenFull::Drop);

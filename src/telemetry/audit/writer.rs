@@ -7,7 +7,7 @@ use std::{
     io::{self, Write},
     os::{
         fd::AsFd,
-        unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
+        unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     },
     path::Path,
     sync::Arc,
@@ -30,6 +30,8 @@ pub struct AuditFile {
     /// The device and the inode.
     id: (u64, u64),
     max_write: usize,
+    /// A crash or a full disk has left half a line at its end.
+    is_torn: bool,
 }
 
 pub struct Writer {
@@ -52,11 +54,20 @@ impl AuditFile {
         };
         let metadata = file.metadata()?;
         let max_write = if metadata.is_file() { usize::MAX } else { PIPE_BUF };
-        Ok(Self { file, id: (metadata.dev(), metadata.ino()), max_write })
+        let mut last = [b'\n'];
+        if let Some((path, end)) = path.zip(metadata.len().checked_sub(1)).filter(|_| metadata.is_file()) {
+            File::open(path).and_then(|file| file.read_exact_at(&mut last, end)).ok();
+        }
+        let is_torn = last != [b'\n'];
+        Ok(Self { file, id: (metadata.dev(), metadata.ino()), max_write, is_torn })
     }
 
     /// Writes as many whole lines as fit in one write, or else the first.
     fn write_some(&mut self, lines: &[u8]) -> io::Result<usize> {
+        if self.is_torn {
+            self.file.write_all(b"\n")?;
+            self.is_torn = false;
+        }
         let whole = memchr::memrchr(b'\n', &lines[..lines.len().min(self.max_write)]);
         let end = whole.or_else(|| memchr::memchr(b'\n', lines)).map_or(lines.len(), |last| last + 1);
         match self.file.write(&lines[..end])? {

@@ -18,7 +18,7 @@ use verify::{Claims, TokenError, verify};
 
 use super::{Condition, Pattern};
 
-/// This is twice the largest token that an issuer is known to give.
+/// A token that lists many groups can have 16 KiB, and must fit with room to spare.
 pub const MAX_TOKEN_BYTES: usize = 32 * 1024;
 
 /// A user's `jwt` table.
@@ -54,7 +54,10 @@ pub async fn check(
     let attempt = async || {
         let turn = turns.clone().acquire_owned().await;
         let (token, rules, keys) = (token.clone(), rules.clone(), cache.keys().ok_or(TokenError::NoKeys)?);
-        let task = tokio::task::spawn_blocking(move || (verify(&token, &rules, &keys), turn).0);
+        let task = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            verify(&token, &rules, &keys)
+        });
         task.await.unwrap_or(Err(TokenError::Malformed))
     };
     match attempt().await {

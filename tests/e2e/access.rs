@@ -44,7 +44,8 @@ fn trust_and_peer_hold_only_for_their_users_and_places() {
     near.receive().assert_error("FATAL", "57P01", "no longer lets it in");
     assert_eq!(web.value("SELECT 1"), "1");
     pooler.log_in("near", "", "shop").err().unwrap().assert_error("FATAL", "28P01", "password authentication failed");
-    assert_eq!(pooler.metric("login_failures_total", &["access"]), 1.0);
+    // psql has hung up in five of these, when it was asked for a password for show.
+    pooler.wait_for_metric("login_failures_total", &["access"], 6);
 }
 
 #[test]

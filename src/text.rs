@@ -1,6 +1,23 @@
 //! Helpers for text that people write: files, quoted strings and mistyped names.
 
-use std::{io, path::Path};
+use std::{io, os::unix::fs::MetadataExt, path::Path};
+
+/// Tells whether a file has changed, without reading it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct FileVersion {
+    inode: u64,
+    pub length: u64,
+    /// The file's ctime. It is used because a copy can preserve the modification time, but not the ctime.
+    changed: (i64, i64),
+}
+
+impl FileVersion {
+    /// It follows symlinks, so it sees Kubernetes swap a mounted Secret.
+    pub fn of(path: &Path) -> Option<Self> {
+        let file = path.metadata().ok()?;
+        Some(Self { inode: file.ino(), length: file.len(), changed: (file.ctime(), file.ctime_nsec()) })
+    }
+}
 
 /// Returns the word in `known` that is most like the mistyped `word`, if any is similar enough to suggest.
 pub fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

@@ -117,7 +117,9 @@ fn status_json(pooler: Arc<impl PoolerHandle>, query: &str) -> Result<Body, (Sta
         }
         (Some("summary"), None, filter) => {
             let summary = summary::of(&*pooler, filter.unwrap_or_default(), limit.unwrap_or(summary::DEFAULT_LIMIT));
-            Ok(in_parts([serde_json::to_vec(&summary)].into_iter()))
+            let json =
+                serde_json::to_vec(&summary).map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()));
+            json.map(Body::from)
         }
         _ => Err(bad("use /status, /status?pool=NAME, or /status?view=summary with an optional filter")),
     }
@@ -148,7 +150,7 @@ async fn metrics<P: PoolerHandle>(State(pooler): State<Arc<P>>) -> Response {
     pooler.report(&mut scrape);
     match scrape.into_text() {
         Ok(parts) => {
-            let text = Body::from_stream(stream::iter(parts).map(Ok::<_, Infallible>));
+            let text = in_parts(parts.into_iter().map(Ok::<_, Infallible>));
             ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response()
         }
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),

@@ -11,6 +11,7 @@ use crate::{
     frontend::{PoolEntry, Route, Users},
     pool::{Borrower, Signal},
     telemetry::{AuditFile, AuditSettings},
+    text::FileVersion,
 };
 
 const AUTH_FILE_INTERVAL: Duration = Duration::from_millis(500);
@@ -125,18 +126,18 @@ impl App {
 
     /// PgBouncer needs no reload to see a change in its `auth_file`, so a user that is taken out must go here too.
     pub async fn watch_auth_file(self: Arc<Self>) {
-        let read = || self.config().auth_file.as_ref().and_then(|path| std::fs::read(path).ok());
+        let read = || self.config().auth_file.as_deref().and_then(FileVersion::of);
         let (mut applied, mut seen) = (read(), None);
         while self.config().auth_file.is_some() {
             sleep(AUTH_FILE_INTERVAL).await;
             // The file is used only once it has stopped changing, since an editor may have written half of it. A
             // shell's `>` leaves it empty for as long as the command runs.
-            let content = read().filter(|content| !content.is_empty());
-            if content.is_some() && content != applied && content == seen {
-                applied.clone_from(&content);
+            let version = read().filter(|version| version.length > 0);
+            if version.is_some() && version != applied && version == seen {
+                applied = version;
                 self.reload_file().await.ok();
             }
-            seen = content;
+            seen = version;
         }
     }
 

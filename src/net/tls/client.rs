@@ -1,11 +1,6 @@
 //! Configures TLS for connections to a server, with the levels of verification that libpq and Vault's CLI offer.
 
-use std::{
-    io,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{io, path::Path, sync::Arc};
 
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme,
@@ -24,6 +19,7 @@ use super::{
     certificate, provider, read_identity,
     roots::{RootCache, Roots, Trusted},
 };
+use crate::text::FileVersion;
 
 /// Each backend has a config of its own, and rustls's default would set 14 KiB aside in each.
 const SESSIONS_KEPT: usize = 32;
@@ -40,14 +36,6 @@ pub enum Verify {
 #[derive(Debug, PartialEq, Eq)]
 pub struct FileVersions(Vec<Option<FileVersion>>);
 
-#[derive(Debug, PartialEq, Eq)]
-struct FileVersion {
-    inode: u64,
-    length: u64,
-    /// The file's ctime. It is used because a copy can preserve the modification time, but not the ctime.
-    changed: (i64, i64),
-}
-
 impl FileVersions {
     pub fn of(verify: &Verify, identity: Option<(&Path, &Path)>) -> Self {
         let mut paths = match verify.roots() {
@@ -59,12 +47,7 @@ impl FileVersions {
         };
         paths.sort_unstable();
         paths.extend(identity.into_iter().flat_map(|(certificate, key)| [certificate.into(), key.into()]));
-        // `metadata` follows symlinks, so it sees Kubernetes swap a mounted Secret.
-        let version = |path: &PathBuf| {
-            let file = path.metadata().ok()?;
-            Some(FileVersion { inode: file.ino(), length: file.len(), changed: (file.ctime(), file.ctime_nsec()) })
-        };
-        Self(paths.iter().map(version).collect())
+        Self(paths.iter().map(|path| FileVersion::of(path)).collect())
     }
 }
 

@@ -110,6 +110,8 @@ def refuses_bad_values(cleanup: ExitStack, cluster: Cluster, backends: Backends)
         ("config.users.web.password=x", "put it in usersSecret"),
         ("config.users=null", "needs a user"),
         ("config.pools=null", "needs a pool"),
+        ("config.audit.file=audit.jsonl", "can write nowhere else"),
+        ("config.users.web.jwt.ca_file=/etc/leasepool/cluster/ca.crt", "needs clusterKeys"),
         ("replicas=16", "at least 64"),
     ):
         error = cluster.helm("install", "bad", CHART, "--dry-run=server", *EXAMPLE, f"--set={setting}", fails=True)

@@ -7,7 +7,6 @@ import socket
 from contextlib import ExitStack
 from typing import Any
 
-import psycopg
 from backends import DEPLOY, Backends, eventually, run
 from check_chart import CHART
 from cluster import Cluster
@@ -17,16 +16,15 @@ from servers import free_port, scratch_folder, start, wait_for
 BALANCER = "127.0.0.9"
 
 
-def add_team(backends: Backends, database: str) -> None:
-    """Makes the database and its dynamic role from the supplied files."""
-    creation, revocation = (
-        (DEPLOY / "vault" / name).read_text().replace("orders", database) for name in ("creation.sql", "revocation.sql")
-    )
-    with psycopg.connect(backends.superuser, autocommit=True) as connection:
-        connection.execute(f"CREATE ROLE {database}_owner ADMIN vault")
-        connection.execute(f"CREATE DATABASE {database} OWNER {database}_owner")
-    statements = [f"creation_statements={creation}", f"revocation_statements={revocation}"]
-    backends.vault("write", f"database/roles/{database}", "db_name=orders", *statements)
+def add_teams(backends: Backends, *databases: str) -> None:
+    """Runs the commands of the first step in the docs."""
+    page = (DEPLOY.parent / "docs/no-passwords.md").read_text()
+    for_team, for_all = (block.split("```")[0] for block in page.split("```sh\n")[1:3])
+    server = {"PGHOST": str(backends.folder / "postgres"), "PGPORT": backends.postgres_address.split(":")[1]}
+    server |= {"PGUSER": "postgres", "PASSWORD": backends.compose["setup"]["environment"]["VAULT_DB_PASSWORD"]}
+    for_team = for_team.replace("db.example", backends.postgres_address)
+    for script in (*(for_team.replace("team_shop", name) for name in databases), for_all.replace("platform", "shop")):
+        run("sh", "-ec", f"cd '{DEPLOY}/vault'\n{script}", env=server | backends.root)
 
 
 def start_haproxy(cleanup: ExitStack, pod: Pod) -> int:
@@ -42,18 +40,12 @@ def start_haproxy(cleanup: ExitStack, pod: Pod) -> int:
 
 
 def pods_reach_only_their_team(cleanup: ExitStack, cluster: Cluster, backends: Backends) -> None:
-    backends.vault("write", "database/config/orders", "allowed_roles=orders,team_shop,team_bank")
-    for database in ("team_shop", "team_bank"):
-        add_team(backends, database)
-    policy = (DEPLOY / "vault/policy.hcl").read_text().replace('orders"', 'team_*"').replace("orders/*", "team_*")
-    run("vault", "policy", "write", "teams", "-", stdin=policy, env=backends.root)
-    bound = ["bound_service_account_names=leasepool", "bound_service_account_namespaces=shop"]
-    backends.vault("write", "auth/kubernetes/role/teams", "audience=vault", "token_policies=teams", *bound)
+    add_teams(backends, "team_shop", "team_big-bank")
     # A controller manager would make the first ConfigMap and the service accounts.
     for name, file in (("kube-root-ca.crt", cluster.ca), ("leasepool-server-ca", cluster.folder / "proxy.crt")):
         cluster.kubectl("create", "configmap", name, f"--from-file=ca.crt={file}")
-    cluster.kubectl("create", "namespace", "bank")
-    for namespace in ("shop", "bank"):
+    cluster.kubectl("create", "namespace", "big-bank")
+    for namespace in ("shop", "big-bank"):
         cluster.kubectl("-n", namespace, "create", "serviceaccount", "default")
 
     values = ["-f", CHART / "example-token-values.yaml", f"--set=config.listen.proxy_protocol={BALANCER}"]
@@ -78,10 +70,10 @@ def pods_reach_only_their_team(cleanup: ExitStack, cluster: Cluster, backends: B
         local = variables | {"PGHOST": "127.0.0.1", "PGPORT": str(port)} | changes
         return run(*(word.replace(mount, str(folder)) for word in container["command"]), env=local, fails=fails)
 
-    of_bank = cluster.kubectl("-n", "bank", "create", "token", "default", "--audience=leasepool")
+    of_bank = cluster.kubectl("-n", "big-bank", "create", "token", "default", "--audience=leasepool")
     assert report(files["token"]) == "team_shop_owner\n"
-    assert report(of_bank, PGDATABASE="team_bank") == "team_bank_owner\n"
-    assert "does not exist" in report(files["token"], fails=True, PGDATABASE="team_bank")
+    assert report(of_bank, PGDATABASE="team_big-bank") == "team_big-bank_owner\n"
+    assert "does not exist" in report(files["token"], fails=True, PGDATABASE="team_big-bank")
     assert "does not exist" in report(of_bank, fails=True)
     header, claims, _ = files["token"].split(".")
     for token in (
@@ -95,7 +87,7 @@ def pods_reach_only_their_team(cleanup: ExitStack, cluster: Cluster, backends: B
     lines = map(json.loads, pod.stdout.read_text().splitlines())
     uses = [(line["subject"], line["address"], line["lease_id"]) for line in lines if line["event"] == "lease_used"]
     assert [(subject, address.split(":")[0], lease.split("/")[2]) for subject, address, lease in uses] == [
-        (f"system:serviceaccount:{team}:default", "127.0.0.1", f"team_{team}") for team in ("shop", "bank")
+        (f"system:serviceaccount:{team}:default", "127.0.0.1", f"team_{team}") for team in ("shop", "big-bank")
     ], uses
     pod.terminate()
     assert pod.process.wait(pod.spec["terminationGracePeriodSeconds"]) == 0

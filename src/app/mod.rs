@@ -223,6 +223,7 @@ impl Pooler {
         drop(finished);
         relay_thread.join().map_err(|_| io::Error::other("the relay thread panicked"))?;
         control.shutdown_background();
+        app.frontend.directory().all_routes().iter().for_each(|route| route.pool.credentials().broker.abandon_leases());
         app.frontend.audit.finish(AUDIT_FLUSH_TIMEOUT);
         outcome
     }

@@ -77,6 +77,7 @@ impl App {
         self.for_process(|| descriptors::raise_limit(&config));
         *self.config.lock() = config.clone();
         self.frontend.statement_texts.set_limit(config.listen.rules.max_statement_bytes);
+        config.warnings().for_each(|warning| warn!(warning, "the config may let in too many"));
         config.notes.iter().for_each(|note| warn!(note, "not carried over from PgBouncer as it was"));
         let (directory, mut removed) = (self.frontend.directory(), self.reconfigure_on_demand(&config));
         // A pool whose database or protocol has changed is replaced, since its clients asked for the old one.

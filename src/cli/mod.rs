@@ -85,6 +85,7 @@ fn check(source: ConfigSource, connect: bool, database: Option<&str>) -> Result<
     let names: Vec<_> = config.pools.iter().map(|pool| pool.name.as_str()).collect();
     let passed = writeln!(out, "ok    config: {origin} is valid; pools: {}", names.join(", "))
         .and_then(|()| config.notes.iter().try_for_each(|note| writeln!(out, "note  {note}")))
+        .and_then(|()| config.warnings().try_for_each(|warning| writeln!(out, "warn  {warning}")))
         .and_then(|()| if connect { check_connections(&config, database, &mut out) } else { Ok(true) })
         .inspect_err(|error| eprintln!("error: {error}"));
     Ok(if passed.unwrap_or(false) { ExitCode::SUCCESS } else { ExitCode::FAILURE })

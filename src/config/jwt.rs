@@ -93,7 +93,10 @@ impl JwtTable {
         let source = KeySource { location, ca_file, bearer_file, refresh };
         if self.jwks_file.is_some() && source.read_file().map_err(|error| KeyError::at("jwks_file", error))?.is_empty()
         {
-            return Err(KeyError::at("jwks_file", "has no RSA, EC or Ed25519 public key for signatures"));
+            return Err(KeyError::at(
+                "jwks_file",
+                "has no public key for signatures: RSA of 2048 bits or more, P-256, P-384 or Ed25519",
+            ));
         }
         Ok(source)
     }

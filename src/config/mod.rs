@@ -141,6 +141,17 @@ impl Config {
         self.origin.as_ref().map(|(path, _)| path.as_path())
     }
 
+    /// Lists what is allowed, and seldom meant.
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        let open = self.users.iter().filter(|user| user.rules.jwt.as_ref().is_some_and(|jwt| !jwt.has_claims()));
+        open.map(|user| {
+            format!(
+                "user {}: `jwt` has no `claims`, so every token of its issuer and audience gets in",
+                user.rules.name
+            )
+        })
+    }
+
     pub(crate) fn has_mysql_pool(&self) -> bool {
         self.pools.iter().any(|pool| pool.protocol == Protocol::Mysql)
     }

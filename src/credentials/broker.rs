@@ -141,6 +141,11 @@ impl Broker {
         state.generations.history(Instant::now(), |id| state.lease_id(id))
     }
 
+    /// Tells the audit trail of the leases that are left when the process ends.
+    pub fn abandon_leases(&self) {
+        self.state.lock().leases.values().for_each(|lease| lease.abandon());
+    }
+
     /// Returns `None` if no lease is in service.
     pub fn schedule(&self) -> Option<LeaseSchedule> {
         self.state.lock().generations.schedule(Instant::now())

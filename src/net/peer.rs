@@ -24,6 +24,8 @@ impl Peer {
     pub fn behind(balancer: SocketAddr, client: Option<SocketAddr>) -> Self {
         match client {
             None => Self::Balancer(balancer),
+            // Version 1 has no mark for a health check, so HAProxy names its own socket.
+            Some(client) if client == balancer => Self::Balancer(balancer),
             // The loopback of another machine must not pass for ours in `networks`.
             Some(client) if Self::Tcp(client).is_local() && !Self::Tcp(balancer).is_local() => Self::Proxied(balancer),
             Some(client) => Self::Proxied(client),
@@ -70,6 +72,8 @@ mod tests {
     fn a_client_on_a_remote_balancers_loopback_has_that_balancers_address() {
         let seen =
             |balancer: &str, client: &str| Peer::behind(balancer.parse().unwrap(), client.parse().ok()).to_string();
+        let own = "10.0.0.1:1".parse().unwrap();
+        assert_eq!(Peer::behind(own, Some(own)), Peer::Balancer(own));
         assert_eq!(seen("10.0.0.1:1", "192.0.2.1:2"), "192.0.2.1:2");
         assert_eq!(seen("127.0.0.1:1", "127.0.0.2:2"), "127.0.0.2:2");
         for client in ["127.0.0.1:2", "[::1]:2", "[::ffff:127.0.0.1]:2", "none"] {

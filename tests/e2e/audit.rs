@@ -77,6 +77,17 @@ fn the_trail_follows_a_client_across_leases_and_holds_no_secret() {
 }
 
 #[test]
+fn a_lease_that_outlives_the_process_is_recorded() {
+    let postgres = Postgres::start();
+    let vault = Vault::start(&postgres, 600, 600);
+    let mut pooler = on_vault(&postgres, &vault, "");
+    vault.seal();
+    pooler.stop();
+    let [issued, abandoned] = ["lease_issued", "lease_abandoned"].map(|event| fields(&pooler.trail(event), "lease_id"));
+    assert_eq!((abandoned.len(), &abandoned), (1, &issued));
+}
+
+#[test]
 fn each_transaction_has_a_line_that_encloses_its_time_on_the_server() {
     let postgres = Postgres::start();
     for mode in ["transaction", "session"] {
@@ -174,7 +185,7 @@ fn documented_jq(pooler: &Pooler, place: usize, values: [&str; 2]) -> Vec<String
     let page = fs::read_to_string(project_file("docs/audit.md")).unwrap();
     let command = page.split("```sh\n").nth(place + 1).unwrap().split("```").next().unwrap();
     let examples =
-        [["v-kubernet-team_sho-Qx81-1798725727", "2026-12-31 14:05:00"], ["4711", "2026-12-31T14:05:00.123"]];
+        [["v-kubernet-team_sho-Qx81-1798725727", "2026-12-31 14:05:00"], ["4711", "2026-12-31 14:05:00.123 UTC"]];
     let command = command.replace(examples[place][0], values[0]).replace(examples[place][1], values[1]);
     let output = run(Command::new("sh").args(["-c", &command]).current_dir(pooler.folder.path()));
     output.lines().map(|line| line.split('\t').nth(2).unwrap().to_owned()).collect()
@@ -202,8 +213,12 @@ fn the_documented_commands_name_the_clients() {
     pooler.console().value("RELOAD; ROTATE orders");
     let _rotated = use_as("rotated");
     pooler.stop();
+    run(Command::new("gzip").arg(pooler.audit_file().with_extension("jsonl.1")));
     fs::write(pooler.audit_file().with_extension("jsonl.2"), "{\"time\":\"20\n").unwrap();
 
     assert_eq!(documented_jq(&pooler, 0, seen.split_once('|').unwrap().into()), ["first", "second"]);
-    assert_eq!(documented_jq(&pooler, 1, statement.split_once(' ').unwrap().into()), ["first"]);
+    let (pid, at) = statement.split_once(' ').unwrap();
+    for at in [at.to_owned(), at.replace('T', " ") + " UTC"] {
+        assert_eq!(documented_jq(&pooler, 1, [pid, &at]), ["first"]);
+    }
 }

@@ -48,7 +48,11 @@ fn a_token_reaches_its_own_teams_pools_and_every_bad_one_is_refused_alike() {
     assert_eq!(outcome(&pooler, &shop, "pgbouncer"), "3D000");
     let large = issuer.token_with("shop:web", json!({ "pad": "x".repeat(16 * 1024) }));
     assert_eq!(outcome(&pooler, &large, "team_shop"), "in");
-    assert_eq!(outcome(&pooler, &"x".repeat(40_000), "team_shop"), "08P01");
+    pooler.log_in("pod", &"x".repeat(40_000), "team_shop").unwrap_err().assert_error(
+        "FATAL",
+        "08P01",
+        "at most 32768 bytes",
+    );
 
     let as_probe = [("user", "pod"), ("database", "team_bank"), ("application_name", "pg_isready")];
     Client::try_connect(pooler.port, &as_probe, &shop).unwrap_err();
@@ -264,7 +268,10 @@ fn a_mistake_in_a_jwt_table_is_named() {
     let good = "[pools.'team_*']\nurl = 'postgres://app@db'\n".to_owned() + &issuer.user(GRANTS, TEAM_CLAIMS);
     let (file, secrets) = (format!("jwks_file = {:?}", issuer.file), issuer.file.with_file_name("shared.json"));
     fs::write(&secrets, r#"{"keys": [{"kty": "oct", "k": "SFVTSA"}]}"#).unwrap();
-    assert!(check(&good, &[]).status.success());
+    let warns =
+        |config: &str| String::from_utf8(check(config, &[]).stdout).unwrap().contains("every token of its issuer");
+    assert!(check(&good, &[]).status.success() && !warns(&good));
+    assert!(warns(&good.replace(TEAM_CLAIMS, "").replace("{team}", "a")));
     for (old, new, words) in [
         ("team_{team}_*", "team_{tem}", "pools: no pattern in `claims` or `certificate` captures {tem}"),
         ("team_{team}_*", "team_{user}", "captures {user}"),
@@ -272,7 +279,7 @@ fn a_mistake_in_a_jwt_table_is_named() {
         ("audience = 'leasepool'", "", "audience"),
         ("audience = 'leasepool'", "audience = []", "jwt.audience: must be exactly"),
         ("keys.json", "none.json", "jwks_file: cannot read"),
-        ("keys.json", "shared.json", "jwks_file: has no RSA, EC or Ed25519 public key"),
+        ("keys.json", "shared.json", "jwks_file: has no public key for signatures"),
         (&file, "jwks_url = 'http://cluster.example/keys'", "jwks_url: expected an https:// URL"),
         (&file, "jwks_url = 'https://me:HUSH@cluster.example/keys'", "jwks_url: expected"),
         ("[users.pod]", "[users.pod]\npassword = 'HUSH'", "give tokens a user of their own"),

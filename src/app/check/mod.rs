@@ -83,8 +83,8 @@ async fn check_pools(config: &Config, database: Option<&str>, logins: &Logins<'_
         }
         let pool = made.as_ref().unwrap_or(pool);
         let login = pool.credentials.vault().and_then(|name| logins.get(name));
-        if pool.credentials.vault().is_some() && login.is_none() {
-            report.fail(&step, "its `vault` names no table for this database", "add a [vaults.NAME] table for it");
+        if let (Some(Some(name)), None) = (pool.credentials.vault(), login) {
+            report.fail(&step, "its `vault` names no table for this database", format!("add a table [vaults.{name}]"));
             continue;
         } else if login.is_some_and(Option::is_none) {
             // The login's failure has been reported.

@@ -85,6 +85,13 @@ impl HeldLease {
         }
     }
 
+    /// Records that nothing more will be done about the lease, unless it has ended.
+    pub(in crate::credentials) fn abandon(&self) {
+        if !self.has_ended.swap(true, Ordering::Relaxed) {
+            self.record(AuditEvent::LeaseAbandoned, |line| line);
+        }
+    }
+
     pub fn ttl(&self) -> Duration {
         self.lifetime.ttl
     }
@@ -193,8 +200,6 @@ impl HeldLease {
 
 impl Drop for HeldLease {
     fn drop(&mut self) {
-        if !*self.has_ended.get_mut() {
-            self.record(AuditEvent::LeaseAbandoned, |line| line);
-        }
+        self.abandon();
     }
 }

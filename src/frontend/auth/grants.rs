@@ -33,7 +33,9 @@ impl Condition {
 /// Says why a client does not fit its user.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Mismatch {
-    #[error("the claim {0} is missing, or does not fit its pattern")]
+    #[error("the claim {0} is missing")]
+    Missing(String),
+    #[error("the claim {0} does not fit its pattern")]
     Claim(String),
     #[error("the claims give more than {MAX_COMBINATIONS} combinations")]
     TooMany,
@@ -66,7 +68,8 @@ impl<'u> Grants<'u> {
             captures =
                 pairs.flat_map(|(known, value)| any_of.iter().filter_map(|own| own.capture(value, known))).collect();
             if captures.is_empty() {
-                return Err(Mismatch::Claim(key.trim_start_matches('/').replace("~1", "/").replace("~0", "~")));
+                let name = key.trim_start_matches('/').replace("~1", "/").replace("~0", "~");
+                return Err(if values.is_empty() { Mismatch::Missing(name) } else { Mismatch::Claim(name) });
             }
         }
         Ok(Self { user, captures })

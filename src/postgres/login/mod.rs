@@ -34,7 +34,6 @@ use crate::{
 
 /// This is PostgreSQL's own limit for SASL messages.
 const MAX_AUTH_MESSAGE_BYTES: usize = 1024;
-const MAX_TOKEN_MESSAGE_BYTES: usize = MAX_TOKEN_BYTES + MAX_AUTH_MESSAGE_BYTES;
 const USUAL_GREETING_BYTES: usize = 768;
 
 /// A client that has been let in, and has not been greeted yet.
@@ -141,7 +140,7 @@ async fn authenticate<'l>(
         }
         Challenge::Token => {
             write::encode(&mut link.outbox, Authentication::CleartextPassword);
-            authentication.check_token(Fields(&auth_message(link, MAX_TOKEN_MESSAGE_BYTES).await?).text()?).await?
+            authentication.check_token(Fields(&token_message(link).await?).text()?).await?
         }
         Challenge::Bearer => run_oauth(&mut authentication, link).await?,
     };
@@ -169,7 +168,7 @@ async fn run_scram(
 /// Returns whether the token is good.
 async fn run_oauth(authentication: &mut frontend::Authentication<'_>, link: &mut Link) -> Result<bool, LoginError> {
     write::encode(&mut link.outbox, Authentication::SASL(vec![oauth::MECHANISM.into()]));
-    let message = auth_message(link, MAX_TOKEN_MESSAGE_BYTES).await?;
+    let message = token_message(link).await?;
     let token = oauth::token_in(&message)?;
     if !token.is_empty() && authentication.check_token(token.as_bytes()).await? {
         return Ok(true);
@@ -188,6 +187,13 @@ async fn run_oauth(authentication: &mut frontend::Authentication<'_>, link: &mut
 
 async fn password_message(link: &mut Link) -> Result<Vec<u8>, PgError> {
     auth_message(link, MAX_AUTH_MESSAGE_BYTES).await
+}
+
+async fn token_message(link: &mut Link) -> Result<Vec<u8>, PgError> {
+    auth_message(link, MAX_TOKEN_BYTES + MAX_AUTH_MESSAGE_BYTES).await.map_err(|error| PgError {
+        text: format!("{}; expected a token of at most {MAX_TOKEN_BYTES} bytes", error.text),
+        ..error
+    })
 }
 
 async fn auth_message(link: &mut Link, max_bytes: usize) -> Result<Vec<u8>, PgError> {

@@ -30,6 +30,14 @@
   {{- end -}}
 {{- end -}}
 
+{{- $trail := dig "audit" "file" "-" $config -}}
+{{- if not (or (eq $trail "-") (and (hasPrefix "/" $trail) .Values.extraVolumeMounts)) -}}
+  {{- fail "config.audit.file must be \"-\", or a full path in extraVolumeMounts: the pod can write nowhere else" -}}
+{{- end -}}
+{{- if and (contains "/etc/leasepool/cluster/" (toJson $config.users)) (not .Values.clusterKeys) -}}
+  {{- fail "config.users names files in /etc/leasepool/cluster, which needs clusterKeys: true" -}}
+{{- end -}}
+
 {{- range $name, $user := $config.users -}}
   {{- if hasKey $user "password" -}}
     {{- fail (printf "config.users.%s.password would be stored in a ConfigMap; put it in usersSecret" $name) -}}

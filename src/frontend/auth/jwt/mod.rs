@@ -35,6 +35,10 @@ pub struct JwtRules {
 }
 
 impl JwtRules {
+    pub fn has_claims(&self) -> bool {
+        self.conditions.iter().any(|condition| !["/iss", "/aud"].contains(&&*condition.key))
+    }
+
     pub fn new(issuer: String, audiences: Vec<String>, mut conditions: Vec<Condition>, keys: KeySource) -> Self {
         for (key, values) in [("/iss", std::slice::from_ref(&issuer)), ("/aud", &audiences)] {
             conditions

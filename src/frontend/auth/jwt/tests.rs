@@ -99,6 +99,17 @@ fn a_token_cannot_choose_how_it_is_checked() {
 }
 
 #[test]
+fn keys_that_no_token_could_pass_with_are_left_out() {
+    let part = |bytes| BASE64.encode(vec![200; bytes]);
+    let keys = json!({ "keys": [
+        { "kty": "RSA", "n": part(128), "e": "AQAB" },
+        { "kty": "EC", "crv": "P-521", "x": part(66), "y": part(66) },
+        { "kty": "RSA", "n": part(256), "e": "AQAB" },
+    ] });
+    assert_eq!(parse_keys(keys.to_string().as_bytes()).unwrap().len(), 1);
+}
+
+#[test]
 fn a_signed_token_is_refused_with_its_fault_and_its_subject() {
     let (key, now) = (new_key(Algorithm::ES256), get_current_timestamp());
     let check =

@@ -3,9 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use jsonwebtoken::{
-    Algorithm, AlgorithmFamily, DecodingKey, Validation, decode, decode_header,
+    Algorithm, AlgorithmFamily, DecodingKey, DecodingKeyKind, Validation, decode, decode_header,
     errors::ErrorKind,
-    jwk::{Jwk, KeyAlgorithm, KeyOperations, PublicKeyUse},
+    jwk::{AlgorithmParameters, EllipticCurve, Jwk, KeyAlgorithm, KeyOperations, PublicKeyUse},
 };
 use serde_json::Value;
 
@@ -15,6 +15,8 @@ use super::{JwtRules, MAX_TOKEN_BYTES};
 const CLOCK_SKEW_SECONDS: u64 = 10;
 /// A token that names no key is tried with at most this many.
 const MAX_KEYS_TRIED: usize = 16;
+/// aws-lc-rs checks no signature with a key of under 2048 bits.
+const MIN_RSA_BYTES: usize = 256;
 
 pub struct Key {
     id: Option<String>,
@@ -34,9 +36,9 @@ pub struct Claims {
 /// The text is for the operator. It quotes a token's claims only if the issuer has signed them.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TokenError {
-    #[error("the issuer's keys have not been read yet")]
+    #[error("no read has worked yet, and the line \"cannot read the keys for tokens\" says why")]
     NoKeys,
-    #[error("the password is not a signed JSON Web Token")]
+    #[error("the password is not a signed JSON Web Token, or its algorithm is not supported")]
     Malformed,
     #[error("the token is longer than {MAX_TOKEN_BYTES} bytes")]
     TooLong,
@@ -52,14 +54,24 @@ pub enum TokenError {
 
 /// Leaves out the keys that cannot check a signature, so that a new kind of key does not spoil the others.
 pub fn parse_keys(json: &[u8]) -> Result<Vec<Key>, &'static str> {
-    let expected = "expected a JSON Web Key Set, which looks like {\"keys\": [...]}";
+    let expected = "expected a JSON Web Key Set, which looks like {\"keys\": [...]}, and not PEM or a discovery document; \
+        an issuer serves one at its jwks_uri";
     let set: Value = serde_json::from_slice(json).map_err(|_| expected)?;
     let usable = |key: &Value| {
         let jwk: Jwk = serde_json::from_value(key.clone()).ok()?;
         let public = DecodingKey::from_jwk(&jwk).ok().filter(|public| public.family() != AlgorithmFamily::Hmac)?;
         let is_for_signatures = jwk.common.public_key_use.is_none_or(|purpose| purpose == PublicKeyUse::Signature)
             && jwk.common.key_operations.is_none_or(|operations| operations.contains(&KeyOperations::Verify));
-        is_for_signatures.then_some(Key { id: jwk.common.key_id, algorithm: jwk.common.key_algorithm, public })
+        let is_supported = match (public.kind(), &jwk.algorithm) {
+            (DecodingKeyKind::RsaModulusExponent { n: modulus, .. }, _) => modulus.len() >= MIN_RSA_BYTES,
+            (_, AlgorithmParameters::EllipticCurve(key)) => key.curve != EllipticCurve::P521,
+            _ => true,
+        };
+        (is_for_signatures && is_supported).then_some(Key {
+            id: jwk.common.key_id,
+            algorithm: jwk.common.key_algorithm,
+            public,
+        })
     };
     Ok(set["keys"].as_array().ok_or(expected)?.iter().filter_map(usable).collect())
 }

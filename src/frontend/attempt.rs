@@ -93,7 +93,7 @@ impl Frontend {
     /// Reports a client that has authenticated, and for which its pool could not complete the login.
     pub fn report_late_refusal(&self, client: &RegisteredClient, database: &[u8], is_health_check: bool, error: &str) {
         let (borrower, identity) = (&client.borrower, &client.borrower.identity);
-        borrower.ending.set(Ending::NoBackend).ok();
+        borrower.note_ending(Ending::NoBackend);
         let evidence = identity.evidence.as_deref().cloned().map(OnceLock::from).unwrap_or_default();
         let progress = Progress { evidence, client_id: Some(borrower.id), ..Progress::default() };
         let (user, application_name) = (identity.user.as_bytes(), &borrower.application_name.lock().clone());

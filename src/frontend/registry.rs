@@ -242,7 +242,7 @@ impl Drop for Registration {
         let Self { client, registry, .. } = self;
         client.route.iter().for_each(|route| route.pool.collect_usage(&client.borrower));
         registry.audit.record(AuditEvent::Logout, |line| {
-            client.describe(line).add("reason", client.borrower.ending.get().copied().map_or("left", Ending::label));
+            client.describe(line).add("reason", client.borrower.ending().map_or("left", Ending::label));
         });
         let mut state = registry.state.lock();
         state.clients.remove(&client.pid);

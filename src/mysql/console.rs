@@ -50,7 +50,7 @@ impl ConsoleSession {
             biased;
             _ = self.run(interpreter) => {}
             signals = borrower.signals.wait(Signal::KILL | Signal::DISMISS | Signal::EXPIRED) => {
-                borrower.ending.set(Ending::of_signals(signals)).ok();
+                borrower.note_ending(Ending::of_signals(signals));
                 MyError::from(ClientError::terminated(signals)).write(&mut self.link.outbox, &mut 1);
             }
         }

@@ -3,7 +3,7 @@
 use std::{
     hash::BuildHasher,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant, SystemTime},
@@ -12,7 +12,7 @@ use std::{
 use foldhash::{HashSet, quality::FixedState};
 use parking_lot::Mutex;
 
-use super::{Borrower, ConnectionInfo, Connector, Pool, PooledConnection, backends::Backends, ledger::SlotId};
+use super::{Borrower, ConnectionInfo, Connector, Ending, Pool, PooledConnection, backends::Backends, ledger::SlotId};
 use crate::{
     credentials::Credential,
     telemetry::{Audit, AuditEvent, AuditLine},
@@ -34,7 +34,8 @@ pub struct ClientTrail {
     /// The key of the lease that it used last, which spares nearly every loan the lock.
     last_lease: AtomicU64,
     records_transactions: AtomicBool,
-    details: Mutex<Option<Box<Details>>>,
+    details: Mutex<Details>,
+    pub(super) ending: OnceLock<Ending>,
 }
 
 #[derive(Default)]
@@ -78,13 +79,12 @@ impl BackendRecord {
 pub fn note_loan<K: PooledConnection>(backends: &Backends<K>, slot: SlotId, now: Instant) {
     let Some(entry) = backends.get(slot) else { return };
     let Some(client) = entry.borrower().filter(|client| !client.is_leasepool()) else { return };
-    if client.trail.last_lease.load(Relaxed) != entry.record.lease_key {
+    if client.trail().last_lease.load(Relaxed) != entry.record.lease_key {
         note_lease(client, &entry.record, backends);
     }
     if entry.record.audit.records_transactions() {
-        client.trail.records_transactions.store(true, Relaxed);
-        let mut details = client.trail.details.lock();
-        let details = details.get_or_insert_default();
+        client.trail().records_transactions.store(true, Relaxed);
+        let mut details = client.trail().details.lock();
         if !details.held.iter().any(|known| Arc::ptr_eq(known, &entry.record)) {
             details.held.push(entry.record.clone());
             details.lent_at = Some(now);
@@ -94,13 +94,13 @@ pub fn note_loan<K: PooledConnection>(backends: &Backends<K>, slot: SlotId, now:
 
 /// A line that is dropped is tried again at the client's next loan.
 fn note_lease<K>(client: &Borrower, backend: &BackendRecord, backends: &Backends<K>) {
-    let mut details = client.trail.details.lock();
-    let is_known = details.as_ref().is_some_and(|details| details.leases.contains(&backend.lease_key));
+    let mut details = client.trail().details.lock();
+    let is_known = details.leases.contains(&backend.lease_key);
     if !is_known && !backend.audit.record(AuditEvent::LeaseUsed, |line| _ = backend.describe(client.describe(line))) {
         return;
     }
-    if let last @ 1.. = client.trail.last_lease.swap(backend.lease_key, Relaxed) {
-        let leases = &mut details.get_or_insert_default().leases;
+    if let last @ 1.. = client.trail().last_lease.swap(backend.lease_key, Relaxed) {
+        let leases = &mut details.leases;
         // A client may outlive any number of leases, so those that no backend has any more are forgotten.
         if leases.insert(last) && leases.len() > 2 * backends.len() + 8 {
             let live: HashSet<_> = backends.values().map(|entry| entry.record.lease_key).collect();
@@ -118,8 +118,7 @@ impl ClientTrail {
     /// Records transactions that have just ended. Those of a pipeline may end together, and then have the same times.
     #[cold]
     pub(super) fn note_transactions(&self, client: &Borrower, count: u64, lasted: Duration, is_finished: bool) {
-        let mut details = self.details.lock();
-        let Some(Details { held, lent_at, .. }) = details.as_deref_mut() else { return };
+        let Details { held, lent_at, .. } = &mut *self.details.lock();
         let Some(backend) = held.first() else { return };
         // The request may have reached the server before the client's task noted its start, but not before the loan.
         let (lasted, ended) = (lent_at.take().map_or(lasted, |at| at.elapsed()), SystemTime::now());
@@ -133,9 +132,8 @@ impl ClientTrail {
 
     /// Call it when the client gives a backend back.
     pub(super) fn note_return(&self, backend: &Arc<BackendRecord>) {
-        if let Some(details) = &mut *self.details.lock() {
-            details.held.retain(|known| !Arc::ptr_eq(known, backend));
-            self.records_transactions.store(!details.held.is_empty(), Relaxed);
-        }
+        let held = &mut self.details.lock().held;
+        held.retain(|known| !Arc::ptr_eq(known, backend));
+        self.records_transactions.store(!held.is_empty(), Relaxed);
     }
 }

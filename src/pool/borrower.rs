@@ -84,9 +84,8 @@ pub struct Borrower {
     pub application_name: Mutex<Box<str>>,
     /// The client's last statement, while the client is a suspected leak.
     pub leak: Mutex<Option<Box<str>>>,
-    /// Why leasepool has ended the client, if it has.
-    pub ending: OnceLock<Ending>,
-    pub(super) trail: ClientTrail,
+    /// It is made at its first use, so that an idle client pays for it only with an audit trail.
+    trail: OnceLock<Box<ClientTrail>>,
     /// The lowest two bits are a [`ClientState`]. The others are the [`tick`](Self::tick) at which it began.
     state: AtomicU64,
     /// These three are ticks, or zero while there is no such request or transaction.
@@ -107,8 +106,7 @@ impl Borrower {
             connected_at: Instant::now(),
             application_name: Mutex::new(application_name.into()),
             leak: Mutex::default(),
-            ending: OnceLock::new(),
-            trail: ClientTrail::default(),
+            trail: OnceLock::new(),
             state: AtomicU64::default(),
             own_request_began: AtomicU64::default(),
             request_began: AtomicU64::default(),
@@ -167,14 +165,32 @@ impl Borrower {
         if has_moved {
             let now = self.tick(Instant::now());
             let is_in_transaction = matches!(state, ClientState::Running | ClientState::Holding);
-            if has_committed && self.trail.records_transactions() {
-                self.trail.note_transactions(self, committed, self.transaction_age(now).unwrap_or_default(), true);
+            if has_committed && let Some(trail) = self.trail_of_transactions() {
+                trail.note_transactions(self, committed, self.transaction_age(now).unwrap_or_default(), true);
             }
             self.state.store(now << 2 | state as u64, Relaxed);
             time(&self.request_began, &self.used.query_micros, is_answered, has_request, now);
             time(&self.transaction_began, &self.used.transaction_micros, has_committed, is_in_transaction, now);
         }
         has_moved
+    }
+
+    pub(super) fn trail(&self) -> &ClientTrail {
+        self.trail.get_or_init(Box::default)
+    }
+
+    #[inline]
+    fn trail_of_transactions(&self) -> Option<&ClientTrail> {
+        self.trail.get().map(Box::as_ref).filter(|trail| trail.records_transactions())
+    }
+
+    /// Records why leasepool has ended the client, for its last line in the audit trail.
+    pub fn note_ending(&self, ending: Ending) {
+        self.trail().ending.set(ending).ok();
+    }
+
+    pub fn ending(&self) -> Option<Ending> {
+        self.trail.get()?.ending.get().copied()
     }
 
     fn transaction_age(&self, now: u64) -> Option<Duration> {
@@ -185,11 +201,11 @@ impl Borrower {
     /// Tells the audit trail that the backend has gone back, and of a transaction that this has `cut_short`.
     #[inline]
     pub(super) fn note_return(&self, backend: &Arc<BackendRecord>, cut_short: bool, now: Instant) {
-        if self.trail.records_transactions() {
+        if let Some(trail) = self.trail_of_transactions() {
             if let Some(lasted) = self.transaction_age(self.tick(now)).filter(|_| cut_short) {
-                self.trail.note_transactions(self, 1, lasted, false);
+                trail.note_transactions(self, 1, lasted, false);
             }
-            self.trail.note_return(backend);
+            trail.note_return(backend);
         }
     }
 

@@ -187,7 +187,7 @@ impl<C: Connector> Pool<C> {
     /// Counts and logs that leasepool has ended one of the pool's clients.
     pub fn note_ended(&self, client: &Borrower, ending: Ending, error: &str) {
         let (pool, peer, reason) = (&*self.name, client.identity.peer, ending.label());
-        client.ending.set(ending).ok();
+        client.note_ending(ending);
         let mut state = self.state.lock();
         state.counts.clients_ended.count(reason);
         if ending.is_failure() {

@@ -116,7 +116,8 @@ fn every_link_in_the_docs_resolves() {
         heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-").replace(['`', '[', ']', '.', ','], "")
     };
     for page in pages() {
-        for link in read(&page).split("](").skip(1).map(|rest| rest.split(')').next().unwrap()) {
+        let prose: String = read(&page).split("```").step_by(2).collect();
+        for link in prose.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()) {
             let (file, fragment) = link.split_once('#').unwrap_or((link, ""));
             let target =
                 if file.is_empty() { project_file(&page) } else { project_file(&page).with_file_name("").join(file) };

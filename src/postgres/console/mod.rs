@@ -100,7 +100,7 @@ impl ConsoleSession {
             biased;
             outcome = conversation.run() => outcome,
             signals = borrower.signals.wait(Signal::KILL | Signal::DISMISS | Signal::EXPIRED) => {
-                borrower.ending.set(Ending::of_signals(signals)).ok();
+                borrower.note_ending(Ending::of_signals(signals));
                 Err(ClientError::terminated(signals).into())
             }
         };

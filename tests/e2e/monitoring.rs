@@ -130,7 +130,8 @@ fn the_metrics_are_well_formed_and_every_dashboard_query_returns_data() {
     // Only a pool with a budget has the budget's series.
     let pool = dynamic_pool(&postgres, "", "max_size = 4\nbudget = { name = 'all', connections = 9 }");
     let issuer = Issuer::with_key_id("one");
-    let pooler = Pooler::start(&(vault.table(json!({})) + &pool + AUDIT + &users(&["orders"]) + &issuer.user(&[], "")));
+    let trusted = "[users.app]\nauth = 'trust'\nnetworks = '127.0.0.1'\npools = 'orders'\n";
+    let pooler = Pooler::start(&(vault.table(json!({})) + &pool + AUDIT + trusted + &issuer.user(&[], "")));
     let load = Load::light(&postgres, &pooler);
     let (metrics, config) = (files.path().join("metrics"), files.path().join("prometheus.yml"));
     fs::write(&metrics, pooler.get("/metrics").1).unwrap();

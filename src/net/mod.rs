@@ -16,7 +16,7 @@ pub mod tls;
 
 pub use link::{LINGER, Link, consume};
 pub use listener::{ListenAddress, Listener, listen_tcp};
-pub use peer::Peer;
+pub use peer::{Peer, is_loopback_host};
 pub use pipe::Pipe;
 pub use scratch::{Scratch, with_scratch};
 pub use siblings::Siblings;

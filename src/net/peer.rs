@@ -19,6 +19,11 @@ pub enum Peer {
     },
 }
 
+/// Whether a host, as a URL gives it, is this machine's loopback.
+pub fn is_loopback_host(host: &str) -> bool {
+    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
 impl Peer {
     /// Returns the peer that a PROXY header from `balancer` stands for.
     pub fn behind(balancer: SocketAddr, client: Option<SocketAddr>) -> Self {

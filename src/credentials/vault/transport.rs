@@ -1,12 +1,15 @@
 //! The HTTP client for Vault. It is kept, with its connections, until a certificate file changes.
 
-use std::{io, net::IpAddr, path::Path};
+use std::{io, path::Path};
 
 use parking_lot::Mutex;
 use reqwest::redirect;
 
 use super::{VaultSettings, limiter::MAX_IN_FLIGHT};
-use crate::net::tls::{self, FileVersions};
+use crate::net::{
+    is_loopback_host,
+    tls::{self, FileVersions},
+};
 
 const MAX_REDIRECTS: usize = 3;
 
@@ -59,8 +62,7 @@ fn build(settings: &VaultSettings) -> io::Result<reqwest::Client> {
         .redirect(redirects)
         .default_headers(settings.headers.clone())
         .user_agent(concat!("leasepool/", env!("CARGO_PKG_VERSION")));
-    let host = settings.address.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let is_loopback = settings.address.host_str().is_some_and(is_loopback_host);
     builder = match (&settings.socket, &settings.proxy) {
         (Some(socket), _) => builder.unix_socket(socket.as_path()),
         (None, Some(proxy)) => builder.proxy(reqwest::Proxy::all(proxy.0.clone()).map_err(io::Error::other)?),

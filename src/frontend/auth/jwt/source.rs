@@ -4,11 +4,14 @@ use std::{error::Error, fmt, path::PathBuf, time::Duration};
 
 use reqwest::{Client, redirect};
 use serde_json::Value;
-use url::{Host, Url};
+use url::Url;
 
 use super::verify::{Key, parse_keys};
 use crate::{
-    net::tls::{self, Roots, Verify},
+    net::{
+        is_loopback_host,
+        tls::{self, Roots, Verify},
+    },
     text,
 };
 
@@ -40,11 +43,7 @@ pub fn discovery_url(issuer: &str) -> String {
 }
 
 fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        host => host == Some(Host::Domain("localhost")),
-    }
+    url.host_str().is_some_and(is_loopback_host)
 }
 
 /// Whoever can change the keys on their way can log in as anyone. The URL is also shown, so it may hold no password.

@@ -42,6 +42,7 @@ impl AllocationTracker for RelayAllocations {
 /// Every client's request is sent while the first holds the only backend, so that the others queue.
 fn run_round(clients: &mut [Client], request: &[u8]) {
     clients[0].sql("BEGIN");
+    clients[0].sql("SELECT 1");
     clients.iter_mut().for_each(|client| client.send(&[request]));
     for (index, client) in clients.iter_mut().enumerate() {
         assert!(client.until(b'Z').iter().any(|reply| reply.tag == b'D'));
@@ -75,6 +76,9 @@ fn check_postgres(port: u16, count: &AtomicUsize) {
     ] {
         assert!(is_steady(count, || run_round(&mut clients, &request)), "{kind} queries allocate");
     }
+    let mut run = |sql| drop(clients[1].batch(&[&extended(sql, &[])]));
+    let round = || ["BEGIN READ ONLY", "SELECT 1", "COMMIT", "", "BEGIN", "ROLLBACK"].into_iter().for_each(&mut run);
+    assert!(is_steady(count, round), "what leasepool answers itself allocates");
 }
 
 fn check_mysql(port: u16, count: &AtomicUsize) {
@@ -94,6 +98,7 @@ fn check_mysql(port: u16, count: &AtomicUsize) {
     ] {
         let round = || {
             clients[0].sql("BEGIN");
+            clients[0].sql("SELECT 1");
             clients.iter_mut().for_each(|client| client.send(command, &argument));
             assert!(!clients[0].next_reply().rows.is_empty());
             clients[0].sql("COMMIT");

@@ -137,6 +137,7 @@ impl PoolConfig {
             ("budget.connections", budget.map(|budget| budget.connections.to_string()).unwrap_or_default()),
             ("budget.database", budget.and_then(|budget| budget.database.clone()).unwrap_or_default()),
             ("move_sessions", rules.move_sessions.to_string()),
+            ("defer_begin", rules.defer_begin.to_string()),
             ("statements_per_backend", rules.statements_per_backend.to_string()),
             ("statement_bytes_per_client", rules.statement_bytes_per_client.to_string()),
             ("harmless_routines", list(self.harmless_routines.iter().cloned())),

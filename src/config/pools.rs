@@ -96,6 +96,7 @@ pool_table! {
     client_idle_timeout: TimeSpan,
     isolation: Keyword<Isolation>,
     move_sessions: bool,
+    defer_begin: bool,
     statements_per_backend: usize,
     statement_bytes_per_client: usize,
     harmless_routines: Vec<String>,
@@ -272,6 +273,7 @@ impl PoolTable {
             mode: self.mode.map_or(Mode::Transaction, |word| word.0),
             isolation: self.isolation.map_or(Isolation::User, |word| word.0),
             move_sessions: self.move_sessions.unwrap_or(true),
+            defer_begin: self.defer_begin.unwrap_or(true),
             statements_per_backend: in_range("statements_per_backend", count, 1..=100_000)?,
             statement_bytes_per_client: in_range("statement_bytes_per_client", bytes, 1024..=1 << 30)?,
         })

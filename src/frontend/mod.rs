@@ -43,6 +43,7 @@ mod tests;
 mod text_store;
 mod users;
 mod vacate;
+mod words;
 
 use std::{
     sync::Arc,
@@ -78,6 +79,7 @@ use tokio::{runtime::Handle, sync::Semaphore};
 use tracing::info;
 pub use users::{ANY_USER, User, UserRules, Users};
 pub use vacate::vacate_while_running;
+pub use words::Words;
 
 use crate::{
     clock::Timers,
@@ -181,8 +183,8 @@ impl Frontend {
     pub fn signal_overdue(&self, now: Instant) -> Option<Duration> {
         let signal = |route: &Arc<Route>| {
             let timeouts = route.pool.timeouts();
-            // Only this timeout can concern a client that holds no backend.
-            let clients = if timeouts.client_idle_timeout.is_some() {
+            // Only these timeouts can concern a client that holds no backend.
+            let clients = if timeouts.client_idle_timeout.or(timeouts.idle_in_transaction_timeout).is_some() {
                 self.clients.of_route(route)
             } else {
                 route.pool.holders()

@@ -100,6 +100,7 @@ impl Pair {
             mode,
             isolation,
             move_sessions: true,
+            defer_begin: true,
             statements_per_backend: 2,
             statement_bytes_per_client: 1024,
         };
@@ -133,7 +134,8 @@ impl Pair {
     fn step(&mut self) -> Result<Option<Stop>, Interrupt> {
         let mut edited = Vec::new();
         let mut pipe = Pipe::new(&self.from_client, &mut edited);
-        let outcome = tracker::handle_client(&mut self.client, Some(&mut self.server), &mut pipe, &mut self.to_client);
+        let outcome =
+            tracker::handle_client(&mut self.client, Some(&mut self.server), &mut pipe, &mut self.to_client, &|| true);
         pipe.drain(|output| self.to_server.extend_from_slice(output));
         let consumed = pipe.consumed();
         self.from_client.drain(..consumed);

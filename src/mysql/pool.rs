@@ -2,9 +2,11 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::{
+    backend::Backend,
     backend::MyConnector,
     routines::Routines,
     sql::PIN_REASONS,
@@ -13,7 +15,7 @@ use super::{
 };
 use crate::{
     frontend::{BackendProfile, Mode, ProtocolPool, SessionMoves, SessionRules, SuspectRoutine},
-    pool::{Borrower, Pool, PoolHandle},
+    pool::{Borrower, Pool, PoolHandle, WarmUp},
     telemetry::Scrape,
 };
 
@@ -29,13 +31,15 @@ pub struct MyPool {
 
 impl MyPool {
     pub fn new(backends: Arc<Pool<MyConnector>>, rules: SessionRules) -> Arc<Self> {
-        Arc::new(Self {
+        let pool = Arc::new(Self {
             backends,
             moves: SessionMoves::default(),
             rules: Mutex::new(rules),
             routines: Routines::default(),
             recent_settings: Mutex::default(),
-        })
+        });
+        pool.backends.set_warm_up(Arc::<Self>::downgrade(&pool));
+        pool
     }
 
     #[inline]
@@ -79,6 +83,19 @@ impl MyPool {
         let defaults = loan.defaults.clone();
         loan.release();
         Ok(defaults)
+    }
+}
+
+impl WarmUp<Backend> for MyPool {
+    fn warm_up<'a>(&'a self, backend: &'a mut Backend) -> BoxFuture<'a, Result<(), String>> {
+        Box::pin(async {
+            // Sessions that never move need no catalog.
+            let rules = self.rules();
+            if rules.mode == Mode::Session && !rules.move_sessions {
+                return Ok(());
+            }
+            self.routines.refresh(self.name(), backend, 0).await.map_err(|error| error.to_string())
+        })
     }
 }
 

@@ -26,13 +26,15 @@ pub enum ClientState {
     Running,
     /// In a transaction, with the server waiting for the client.
     Holding,
+    /// In a transaction that has no connection, because nothing has run in it.
+    Begun,
 }
 
 impl ClientState {
-    const ALL: [Self; 4] = [Self::Idle, Self::Waiting, Self::Running, Self::Holding];
+    const ALL: [Self; 5] = [Self::Idle, Self::Waiting, Self::Running, Self::Holding, Self::Begun];
 
     pub fn label(self) -> &'static str {
-        ["idle", "waiting", "running", "idle in transaction"][self as usize]
+        ["idle", "waiting", "running", "idle in transaction", "idle in transaction"][self as usize]
     }
 }
 
@@ -86,7 +88,7 @@ pub struct Borrower {
     pub leak: Mutex<Option<Box<str>>>,
     /// It is made at its first use, so that an idle client pays for it only with an audit trail.
     trail: OnceLock<Box<ClientTrail>>,
-    /// The lowest two bits are a [`ClientState`]. The others are the [`tick`](Self::tick) at which it began.
+    /// The lowest three bits are a [`ClientState`]. The others are the [`tick`](Self::tick) at which it began.
     state: AtomicU64,
     /// These three are ticks, or zero while there is no such request or transaction.
     own_request_began: AtomicU64,
@@ -158,17 +160,22 @@ impl Borrower {
         let committed = progress.transactions.wrapping_sub(self.used.transactions.load(Relaxed));
         let has_committed = replace(&self.used.transactions, progress.transactions);
         let has_moved = is_answered
-            || self.state.load(Relaxed) & 3 != state as u64
+            || self.state.load(Relaxed) & 7 != state as u64
             || (self.request_began.load(Relaxed) != 0) != has_request
-            || state == ClientState::Idle && client_wrote
+            || matches!(state, ClientState::Idle | ClientState::Begun) && client_wrote
             || state == ClientState::Holding && (client_wrote || client_read);
         if has_moved {
             let now = self.tick(Instant::now());
-            let is_in_transaction = matches!(state, ClientState::Running | ClientState::Holding);
+            let is_in_transaction = match state {
+                ClientState::Idle => false,
+                // It may be waiting with the first statement after a deferred BEGIN.
+                ClientState::Waiting => self.transaction_began.load(Relaxed) != 0 && !has_committed,
+                _ => true,
+            };
             if has_committed && let Some(trail) = self.trail_of_transactions() {
                 trail.note_transactions(self, committed, self.transaction_age(now).unwrap_or_default(), true);
             }
-            self.state.store(now << 2 | state as u64, Relaxed);
+            self.state.store(now << 3 | state as u64, Relaxed);
             time(&self.request_began, &self.used.query_micros, is_answered, has_request, now);
             time(&self.transaction_began, &self.used.transaction_micros, has_committed, is_in_transaction, now);
         }
@@ -228,8 +235,8 @@ impl Borrower {
         let since = |tick| Duration::from_micros(now.saturating_sub(tick));
         let age = |began: &AtomicU64| Some(began.load(Relaxed)).filter(|tick| *tick != 0).map(since);
         Activity {
-            state: ClientState::ALL[state as usize & 3],
-            lasted: since(state >> 2),
+            state: ClientState::ALL[state as usize & 7],
+            lasted: since(state >> 3),
             request: age(&self.request_began),
             transaction: age(&self.transaction_began),
             own_request: age(&self.own_request_began),

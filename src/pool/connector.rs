@@ -2,6 +2,8 @@
 
 use std::{io, net::SocketAddr, task::Waker, time::Duration};
 
+use futures_util::future::BoxFuture;
+
 use super::{Maintenance, Product, Variant};
 use crate::{
     budget::{Budget, ClaimLocks},
@@ -60,6 +62,13 @@ pub trait Connector: Send + Sync + 'static {
     /// Whether the servers in `url` are known to be down. The pool asks this when Vault cannot issue credentials, so
     /// there is no login to try. Answer false if a probe without a login would do harm, as it does on MySQL.
     fn is_unreachable(url: &Conninfo) -> impl Future<Output = bool> + Send;
+}
+
+/// Work that a protocol would otherwise do before a client's request. The pool has it done along with the check of a
+/// connection that was used recently.
+pub trait WarmUp<K>: Send + Sync {
+    /// An error means that the connection cannot be used again.
+    fn warm_up<'a>(&'a self, connection: &'a mut K) -> BoxFuture<'a, Result<(), String>>;
 }
 
 /// The sessions that wait for a lock, other than a lock that applications take in order to wait for each other.

@@ -68,7 +68,7 @@ impl Snapshot {
         let mut by_state = [("idle", 0), ("waiting", 0), ("active", 0)];
         for client in clients {
             match client.activity(self.taken_at).state {
-                ClientState::Idle => by_state[0].1 += 1,
+                ClientState::Idle | ClientState::Begun => by_state[0].1 += 1,
                 ClientState::Waiting => by_state[1].1 += 1,
                 ClientState::Running | ClientState::Holding => by_state[2].1 += 1,
             }

@@ -44,11 +44,16 @@ mod trial;
 mod wait_check;
 mod waiters;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Instant,
+};
 
 pub use borrower::{Activity, Borrower, ClientProgress, ClientState, Usage};
 pub use caps::{Cap, CapKeeper};
-pub use connector::{BUSY_CLOSE, CHECK_TIMEOUT, ConnectionInfo, Connector, LockWaits, PooledConnection, QUIET_CLOSE};
+pub use connector::{
+    BUSY_CLOSE, CHECK_TIMEOUT, ConnectionInfo, Connector, LockWaits, PooledConnection, QUIET_CLOSE, WarmUp,
+};
 pub use diagnosis::{CHECK, Condition, Diagnosis, Finding, Product, SAMPLE_INTERVAL};
 pub use ending::Ending;
 pub use error::BorrowError;
@@ -89,6 +94,7 @@ pub struct Pool<C: Connector> {
     credentials_changed: Arc<Notify>,
     supervisor: Supervisor,
     audit: Audit,
+    warm_up: OnceLock<Weak<dyn WarmUp<C::Connection>>>,
 }
 
 impl<C: Connector> Pool<C> {
@@ -113,7 +119,12 @@ impl<C: Connector> Pool<C> {
             credentials_changed,
             supervisor,
             audit,
+            warm_up: OnceLock::new(),
         })
+    }
+
+    pub fn set_warm_up(&self, warm_up: Weak<dyn WarmUp<C::Connection>>) {
+        self.warm_up.set(warm_up).ok();
     }
 
     /// Returns the result at once if there is one, or else a place in the queue. It never waits for the broker.
@@ -172,6 +183,12 @@ impl<C: Connector> Pool<C> {
     /// Runs a task of the pool's protocol, under the pool's supervisor.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.supervisor.spawn(task);
+    }
+
+    /// Whether the pool has a connection to its server, and no reason to think that a request would fail.
+    pub fn is_healthy(&self) -> bool {
+        let ledger = &self.state.lock().ledger;
+        ledger.is_in_service() && ledger.open_count() > 0 && !ledger.is_failing()
     }
 
     pub fn has_waiters(&self) -> bool {

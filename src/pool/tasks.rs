@@ -1,6 +1,6 @@
 //! The short tasks that open, maintain and close one connection. Each reports its result to the ledger.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
@@ -78,7 +78,15 @@ pub async fn maintain_idle<C: Connector>(
     mut connection: Box<C::Connection>,
     task: Maintenance,
 ) {
-    let result = abandonment(&pool, slot).run_until_cancelled_owned(maintain(&pool, slot, &mut connection, task)).await;
+    let is_warm = task == Maintenance::Check && pool.state.lock().ledger.slots()[slot].is_warm;
+    let work = async {
+        maintain(&pool, slot, &mut connection, task).await?;
+        match pool.warm_up.get().filter(|_| is_warm).and_then(Weak::upgrade) {
+            Some(protocol) => protocol.warm_up(&mut connection).await,
+            None => Ok(()),
+        }
+    };
+    let result = abandonment(&pool, slot).run_until_cancelled_owned(work).await;
     let result = result.unwrap_or_else(|| Err("its server is gone".to_owned()));
     let is_outdated = connection.is_outdated();
     pool.update(|state, now| {

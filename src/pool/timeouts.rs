@@ -43,7 +43,8 @@ impl ClientTimeouts {
     /// Returns each limit that applies to `activity`, with the time left. That is zero once the limit has passed.
     pub fn countdowns(&self, activity: &Activity) -> impl Iterator<Item = (Overdue, Duration)> + use<> {
         let lasted = |state| (activity.state == state).then_some(activity.lasted);
-        let between_requests = lasted(ClientState::Holding).filter(|_| activity.request.is_none());
+        let between_requests =
+            lasted(ClientState::Holding).filter(|_| activity.request.is_none()).or(lasted(ClientState::Begun));
         [
             (Overdue::Leak, self.leak_threshold, lasted(ClientState::Holding)),
             (Overdue::IdleInTransaction, self.idle_in_transaction_timeout, between_requests),

@@ -11,7 +11,7 @@ use super::{
         startup::{FirstPacket, Startup},
     },
     sql::{Dialect, Flags, Scanner, scan},
-    tracker::{ClientSession, ServerSession, Stop, Tracker},
+    tracker::{ClientSession, ServerSession, Shortcuts, Stop, Tracker},
     wire::{Fields, PgError, write},
 };
 use crate::{
@@ -70,7 +70,7 @@ pub fn sql(input: &[u8]) {
     });
     assert_eq!(in_chunks, whole);
     assert_eq!(scan(sql, dialect).flags - whole.flags - Flags::ANYTHING - Flags::READS_SEQUENCE, Flags::empty());
-    super::sql::is_plain_begin(sql);
+    super::sql::Plain::of(sql);
 }
 
 /// Parses a connection string, whose password must not show in an error.
@@ -89,6 +89,7 @@ pub fn conversation(mut input: &[u8]) {
         mode: Mode::Transaction,
         isolation: Isolation::User,
         move_sessions: true,
+        defer_begin: true,
         statements_per_backend: 2,
         statement_bytes_per_client: 700,
     };
@@ -126,7 +127,11 @@ pub fn conversation(mut input: &[u8]) {
 
 fn take_requests(tracker: &mut Tracker, mut pipe: Pipe) -> Option<usize> {
     if !tracker.server.is_started() {
-        if tracker.client.handle_without_backend(&mut pipe, &mut Vec::new(), tracker.rules).ok()? != Stop::NeedsBackend
+        if tracker
+            .client
+            .handle_without_backend(&mut pipe, &mut Vec::new(), tracker.rules, Shortcuts::Allowed(&|| true))
+            .ok()?
+            != Stop::NeedsBackend
         {
             return Some(pipe.consumed());
         }

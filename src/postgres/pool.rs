@@ -3,18 +3,18 @@
 use std::{
     io,
     num::NonZeroUsize,
-    pin::Pin,
     sync::{Arc, Weak},
 };
 
+use futures_util::future::BoxFuture;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    backend::{BackendProfile, PgConnector, ScriptError},
+    backend::{Backend, BackendProfile, PgConnector, ScriptError},
     listen::Listeners,
-    routines::Routines,
+    routines::{Need, Routines},
     sql::{IDENTITIES, Name},
     state::{Parameters, Settings},
     tracker::{PIN_REASONS, SessionRules},
@@ -24,7 +24,7 @@ use crate::{
     frontend::{
         Frontend, LookupError, LookupResult, Mode, ProtocolPool, SessionMoves, SuspectRoutine, vacate_while_running,
     },
-    pool::{BorrowError, BorrowErrorKind, Borrower, CloseReason, Connector as _, Loan, Pool, PoolHandle},
+    pool::{BorrowError, BorrowErrorKind, Borrower, CloseReason, Connector as _, Loan, Pool, PoolHandle, WarmUp},
     telemetry::Scrape,
 };
 
@@ -69,7 +69,7 @@ impl PgPool {
     pub fn new(backends: Arc<Pool<PgConnector>>, rules: SessionRules, frontend: Weak<Frontend>) -> Arc<Self> {
         let greetings = Mutex::new(LruCache::sparse(GREETINGS_KEPT));
         let (routines, listeners) = (Routines::new(backends.clone()), Listeners::new(backends.clone()));
-        Arc::new(Self {
+        let pool = Arc::new(Self {
             backends,
             frontend,
             routines,
@@ -77,7 +77,9 @@ impl PgPool {
             rules: Mutex::new(rules),
             moves: SessionMoves::default(),
             greetings,
-        })
+        });
+        pool.backends.set_warm_up(Arc::<Self>::downgrade(&pool));
+        pool
     }
 
     #[inline]
@@ -203,6 +205,14 @@ impl PgPool {
     }
 }
 
+impl WarmUp<Backend> for PgPool {
+    fn warm_up<'a>(&'a self, backend: &'a mut Backend) -> BoxFuture<'a, Result<(), String>> {
+        Box::pin(async {
+            self.routines.refresh(backend, Need::Poll).await.map(drop).map_err(|error| error.to_string())
+        })
+    }
+}
+
 impl ProtocolPool for PgPool {
     fn handle(&self) -> Arc<dyn PoolHandle> {
         self.backends.clone()
@@ -242,7 +252,7 @@ impl ProtocolPool for PgPool {
         scrape.gauge("listening_clients", "Clients that listen on a channel.", &pool, self.listeners.count() as f64);
     }
 
-    fn look_up<'a>(&'a self, sql: &'a str, user: &'a str) -> Pin<Box<dyn Future<Output = LookupResult> + Send + 'a>> {
+    fn look_up<'a>(&'a self, sql: &'a str, user: &'a str) -> BoxFuture<'a, LookupResult> {
         Box::pin(async move {
             let borrower = Arc::new(Borrower::of_leasepool("auth_query"));
             let mut may_retry = true;

@@ -68,7 +68,7 @@ fn a_command_runs_for_each_new_backend_and_is_ended_at_its_timeout() {
         ("second", r#"{"username": "app", "password": "second", "expires": 1}"#),
         ("third", "user=app password=third"),
     ] {
-        holders.last_mut().unwrap().value("BEGIN");
+        holders.last_mut().unwrap().hold_backend();
         postgres.sql(&format!("ALTER ROLE app PASSWORD '{password}'"));
         behave(&format!("echo '{output}'"));
         holders.push(pooler.connect("shop"));

@@ -144,7 +144,7 @@ fn a_member_that_loses_its_control_connection_does_not_grow_and_rejoins() {
     postgres.sql(&format!("SELECT pg_terminate_backend(pid) {CONTROLS}"));
     pooler.wait_for_metric("budget_joined", &[], 0);
     wait_for("all but one to close", || postgres.backends("shop") == 1);
-    first.value("BEGIN");
+    first.hold_backend();
     second.error("SELECT 1").assert_error("ERROR", "53300", "cannot be consulted");
     assert_eq!(postgres.backends("shop"), 1);
     postgres.sql("ALTER DATABASE board ALLOW_CONNECTIONS true");
@@ -163,7 +163,7 @@ fn client_locks_and_resets_do_not_disturb_the_budget_and_a_refusal_names_it() {
     first.value("SELECT pg_advisory_unlock_all()");
     first.value("DISCARD ALL");
     first.value("SELECT pg_advisory_lock(n), pg_advisory_lock_shared(n, n), pg_advisory_lock_shared(n::int8 << 32) FROM generate_series(1, 300) n");
-    second.value("BEGIN");
+    second.hold_backend();
     let words = "budget \"shop\" of 3 connections has 1 members, and leaves this one 2";
     let refusal = third.error("SELECT 1");
     refusal.assert_error("ERROR", "53300", words);
@@ -225,7 +225,7 @@ fn pause_leaves_the_budget_and_resume_joins_it() {
     let postgres = Postgres::start();
     let [pooler] = fleet(&postgres, &keys(5, 10));
     let mut holder = pooler.connect("shop");
-    holder.value("BEGIN");
+    holder.hold_backend();
     let mut console = pooler.console();
     console.send(&[&query("PAUSE")]);
     pooler.wait_for_metric("pool_paused", &[], 1);

@@ -84,7 +84,7 @@ fn a_queued_begin_that_is_cancelled_leaves_a_failed_transaction() {
     for (request, (while_full, afterwards)) in
         cancelled.iter().flat_map(|one| follow_ups.iter().map(move |other| (one, other)))
     {
-        holder.value("BEGIN");
+        holder.hold_backend();
         waiter.send(&[request]);
         pooler.wait_for_metric("pool_waiting_clients", &[], 1);
         waiter.cancel();

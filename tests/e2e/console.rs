@@ -74,7 +74,7 @@ fn a_backends_pid_leads_to_its_client_and_the_counts_are_true() {
     let pooler = Pooler::with_admin(&postgres, "max_size = 1\nacquire_timeout = '30s'");
     let (mut holder, mut waiter, mut console) = (pooler.connect("shop"), pooler.connect("shop"), pooler.console());
     holder.value("SET application_name = 'renamed'");
-    holder.value("BEGIN");
+    holder.hold_backend();
     let pid = holder.value("SELECT pg_backend_pid(), pg_sleep(1)");
     waiter.send(&[&query("SELECT 1")]);
     wait_for("the waiter", || console.rows("SHOW CLIENTS")[1]["state"] == "waiting");
@@ -163,7 +163,7 @@ fn pause_waits_for_transactions_and_holds_requests_until_resume() {
     let mut postgres = Postgres::start();
     let pooler = Pooler::with_admin(&postgres, "acquire_timeout = '40s'");
     let (mut open, mut later, mut console) = (pooler.connect("shop"), pooler.connect("shop"), pooler.console());
-    open.value("BEGIN");
+    open.hold_backend();
     console.send(&[&query("PAUSE shop")]);
     pooler.wait_for_metric("pool_paused", &[], 1);
     console.cancel();

@@ -56,7 +56,7 @@ fn a_leak_outranks_the_queue_that_it_causes() {
     let postgres = Postgres::start();
     let pooler = Pooler::for_shop(&postgres, "max_size = 2\nleak_threshold = '1s'\nacquire_timeout = '30s'");
     let mut leaker = pooler.connect_with("shop", &[("application_name", "forgetful")]);
-    leaker.value("BEGIN");
+    leaker.hold_backend();
     under_load(&pooler, 4, USUAL_QUERY, || {
         assert!(pooler.wait_for_diagnosis("leak").contains("forgetful"));
         wait_for("the queue to last", || pooler.metric("acquire_wait_seconds_sum", &[]) > 15.0);
@@ -108,7 +108,7 @@ fn one_client_that_queues_for_a_moment_and_one_long_report_are_healthy() {
     let [mut report, mut first, mut second] = [(); 3].map(|()| pooler.connect("shop"));
     report.send(&[&query("SELECT pg_sleep(600)")]);
     postgres.wait_until_running("SELECT pg_sleep(600)");
-    first.value("BEGIN");
+    first.hold_backend();
     second.send(&[&query("SELECT 1")]);
     pooler.wait_for_metric("pool_waiting_clients", &[], 1);
     first.value("COMMIT");

@@ -193,7 +193,7 @@ fn a_leak_does_not_hide_a_database_that_shuts_down() {
     let postgres = Postgres::start();
     let pooler = Pooler::with_admin(&postgres, "leak_threshold = '200ms'");
     let mut leaker = pooler.connect("shop");
-    leaker.value("BEGIN");
+    leaker.hold_backend();
     under_load(&pooler, 1, QUERY, || wait_for_findings(&pooler, ["leak"]));
     // A smart shutdown refuses logins, and waits for the sessions that are open.
     let mut admin = postgres.superuser("postgres");

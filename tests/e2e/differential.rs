@@ -29,6 +29,7 @@ const STATEMENTS: &[(&str, usize)] = &[
     ("", 0),
     ("BEGIN", 0),
     ("BEGIN", 0),
+    ("START TRANSACTION READ ONLY", 0),
     ("COMMIT", 0),
     ("COMMIT", 0),
     ("ROLLBACK", 0),
@@ -126,7 +127,7 @@ impl ClientPair {
         }
         let (bytes, messages) = (synced.concat(), synced);
         self.history.push(bytes.escape_ascii().to_string().replace("\\x00", "."));
-        let (first, second) = bytes.split_at(rng.usize(..=bytes.len()));
+        let (first, second) = bytes.split_at(if rng.bool() { 0 } else { rng.usize(..=bytes.len()) });
         self.both[0].send(&[&bytes]);
         self.both[1].send(&[first]);
         self.both[1].send(&[second]);
@@ -253,6 +254,12 @@ fn random_scripts_get_equal_replies() {
             90..110 if client.status == Some(b'T') => client.exchange(&[execute("p", 1), SYNC.to_vec()], &mut rng),
             110..115 => client.exchange(&[parse("d", "SELECT $1::int * 2"), SYNC.to_vec()], &mut rng),
             115..125 => client.exchange(&[query("EXECUTE d(21)"), FLUSH.to_vec()], &mut rng),
+            // These are the requests that the pooler may answer itself, or send a probe behind.
+            150..210 => {
+                let sql = pick(&mut rng, &["BEGIN", "BEGIN", "COMMIT", "ROLLBACK", "", "SET work_mem = '9MB'"]);
+                let batch = vec![parse("", sql), bind("", "", &[]), describe('P', ""), execute("", 0), SYNC.to_vec()];
+                client.exchange(&if rng.bool() { vec![query(sql)] } else { batch }, &mut rng);
+            }
             25..90 => client.settle(&mut rng),
             125..150 => on_both(&format!("NOTIFY {}, '{step}'", pick(&mut rng, &["news", "other"]))),
             _ => {

@@ -34,7 +34,7 @@ fn idle_backends_make_way_for_a_copy_a_rename_and_a_drop() {
 
     // The client's own pool has other backends.
     let [mut own, mut other] = [0; 2].map(|_| pooler.connect("shop"));
-    other.value("BEGIN");
+    other.hold_backend();
     own.value("SELECT 1");
     other.value("COMMIT");
     other.quit();

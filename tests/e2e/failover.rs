@@ -130,7 +130,7 @@ fn a_pool_that_is_full_of_queries_to_a_silent_primary_moves_to_its_successor() {
     let options = "target_session_attrs=read-write&connect_timeout=600&tcp_user_timeout=600000";
     let pooler = pool(&[old.port, replica.port], options, "max_size = 2");
     let mut stuck = [(); 2].map(|()| pooler.connect("shop"));
-    stuck.iter_mut().for_each(|client| drop(client.sql("BEGIN")));
+    stuck.iter_mut().for_each(|client| client.hold_backend());
     old.set_stalled(true);
     stuck.iter_mut().for_each(|client| client.send(&[&query("SELECT 1")]));
     replica.sql("SELECT pg_promote()");
@@ -146,7 +146,7 @@ fn long_queries_are_left_alone_where_a_second_address_is_primary_too() {
     let alias = TcpProxy::to(primary.port);
     let pooler = pool(&[primary.port, alias.port], "target_session_attrs=read-write", "max_size = 1");
     let mut client = pooler.connect("shop");
-    client.value("BEGIN");
+    client.hold_backend();
     let before = alias.accepted();
     client.value("SELECT pg_sleep(4)");
     assert!(alias.accepted() > before, "the other address was not asked");

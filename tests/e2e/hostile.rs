@@ -82,7 +82,7 @@ fn a_client_that_stops_reading_or_writing_loses_its_backend() {
         (parse("", "SELECT 1"), "in the middle"),
         (query("CREATE TABLE t (); COPY t FROM STDIN"), "in the middle"),
         (long[..500_000].to_vec(), "in the middle"),
-        ([&query("BEGIN")[..], b"Q\0"].concat(), "in the middle"),
+        ([&query("BEGIN; SELECT 1")[..], b"Q\0"].concat(), "in the middle"),
     ] {
         let mut stalled = pooler.connect("shop");
         stalled.send(&[&words]);

@@ -8,7 +8,7 @@ fn a_forgotten_commit_is_logged_once_without_literals_and_again_when_it_ends() {
     let pooler = Pooler::with_admin(&postgres, "leak_threshold = '300ms'");
     let mut client = pooler.connect_with("shop", &[("application_name", "checkout")]);
     client.batch(&[&parse("pay", "SELECT 'hunter2', 4111, $1::text /* tok3n */")]);
-    client.value("BEGIN");
+    client.hold_backend();
     let pid = client.value("SELECT pg_backend_pid()");
     client.batch(&[&call("pay", &["b0und"])]);
     let statement = "SELECT ?, ?, $1::text";
@@ -75,7 +75,7 @@ fn query_timeout_cancels_and_ends_a_query_that_ignores_that() {
     let mut client = pooler.connect("shop");
     client.error("SELECT pg_sleep(60)").assert_error("ERROR", "57014", "query_timeout");
     // The timeout applies to each request, not to the whole transaction.
-    client.value("BEGIN");
+    client.hold_backend();
     (0..15).for_each(|_| drop(client.value("SELECT pg_sleep(0.1)")));
     client.value("COMMIT");
     let stubborn = "DO $$ BEGIN PERFORM pg_sleep(60); EXCEPTION WHEN query_canceled THEN PERFORM pg_sleep(60); END $$";
@@ -89,7 +89,7 @@ fn client_idle_timeout_ends_only_clients_between_transactions() {
     let postgres = Postgres::start();
     let pooler = Pooler::for_shop(&postgres, "client_idle_timeout = '1s'");
     let mut busy = pooler.connect("shop");
-    busy.value("BEGIN");
+    busy.hold_backend();
     let mut pinned = pooler.connect("shop");
     pinned.value("SELECT pg_advisory_lock(1)");
     for mut idle in [pinned, pooler.connect("shop")] {

@@ -135,7 +135,7 @@ fn a_revocation_that_ends_backends_fails_only_transactions_in_flight() {
     let old = idle.value(USER);
     // Something that the dynamic user owns would block a plain DROP ROLE.
     idle.value("BEGIN; GRANT CREATE ON SCHEMA public TO public; SET LOCAL ROLE NONE; CREATE TABLE stray (); COMMIT");
-    busy.value("BEGIN");
+    busy.hold_backend();
     vault.revoke_leases();
     busy.receive().assert_error("FATAL", "57P01", "");
     assert_ne!(idle.value(USER), old);
@@ -278,9 +278,9 @@ fn without_a_role_only_the_connection_whose_lease_is_revoked_ends() {
     let pool = dynamic_pool(&postgres, "lease = 'per-connection'", "min_size = 0").replace("role = 'orders_owner'", "");
     let pooler = Pooler::start(&(vault.table(json!({})) + &pool));
     let (mut first, mut second) = (pooler.connect("orders"), pooler.connect("orders"));
-    first.value("BEGIN");
+    first.hold_backend();
     let [lease] = &vault.leases()[..] else { panic!("not one lease") };
-    second.value("BEGIN");
+    second.hold_backend();
     vault.write(&format!("sys/leases/revoke/database/creds/orders/{lease}"), json!({}));
     wait_within(NOTICED_WITHIN, "its backend to close", || {
         pooler.metric("connections_closed_total", &["revoked"]) > 0.0

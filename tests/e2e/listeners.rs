@@ -166,7 +166,7 @@ fn a_listener_that_may_have_missed_one_is_ended_and_blocks_no_pause() {
     let (mut console, mut notifier) = (pooler.console(), postgres.superuser("shop"));
     let mut listeners = listen(&pooler, "shop", 200);
     assert!(postgres.backends("shop") <= 3);
-    listeners[0].value("BEGIN");
+    listeners[0].hold_backend();
     notifier.value(&format!("SELECT pg_terminate_backend(pid) {SHARED}"));
     listeners[1..].iter_mut().for_each(|lost| lost.receive().assert_error("FATAL", "08006", "may miss notifications"));
     notifier.value("NOTIFY a, 'kept'");
@@ -194,7 +194,7 @@ fn the_listening_connection_is_extra_only_in_a_small_pool_and_never_in_a_budget(
         let pooler = Pooler::for_shop(&postgres, &format!("{keys}\nacquire_timeout = '30s'"));
         let mut clients = [(); 4].map(|()| pooler.connect("shop"));
         let listener = listen(&pooler, "shop", 1);
-        clients[..for_queries].iter_mut().for_each(|client| drop(client.value("BEGIN")));
+        clients[..for_queries].iter_mut().for_each(Client::hold_backend);
         clients[for_queries].send(&[&query("SELECT 1")]);
         pooler.wait_for_metric("pool_waiting_clients", &[], 1);
         assert_eq!(pooler.metric("pool_connections", &[]), for_queries as f64 + 1.0, "{keys}");

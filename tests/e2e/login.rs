@@ -49,7 +49,7 @@ fn a_known_set_of_parameters_needs_no_backend() {
     let postgres = Postgres::start();
     let pooler = Pooler::for_shop(&postgres, "max_size = 1\nacquire_timeout = '200ms'");
     let mut holder = pooler.connect_with("shop", &[("application_name", "known")]);
-    holder.value("BEGIN");
+    holder.hold_backend();
     assert_eq!(pooler.connect_with("shop", &[("application_name", "known")]).parameters, holder.parameters);
     assert_eq!(pooler.connect("shop").parameters["application_name"], "");
     pooler.try_connect("shop", &[("application_name", "new")]).unwrap_err().assert_error(

@@ -129,7 +129,7 @@ fn large_requests_that_wait_and_a_deep_pipeline_take_little_memory() {
     });
     assert!(pooler.peak_memory() < idle_memory + 6, "{idle_memory} MiB became {}", pooler.peak_memory());
 
-    deep.value("BEGIN");
+    deep.hold_backend();
     thread::scope(|scope| {
         for number in 0..30 {
             let mut client = pooler.connect("shop");

@@ -109,7 +109,7 @@ fn a_shared_cap_is_never_exceeded_and_goes_where_the_demand_is() {
     postgres.sql("ALTER ROLE app CONNECTION LIMIT 3");
     let pooler = Pooler::start(&pattern(&postgres, "team_*", "max_total_connections = 3\nacquire_timeout = '30s'"));
     let mut holders: Vec<_> = (0..3).map(|_| pooler.connect("team_a")).collect();
-    holders.iter_mut().for_each(|client| drop(client.value("BEGIN")));
+    holders.iter_mut().for_each(|client| client.hold_backend());
     thread::scope(|scope| {
         let waiter = scope.spawn(|| pooler.connect("team_b").value("SELECT current_database()"));
         wait_for("the second client", || pooler.metric("clients", &[]) == 4.0);
@@ -135,7 +135,7 @@ fn a_pool_at_its_cap_says_so() {
     let postgres = with_teams();
     let pooler = Pooler::start(&pattern(&postgres, "team_*", "max_user_connections = 1\nacquire_timeout = '3s'"));
     let [mut starved, mut holder] = ["team_a", "team_b"].map(|database| pooler.connect(database));
-    holder.value("BEGIN");
+    holder.hold_backend();
     starved.send(&[&query("SELECT 1")]);
     assert!(pooler.wait_for_diagnosis("undersized").contains("max_user_connections = 1"));
     starved.until(b'Z')[0].assert_error("ERROR", "53300", "share max_user_connections = 1");

@@ -85,7 +85,7 @@ fn a_silent_server_holds_neither_a_client_nor_a_slot_for_ever() {
     let (tcp_proxy, pooler) =
         behind_tcp_proxy(&postgres, "connect_timeout=2", "max_size = 1\nquery_timeout = '1s'\nacquire_timeout = '1h'");
     let [mut running, mut waiting] = [(); 2].map(|()| pooler.connect("shop"));
-    running.value("BEGIN");
+    running.hold_backend();
     tcp_proxy.set_stalled(true);
     running.error("SELECT 1").assert_error("FATAL", "57014", "query_timeout");
     waiting.error("SELECT 1").assert_error("ERROR", "08006", "no answer within 2 s");
@@ -99,7 +99,7 @@ fn tcp_user_timeout_ends_a_connection_whose_bytes_are_not_acknowledged() {
     let postgres = Postgres::start();
     let (tcp_proxy, pooler) = behind_tcp_proxy(&postgres, "tcp_user_timeout=1000", "");
     let mut client = pooler.connect("shop");
-    client.value("BEGIN");
+    client.hold_backend();
     tcp_proxy.set_stalled(true);
     client.send(&[&query(format!("SELECT '{}'", "x".repeat(32 << 20)))]);
     wait_for("the end", || {

@@ -63,7 +63,7 @@ fn a_pause_that_someone_else_resumes_does_not_report_success() {
     let postgres = Postgres::start();
     let pooler = Pooler::with_admin(&postgres, "");
     let (mut blocker, mut pausing) = (pooler.connect("shop"), pooler.console());
-    blocker.value("BEGIN");
+    blocker.hold_backend();
     pausing.send(&[&query("PAUSE")]);
     pooler.wait_for_metric("pool_paused", &[], 1);
     pooler.console().value("RESUME");

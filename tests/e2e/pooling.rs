@@ -12,7 +12,7 @@ fn waiters_are_served_in_order_and_the_queue_is_bounded() {
     let pooler = Pooler::for_shop(&postgres, "max_size = 1\nmax_waiters = 3\nacquire_timeout = '60s'");
     let mut holder = pooler.connect("shop");
     holder.value("CREATE SEQUENCE turn");
-    holder.value("BEGIN");
+    holder.hold_backend();
     let waiters = [1, 2, 3].map(|position| {
         let mut waiter = pooler.connect("shop");
         waiter.send(&[&query("SELECT nextval('turn')")]);
@@ -37,14 +37,14 @@ fn waiters_are_served_in_order_and_the_queue_is_bounded() {
 }
 
 #[test]
-fn a_refused_request_never_runs_and_is_fatal_if_it_may_open_a_transaction() {
+fn a_refused_request_never_runs_and_is_fatal_if_it_has_a_begin_that_is_not_deferred() {
     let postgres = Postgres::start();
-    let pooler = Pooler::for_shop(&postgres, "max_size = 1\nacquire_timeout = '100ms'");
+    let pooler = Pooler::for_shop(&postgres, "max_size = 1\nacquire_timeout = '100ms'\ndefer_begin = false");
     let (mut holder, mut client) = (pooler.connect("shop"), pooler.connect("shop"));
     let insert = "INSERT INTO items VALUES (1)";
     holder.value("CREATE TABLE items (n int)");
     client.batch(&[&parse("", insert)]);
-    holder.value("BEGIN");
+    holder.hold_backend();
 
     let tags = |replies: Vec<Reply>| replies.iter().map(|reply| char::from(reply.tag)).collect::<String>();
     client.error(&format!("{insert} -- {}", "long".repeat(200_000))).assert_error("ERROR", "53300", "pool exhausted");
@@ -85,7 +85,7 @@ fn min_size_is_kept_warm_and_the_rest_idles_out() {
     );
     wait_for("warm backends", || postgres.backends("shop") == 2);
     let mut clients = [(); 5].map(|()| pooler.connect("shop"));
-    clients.iter_mut().for_each(|client| drop(client.value("BEGIN")));
+    clients.iter_mut().for_each(Client::hold_backend);
     assert_eq!(postgres.backends("shop"), 5);
     clients.iter_mut().for_each(|client| drop(client.value("COMMIT")));
     pooler.wait_for_metric("connections_closed_total", &["idle"], 3);
@@ -146,7 +146,7 @@ fn postgres_being_down_is_not_fatal() {
     pooler.wait_until_ready();
 
     let (mut idle, mut busy) = (pooler.connect("shop"), pooler.connect("shop"));
-    busy.value("BEGIN");
+    busy.hold_backend();
     postgres.crash();
     busy.until(b'E').pop().unwrap().assert_error("FATAL", "08006", "lost");
     idle.error("SELECT 1").assert_error("ERROR", "08006", "cannot open a connection");

@@ -172,7 +172,7 @@ fn requests_before_a_terminate_run_even_if_they_must_queue() {
     let pooler = Pooler::for_shop(&postgres, "max_size = 1\nacquire_timeout = '40s'");
     let (mut holder, mut leaving_client) = (pooler.connect("shop"), pooler.connect("shop"));
     holder.value("CREATE TABLE items (n int)");
-    holder.value("BEGIN");
+    holder.hold_backend();
     let slow = query("INSERT INTO items SELECT 1 FROM pg_sleep(0.2)");
     // The last request has no Sync, so it must never be committed.
     leaving_client.send(&[&slow, &slow, &extended("INSERT INTO items VALUES (100)", &[]), TERMINATE]);
@@ -211,7 +211,7 @@ fn a_malformed_message_ends_that_client_alone() {
     let postgres = Postgres::start();
     let pooler = Pooler::for_shop(&postgres, "max_size = 2");
     let mut bystander = pooler.connect("shop");
-    bystander.value("BEGIN");
+    bystander.hold_backend();
     let damaged: [&[u8]; 6] =
         [b"Q\0\0\0\x03", b"Q\xff\xff\xff\xff", b"?\0\0\0\x04", b"S\0\0\0\x05x", b"B\0\0\0\x05x", b"E\x10\0\0\0"];
     for (bytes, opening) in damaged.iter().flat_map(|bytes| [(bytes, "SELECT 1"), (bytes, "BEGIN")]) {

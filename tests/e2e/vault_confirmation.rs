@@ -66,7 +66,7 @@ fn a_gateways_answers_do_not_pause_logins_end_renewals_or_count_as_a_revocation(
     let table = vault.table_with(&format!("token = '{}'", vault.token(json!({ "period": 15 }))));
     let mut pooler = Pooler::start(&(gateway.route(&table) + &pool));
     let mut client = pooler.connect("orders");
-    client.value("BEGIN");
+    client.hold_backend();
     wait_for("both renewals to be tried again", || gateway.count(RENEW) >= 2 && gateway.count(renew_self) >= 2);
     client.value("COMMIT");
     assert_eq!(pooler.logged("lease obtained").len(), 1);
@@ -78,7 +78,7 @@ fn a_standby_that_is_behind_ends_no_transaction() {
     let (postgres, vault, gateway) = servers(3600);
     let pooler = Pooler::start(&(gateway.route(&vault.table(json!({}))) + &dynamic_pool(&postgres, OFTEN, "")));
     let mut client = pooler.connect("orders");
-    client.value("BEGIN");
+    client.hold_backend();
     let unknown = Response::as_vault(400, &["invalid lease"]);
     let with_ttl = |ttl: i32| {
         let envelope = json!({ "lease_id": "", "lease_duration": 0, "renewable": false, "data": { "ttl": ttl } });

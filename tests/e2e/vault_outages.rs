@@ -81,7 +81,7 @@ fn expiry_stops_service_until_vault_returns(outage: Outage) {
     );
     let load = Load::light(&postgres, &pooler);
     let (mut idle, mut busy) = (pooler.connect("orders"), pooler.connect("orders"));
-    busy.value("BEGIN");
+    busy.hold_backend();
     outage.begin(&vault);
     busy.receive().assert_error("FATAL", "57P01", "Vault");
     wait_for("every backend to close", || postgres.backends("orders") == 0);

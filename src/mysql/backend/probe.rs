@@ -11,6 +11,7 @@ impl Backend {
     /// Reads those of the `wanted` topics that are unread. After an SQL error, the client's state is not known.
     pub async fn probe(&mut self, client: &mut ClientSession, wanted: Topics) -> Result<(), QueryError> {
         self.save_leftovers(client).await?;
+        self.server.unread.put_off = 0;
         // Until dynamic SQL has been read, it is not known what else has changed.
         if self.server.unread.take(Topics::EXPRESSIONS, wanted) {
             self.evaluate_expressions(client).await?;

@@ -7,13 +7,13 @@ use crate::{
     credentials::EndReason,
     frontend::{ClientError, RegisteredClient},
     mysql::{
-        MyPool,
+        MyConnector, MyPool,
         backend::variant_of,
         sql::Kill,
-        tracker::Topics,
+        tracker::{Linger, Topics},
         wire::{MyError, code},
     },
-    pool::{CloseReason, Ending, Overdue, PoolHandle, PooledConnection, Signal},
+    pool::{CloseReason, Ending, Loan, Overdue, PoolHandle, PooledConnection, Signal},
 };
 
 impl Relay<'_> {
@@ -25,6 +25,14 @@ impl Relay<'_> {
             && !matches!(event, Event::Disconnect(_))
         {
             return Err(Disconnect::lost(&error));
+        }
+        // A probe costs less than the reset that an unread backend would get.
+        let is_leaving = matches!(&event, Event::Reset)
+            || matches!(&event, Event::Disconnect(end) if !matches!(**end, Disconnect::Fatal(..)));
+        let is_put_off =
+            |loan: &Loan<'_, MyConnector>| loan.server.linger == Some(Linger::Briefly) && !loan.server.is_busy();
+        if is_leaving && self.loan.as_ref().is_some_and(is_put_off) {
+            self.settle().await?;
         }
         match event {
             Event::Disconnect(end) => return Err(*end),

@@ -209,8 +209,10 @@ impl<'r> Relay<'r> {
             self.session.refuse(code::QUERY_INTERRUPTED.with("Query execution was interrupted"));
             self.client.may_resume = true;
         }
-        let is_working =
-            self.server().is_some_and(|server| server.is_busy() || server.is_in_transaction() || server.needs_status());
+        let is_working = self.session.has_deferred_begin()
+            || self
+                .server()
+                .is_some_and(|server| server.is_busy() || server.is_in_transaction() || server.needs_status());
         let is_quiet = self.session.is_between_requests() && self.client.link.inbox.is_empty();
         if self.signals.intersects(Signal::DRAIN | Signal::DISMISS) && is_quiet && !is_working {
             return Err(Disconnect::for_signals(self.signals).into());
@@ -258,6 +260,7 @@ impl<'r> Relay<'r> {
             None if self.ticket.is_some() => ClientState::Waiting,
             Some(_) if has_request && self.stalled_at().is_none() => ClientState::Running,
             Some(server) if has_request || server.is_in_transaction() => ClientState::Holding,
+            _ if self.session.has_deferred_begin() => ClientState::Begun,
             _ => ClientState::Idle,
         };
         let ClientSession { queries, transactions, .. } = self.session;
@@ -307,7 +310,8 @@ impl RequestSink for Relay<'_> {
                 return Err(Event::Reopen);
             }
             let server = self.loan.as_mut().map(|loan| &mut loan.server);
-            let outcome = tracker::handle_client(&mut self.session, server, pipe, &mut self.client.link.outbox);
+            let (to_client, is_healthy) = (&mut self.client.link.outbox, || self.pool.backends.is_healthy());
+            let outcome = tracker::handle_client(&mut self.session, server, pipe, to_client, &is_healthy);
             if self.server().is_none_or(|server| server.linger.is_none()) {
                 self.linger = None;
             }

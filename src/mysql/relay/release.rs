@@ -22,6 +22,7 @@ use crate::{
 
 /// A client that lingers looks this often whether others have begun to wait.
 const LINGER_TICK: Duration = Duration::from_millis(50);
+const BRIEF_LINGER: Duration = Duration::from_millis(10);
 const LONGEST_LINGER: Duration = Duration::from_secs(1);
 /// A transaction is left this long, or a quarter of the lease's rest, before the operator is warned of it.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -30,7 +31,11 @@ pub struct Ticker(Pin<Box<Sleep>>, Instant);
 
 impl Ticker {
     pub fn start() -> Self {
-        Self(Box::pin(sleep(LINGER_TICK)), Instant::now())
+        Self::with_first_tick(LINGER_TICK)
+    }
+
+    fn with_first_tick(delay: Duration) -> Self {
+        Self(Box::pin(sleep(delay)), Instant::now())
     }
 
     /// Sets the next tick, and returns when the ticker was started.
@@ -83,7 +88,10 @@ impl<'r> Relay<'r> {
         }
         let needs_news = server.needs_status() || !server.shown.is_empty() || !self.pressing_topics().is_empty();
         match needs_news || self.wants_to_leave() {
-            true if server.linger.is_some() && self.may_linger() => drop(self.linger.get_or_insert_with(Ticker::start)),
+            true if server.linger.is_some() && self.may_linger() => {
+                let delay = if server.linger == Some(Linger::Briefly) { BRIEF_LINGER } else { LINGER_TICK };
+                self.linger.get_or_insert_with(|| Ticker::with_first_tick(delay));
+            }
             true if needs_news || self.session.has_unsaved_warnings() => return Err(self.stop_lingering()),
             true if server.unread.topics == Topics::INSERT_ID => self.read_back(),
             true if !server.unread.is_empty() || self.session.has_unsaved_leftovers() => {
@@ -98,10 +106,13 @@ impl<'r> Relay<'r> {
 
     /// A backend that has a short `wait_timeout` must get its own back at once.
     fn may_linger(&self) -> bool {
-        self.server().is_some_and(|server| {
-            let is_worth_it =
-                server.linger == Some(Linger::Surely) || self.linger.is_some() || !self.pool.backends.has_waiters();
-            is_worth_it && !server.unread.has(Topics::GUARDS)
+        self.loan.as_ref().is_some_and(|loan| {
+            let is_worth_it = match loan.server.linger {
+                Some(Linger::Briefly) => !loan.is_wanted(),
+                Some(Linger::Surely) => true,
+                _ => self.linger.is_some() || !self.pool.backends.has_waiters(),
+            };
+            is_worth_it && !loan.server.unread.has(Topics::GUARDS)
         })
     }
 
@@ -178,6 +189,7 @@ impl<'r> Relay<'r> {
         let (Some(ticker), Some(loan)) = (&mut self.linger, &mut self.loan) else { return };
         let is_wanted = loan.server.is_recalled || self.pool.backends.has_waiters();
         if ticker.tick_in(LINGER_TICK).elapsed() >= LONGEST_LINGER
+            || loan.server.linger == Some(Linger::Briefly)
             || is_wanted && loan.server.linger == Some(Linger::InCase)
         {
             (loan.server.linger, self.linger) = (None, None);

@@ -45,6 +45,11 @@ impl Expression {
         self.parameters.is_empty().then_some(&self.sql)
     }
 
+    /// Whether no later statement can change its value. Its strings are in hex, so they hide nothing.
+    pub fn is_constant(&self) -> bool {
+        !["@", "database", "schema"].iter().any(|word| self.sql.contains(word))
+    }
+
     pub fn bind(&self, literal_of: impl Fn(u16) -> Option<String>) -> Option<Self> {
         let mut sql = self.sql.clone();
         for (place, index) in self.parameters.iter().rev() {

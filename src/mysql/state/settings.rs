@@ -49,7 +49,7 @@ impl Settings {
         Self { database, collation, ignores_space, role, values, user_variables }
     }
 
-    fn value<'s>(&'s self, name: &str, defaults: &'s Defaults) -> &'s Value {
+    pub fn value<'s>(&'s self, name: &str, defaults: &'s Defaults) -> &'s Value {
         self.values.get(name).or(defaults.values.get(name)).unwrap_or(&None)
     }
 

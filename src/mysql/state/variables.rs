@@ -12,18 +12,23 @@ pub const TIMESTAMP: &str = "timestamp";
 /// backend early, or stop marking changes.
 pub const WAIT_TIMEOUT: &str = "wait_timeout";
 pub const TRACKER: &str = "session_track_state_change";
+pub const TRANSACTION_TRACKER: &str = "session_track_transaction_info";
+pub const COMPLETION_TYPE: &str = "completion_type";
+pub const READ_ONLY: &str = "transaction_read_only";
+const AUTO_IS_NULL: &str = "sql_auto_is_null";
 
 pub const OF_CHARACTER_SET: [&str; 3] = [CHARACTER_SET_CLIENT, CHARACTER_SET_RESULTS, COLLATION];
-pub const OF_TRANSACTIONS: [&str; 2] = ["transaction_isolation", "transaction_read_only"];
+pub const OF_TRANSACTIONS: [&str; 2] = ["transaction_isolation", READ_ONLY];
 
-/// Drivers and apps often set these. Each backend reads their defaults, and is replaced when a global value changes.
-pub const COMMON: [&str; 23] = [
+/// Drivers and apps often set these, or leasepool depends on them. Each backend reads their defaults, and is replaced when a global value changes.
+pub const COMMON: [&str; 25] = [
     CHARACTER_SET_CLIENT,
     CHARACTER_SET_RESULTS,
     COLLATION,
     SQL_MODE,
     "transaction_isolation",
-    "transaction_read_only",
+    READ_ONLY,
+    COMPLETION_TYPE,
     "autocommit",
     "time_zone",
     "foreign_key_checks",
@@ -32,13 +37,14 @@ pub const COMMON: [&str; 23] = [
     "lock_wait_timeout",
     "net_read_timeout",
     "net_write_timeout",
-    "sql_auto_is_null",
+    AUTO_IS_NULL,
     "sql_quote_show_create",
     "sql_safe_updates",
     "sql_select_limit",
     "unique_checks",
     "session_track_schema",
     "session_track_system_variables",
+    TRANSACTION_TRACKER,
     TRACKER,
     WAIT_TIMEOUT,
 ];
@@ -57,6 +63,9 @@ pub const OF_STATEMENTS: [&str; 11] = [
     "old_mode",
     "optimizer_switch",
 ];
+
+/// leasepool must know these before it handles the client's next request.
+pub const URGENT: [&str; 6] = [AUTO_IS_NULL, COMPLETION_TYPE, READ_ONLY, TRACKER, TRANSACTION_TRACKER, WAIT_TIMEOUT];
 
 /// These can cut short or fail a query of the catalog.
 pub const LIMITS: [&str; 6] = [
@@ -108,9 +117,9 @@ pub fn cannot_move(name: &str) -> bool {
 pub fn pins(name: &str, value: &Value) -> bool {
     match name {
         // Any query may then read the insert id, and only once.
-        "sql_auto_is_null" => is_on(value),
+        AUTO_IS_NULL => is_on(value),
         // The next COMMIT closes the connection.
-        "completion_type" => value.as_deref() == Some(b"RELEASE"),
+        COMPLETION_TYPE => value.as_deref() == Some(b"RELEASE"),
         _ => false,
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Interrupt, Kind, Request,
+    begin::Begin,
     copies::{Copies, Saved},
     framing::Incoming,
     leftovers::ClientLeftovers,
@@ -13,7 +14,10 @@ use crate::{
     mysql::{
         sql::{Dialect, Effects, Suspects},
         state::{Defaults, Product, Settings, Statements},
-        wire::{Capabilities, HEADER_BYTES, Header, MyError, Status, command, marker, write_eof, write_ok},
+        wire::{
+            Capabilities, HEADER_BYTES, Header, MyError, Status, command, marker, write_eof, write_ok,
+            write_ok_with_transaction_state,
+        },
     },
     pool::Ending,
 };
@@ -44,6 +48,10 @@ pub struct ClientSession {
     /// It may have changed the catalog since the relay last looked.
     pub has_run_ddl: bool,
     pub(super) has_drawn: bool,
+    /// What a plain BEGIN amounts to under its settings. It is `None` if only a server can answer one.
+    pub(super) usual_begin: Option<Begin>,
+    /// The BEGIN that it has had its OK for, and that no backend has had yet.
+    pub(super) deferred: Option<Begin>,
     /// The client's `LAST_INSERT_ID()`, as it was last read back.
     pub insert_id: u64,
     pub queries: u64,
@@ -75,6 +83,8 @@ pub(super) enum Phase {
 pub(super) enum Answer {
     Nothing,
     Ok,
+    /// An OK for a statement that has begun or ended a transaction.
+    TransactionState,
     Eof,
     Error(Box<MyError>),
     Interrupt(Interrupt),
@@ -104,6 +114,8 @@ impl ClientSession {
             dialect: settings.dialect(defaults),
             hidden: settings.hidden(defaults),
             wait_timeout: 0,
+            usual_begin: Begin::under(&settings, defaults),
+            deferred: None,
             settings: Arc::new(settings),
             suspects: Arc::default(),
             needs_poll: false,
@@ -131,6 +143,12 @@ impl ClientSession {
     pub fn adopt_settings(&mut self, defaults: &Defaults) {
         (self.dialect, self.hidden) = (self.settings.dialect(defaults), self.settings.hidden(defaults));
         self.wait_timeout = self.settings.wait_timeout().unwrap_or(0);
+        self.usual_begin = Begin::under(&self.settings, defaults);
+    }
+
+    #[inline]
+    pub fn has_deferred_begin(&self) -> bool {
+        self.deferred.is_some()
     }
 
     #[inline]
@@ -213,6 +231,14 @@ impl ClientSession {
         }
     }
 
+    /// MySQL reports these two changes to a client that tracks its session, even if that has not asked for them.
+    pub(super) fn answer_with_transaction_state(&mut self, out: &mut Vec<u8>) {
+        if self.dialect.is_mariadb || !self.has(Capabilities::CLIENT_SESSION_TRACK) {
+            return self.answer(Ok(()), out);
+        }
+        write_ok_with_transaction_state(out, &mut self.sequence, self.status);
+    }
+
     pub(super) fn answer_with_eof(&mut self, out: &mut Vec<u8>) {
         match self.has(Capabilities::CLIENT_DEPRECATE_EOF) {
             true => write_ok(out, &mut self.sequence, marker::EOF, self.status),
@@ -242,6 +268,7 @@ impl ClientSession {
         self.adopt_settings(defaults);
         (self.insert_id, self.has_drawn, self.leftovers) = (0, false, ClientLeftovers::default());
         self.statements.clear();
+        self.deferred = None;
         self.set_status(defaults.status);
     }
 }

@@ -34,6 +34,8 @@ pub struct ServerLeftovers {
 pub enum Linger {
     /// It may ask for something that only this backend has.
     InCase,
+    /// A probe is due, and the client's next request need not wait for that.
+    Briefly,
     Surely,
 }
 
@@ -100,6 +102,14 @@ impl ClientLeftovers {
     /// Any command that gets an OK sets `ROW_COUNT()` to zero.
     pub fn handle_own_ok(&mut self) {
         (self.statement_on, self.copies.row_count) = (NOBODY, 0);
+    }
+
+    /// Records that leasepool has answered a statement which uses no table.
+    pub fn handle_own_statement(&mut self, is_mariadb: bool) {
+        self.handle_own_ok();
+        if clears_warnings(Effects::empty(), is_mariadb) {
+            (self.warnings_on, self.copies.warnings) = (0, Saved::default());
+        }
     }
 }
 

@@ -6,13 +6,14 @@
 //!
 //! As a server does, the tracker takes one command at a time. A command goes through these steps:
 //!
-//! 1. `plan` reads its head, and either answers it or makes a [`Request`] of it.
+//! 1. `plan` reads its head, and either answers it or makes a [`Request`] of it. `begin` answers a plain BEGIN.
 //! 2. `requests` asks for a backend, and for what `set_up` finds that it needs. It then sends the request on.
 //! 3. `replies` passes the reply back in the form that the client's capabilities call for.
 //! 4. `outcome` records what the request has left on the backend, in `holds`, `unread` and `leftovers`.
 //!
 //! What takes a round trip of leasepool's own is an [`Interrupt`], which the relay carries out.
 
+mod begin;
 mod client;
 mod copies;
 mod framing;
@@ -81,6 +82,10 @@ struct Request {
     scan: Scan,
     /// The head does not hold all of its SQL, so `scan` is not complete.
     is_large: bool,
+    /// Its SQL has a semicolon before its end, if only within a string.
+    has_semicolon: bool,
+    /// Its SQL reads the same in every character set and `sql_mode`. This is worked out only if it may matter.
+    is_unambiguous: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -111,8 +111,20 @@ pub fn finish(client: &mut ClientSession, server: &mut ServerSession, error: Opt
     if let Some(error) = error {
         record_error(client, server, error);
     }
+    if !(server.unread.topics - Topics::INSERT_ID).is_empty() {
+        put_off_probe(server);
+    }
     if client.phase == Phase::AwaitingReply {
         client.phase = Phase::Between;
+    }
+}
+
+/// Keeps the backend for a moment, so that a request which follows at once does not wait for the probe.
+#[cold]
+fn put_off_probe(server: &mut ServerSession) {
+    server.unread.put_off = server.unread.put_off.saturating_add(1);
+    if server.unread.can_wait(true) && !(server.is_in_transaction() || server.needs_status()) {
+        server.linger.get_or_insert(Linger::Briefly);
     }
 }
 

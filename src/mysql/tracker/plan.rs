@@ -1,9 +1,12 @@
 //! Reads the head of a command, and decides whether it needs a backend.
 
-use super::{ClientSession, HEAD_BYTES, Interrupt, Kind, Request, ServerSession, client::Answer, parameters};
-use crate::mysql::{
-    sql::{self, Effects, Kill, Origin, Scan, Scanner},
-    wire::{Capabilities, Fields, MyError, Violation, code, command},
+use super::{ClientSession, HEAD_BYTES, Interrupt, Kind, Request, ServerSession, begin, client::Answer, parameters};
+use crate::{
+    frontend::Words,
+    mysql::{
+        sql::{self, Effects, Kill, Origin, Scan, Scanner},
+        wire::{Capabilities, Fields, MyError, Violation, code, command},
+    },
 };
 
 /// The command, the statement's id, the flags and the iteration count.
@@ -32,8 +35,12 @@ impl From<MyError> for Plan {
 }
 
 impl Request {
+    pub(super) fn new(kind: Kind, statement: u32, scan: Scan) -> Self {
+        Self { kind, statement, scan, is_large: false, has_semicolon: false, is_unambiguous: false }
+    }
+
     fn plan(kind: Kind, statement: u32, scan: Scan) -> Plan {
-        Plan::Request(Self { kind, statement, scan, is_large: false })
+        Plan::Request(Self::new(kind, statement, scan))
     }
 }
 
@@ -48,7 +55,13 @@ pub fn unsupported_kill() -> MyError {
 }
 
 /// `arrived` is as much of the first packet's payload as is there, and `length` is all of it.
-pub fn plan(client: &mut ClientSession, server: Option<&mut ServerSession>, arrived: &[u8], length: usize) -> Plan {
+pub fn plan(
+    client: &mut ClientSession,
+    server: Option<&mut ServerSession>,
+    arrived: &[u8],
+    length: usize,
+    is_healthy: &dyn Fn() -> bool,
+) -> Plan {
     let Some(head) = arrived.get(..length.min(HEAD_BYTES)) else { return Plan::NeedsBytes };
     let Some((&command, argument)) = head.split_first() else {
         return code::UNKNOWN_COM.with("Unknown command").into();
@@ -57,12 +70,12 @@ pub fn plan(client: &mut ClientSession, server: Option<&mut ServerSession>, arri
     let interrupt = |interrupt| Plan::Answer(Answer::Interrupt(interrupt));
     let other = |effects: Effects| Request::plan(Kind::Other, 0, effects.into());
     let planned = match command {
-        command::QUERY | command::STMT_PREPARE => Ok(plan_sql(client, command, argument, is_large)),
+        command::QUERY | command::STMT_PREPARE => Ok(plan_sql(client, server.as_deref(), command, argument, is_large)),
         command::STMT_EXECUTE..=command::STMT_RESET | command::STMT_FETCH => {
             plan_statement(client, server, arrived, length)
         }
         command::QUIT => Ok(Plan::Quit),
-        command::PING if is_held => Ok(other(Effects::empty())),
+        command::PING if is_held || !is_healthy() => Ok(other(Effects::empty())),
         command::PING => {
             client.leftovers.handle_own_ok();
             Ok(Plan::Answer(Answer::Ok))
@@ -99,7 +112,13 @@ fn set_option(client: &mut ClientSession, option: u16) -> Plan {
 }
 
 #[inline]
-fn plan_sql(client: &mut ClientSession, command: u8, text: &[u8], is_large: bool) -> Plan {
+fn plan_sql(
+    client: &mut ClientSession,
+    server: Option<&ServerSession>,
+    command: u8,
+    text: &[u8],
+    is_large: bool,
+) -> Plan {
     let kind = if command == command::QUERY { Kind::Query } else { Kind::Prepare };
     let mut scan = if is_large {
         let mut scanner = Scanner::new(client.dialect, Origin::Query);
@@ -120,8 +139,14 @@ fn plan_sql(client: &mut ClientSession, command: u8, text: &[u8], is_large: bool
     }
     if kind == Kind::Prepare {
         scan = (scan.effects & Effects::USER_VARIABLES | Effects::NEEDS_DATABASE).into();
+    } else if !is_large && begin::answer(client, server, text, scan.effects) {
+        return Plan::Answer(Answer::TransactionState);
     }
-    Plan::Request(Request { kind, statement: 0, scan, is_large })
+    let has_semicolon = memchr::memchr(b';', text).is_some_and(|at| !Words(&text[at..]).is_at_end());
+    let is_unambiguous = server.is_some_and(|server| !server.unread.is_empty())
+        && !is_large
+        && text.iter().all(|byte| byte.is_ascii() && !b"\\\"".contains(byte));
+    Plan::Request(Request { kind, statement: 0, scan, is_large, has_semicolon, is_unambiguous })
 }
 
 fn plan_statement(

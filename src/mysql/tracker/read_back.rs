@@ -40,7 +40,7 @@ impl ServerSession {
     /// Whether the answer is all that it is waiting for.
     #[inline]
     pub fn is_only_reading_back(&self) -> bool {
-        self.read_back.is_some() && self.request.is_none()
+        self.read_back.is_some() && self.request.is_none() && self.own_replies == 0
     }
 
     /// Takes the whole packets of the answer from the front of `bytes`, and returns their size.

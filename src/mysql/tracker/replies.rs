@@ -3,7 +3,7 @@
 //! A backend always has `CLIENT_DEPRECATE_EOF` and `CLIENT_SESSION_TRACK`. For a client that lacks the first, EOF
 //! packets are added, and all packets after them are renumbered.
 
-use super::{ClientSession, Interrupt, Kind, Request, ServerSession, client::Phase, leftovers::Shown, outcome};
+use super::{ClientSession, Interrupt, Kind, Request, ServerSession, begin, client::Phase, leftovers::Shown, outcome};
 use crate::{
     mysql::{
         sql::Effects,
@@ -86,6 +86,9 @@ pub fn handle_server(
         if server.read_back.is_some() {
             return Ok(());
         }
+    }
+    if server.own_replies > 0 && !begin::take_replies(server, pipe)? {
+        return Ok(());
     }
     let mut turn = Turn { client, server, pipe };
     while turn.step(to_server)? {}

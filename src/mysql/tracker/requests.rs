@@ -2,9 +2,10 @@
 
 use super::{
     ClientSession, Interrupt, Kind, Request, ServerSession, SetUp,
+    begin::Opening,
     client::{Answer, Phase},
     framing::Incoming,
-    leftovers::Reading,
+    leftovers::{Linger, Reading},
     plan::{self, Plan},
     replies::Reply,
 };
@@ -19,21 +20,25 @@ use crate::{
     pool::Ending,
 };
 
-/// Passes on what it can of `pipe`. The answers that leasepool gives itself go to `to_client`.
+/// Passes on what it can of `pipe`. The answers that leasepool gives itself go to `to_client`. It answers a
+/// ping only if the pool `is_healthy`.
 pub fn handle_client(
     client: &mut ClientSession,
     mut server: Option<&mut ServerSession>,
     pipe: &mut Pipe,
     to_client: &mut Vec<u8>,
+    is_healthy: &dyn Fn() -> bool,
 ) -> Result<Stop, Interrupt> {
     loop {
         let stop = match (&client.phase, server.as_deref_mut()) {
-            (Phase::Between, server) => begin_command(client, server, pipe)?,
+            (Phase::Between, server) => begin_command(client, server, pipe, is_healthy)?,
             (Phase::Dropping(_), _) => drop_command(client, pipe, to_client)?,
             (Phase::AwaitingReply, _) if pipe.rest().is_empty() => Some(Stop::NeedsBytes),
             (Phase::AwaitingReply, _) => Some(Stop::NeedsReplies),
             (_, None) => Some(Stop::NeedsBackend),
-            (Phase::Planned(_), Some(server)) if server.request.is_some() => Some(Stop::NeedsReplies),
+            (Phase::Planned(_), Some(server)) if server.request.is_some() || server.own_replies > 0 => {
+                Some(Stop::NeedsReplies)
+            }
             (Phase::Planned(_), Some(server)) => start_request(client, server, pipe)?,
             (Phase::Sending, Some(server)) => send_request(client, server, pipe)?,
             (Phase::Uploading, Some(server)) => upload(client, server, pipe)?,
@@ -48,13 +53,18 @@ pub fn handle_client(
 type Step = Result<Option<Stop>, Interrupt>;
 
 #[inline]
-fn begin_command(client: &mut ClientSession, server: Option<&mut ServerSession>, pipe: &mut Pipe) -> Step {
+fn begin_command(
+    client: &mut ClientSession,
+    server: Option<&mut ServerSession>,
+    pipe: &mut Pipe,
+    is_healthy: &dyn Fn() -> bool,
+) -> Step {
     let Some(header) = Header::read(pipe.rest()) else { return Ok(Some(Stop::NeedsBytes)) };
     if header.sequence != 0 {
         return Err(out_of_order());
     }
     let arrived = &pipe.rest()[HEADER_BYTES..];
-    match plan::plan(client, server, &arrived[..arrived.len().min(header.length)], header.length) {
+    match plan::plan(client, server, &arrived[..arrived.len().min(header.length)], header.length, is_healthy) {
         Plan::NeedsBytes => return Ok(Some(Stop::NeedsBytes)),
         Plan::Quit => return Ok(Some(Stop::Terminated)),
         Plan::Answer(answer) => client.drop_command(answer),
@@ -102,6 +112,7 @@ fn drop_command(client: &mut ClientSession, pipe: &mut Pipe, to_client: &mut Vec
     match answer {
         Answer::Nothing => {}
         Answer::Ok => client.answer(Ok(()), to_client),
+        Answer::TransactionState => client.answer_with_transaction_state(to_client),
         Answer::Eof => client.answer_with_eof(to_client),
         Answer::Error(error) => client.answer(Err(&error), to_client),
         Answer::Interrupt(interrupt) => {
@@ -116,7 +127,8 @@ fn drop_command(client: &mut ClientSession, pipe: &mut Pipe, to_client: &mut Vec
 
 #[inline]
 fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &mut Pipe) -> Step {
-    let Phase::Planned(Request { kind, statement: id, scan, .. }) = &client.phase else { return Ok(None) };
+    let Phase::Planned(request @ Request { kind, statement: id, scan, .. }) = &client.phase else { return Ok(None) };
+    let opening = client.deferred.map(|_| Opening::of(request, client));
     let (kind, id, head) = (*kind, *id, Scan { question: scan.question, ..scan.effects.into() });
     let recalled = scan.traces.as_ref().map_or(0, |traces| traces.recalled);
     let reads_leftovers = head.effects.intersects(Effects::READS_LEFTOVERS) || recalled != 0;
@@ -125,7 +137,7 @@ fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &
     }
     // A client may prepare the statement with which it reads them.
     if kind != Kind::Prepare
-        && server.linger.take().is_some()
+        && server.linger.take().is_some_and(|linger| linger != Linger::Briefly)
         && !(reads_leftovers || server.is_in_transaction() || client.rules.mode == Mode::Session && !server.is_recalled)
     {
         return Err(Interrupt::Settle);
@@ -143,8 +155,12 @@ fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &
         return Err(Interrupt::SetUp);
     }
     server.start(client);
-    if let (Some(statement), None) = (statement, server_id) {
-        prepare_again(statement, id, client.rules.statements_per_backend, server, pipe)?;
+    let is_unprepared = statement.is_some() && server_id.is_none();
+    if is_unprepared || opening == Some(Opening::Alone) {
+        Opening::Alone.send(client, server, pipe);
+        if let Some(statement) = client.statements.get(id).filter(|_| is_unprepared) {
+            prepare_again(statement, id, client.rules.statements_per_backend, server, pipe)?;
+        }
         return Ok(Some(Stop::NeedsReplies));
     }
     let mut reply = Reply::to(kind);
@@ -167,9 +183,10 @@ fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &
     }
     (client.sequence, server.outgoing.sequence) = (0, 0);
     let Some(header) = next_packet(client, pipe)? else { return Ok(None) };
+    let begin = opening.map_or(&b""[..], |opening| opening.send(client, server, pipe));
     match server_id {
         Some(server_id) => send_statement_head(client, server, pipe, header, &request, server_id),
-        None => send_head(client, server, pipe, header, &request),
+        None => send_head(client, server, pipe, header, &request, begin),
     }
     (server.reply, server.request) = (reply, Some(request));
     Ok(None)
@@ -203,7 +220,7 @@ fn prepare_again(
     server.statements.write_closes(limit - 1, pipe.inject());
     server.overwrite_leftovers(false);
     write_command(pipe.inject(), command::STMT_PREPARE, text);
-    server.request = Some(Request { kind: Kind::Prepare, statement: id, scan: Default::default(), is_large: false });
+    server.request = Some(Request::new(Kind::Prepare, id, Scan::default()));
     server.reply = Reply::to_own_prepare();
     Ok(())
 }
@@ -215,9 +232,13 @@ fn send_head(
     pipe: &mut Pipe,
     header: Header,
     request: &Request,
+    begin: &[u8],
 ) {
-    server.outgoing.begin_packet(pipe, header, 0);
+    server.outgoing.begin_packet(pipe, header, begin.len());
     server.outgoing.pass(pipe, 1);
+    if !begin.is_empty() {
+        server.outgoing.inject(pipe, begin);
+    }
     client.incoming.left -= 1;
     if request.kind == Kind::Query {
         server.note_statement(&pipe.rest()[..client.incoming.left.min(pipe.rest().len())]);

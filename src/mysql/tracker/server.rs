@@ -73,6 +73,8 @@ pub struct ServerSession {
     /// How many discoveries of stored code had been made when it was last clean.
     discoveries: u32,
     pub(super) read_back: Option<ReadBack>,
+    /// How many replies come before the request's, for a deferred BEGIN and what it needs.
+    pub(super) own_replies: u8,
     pub linger: Option<Linger>,
     pub unread: Unread,
     pub(super) statements: StatementCache,
@@ -119,6 +121,7 @@ impl ServerSession {
             cleared_variables: 0,
             discoveries: 0,
             read_back: None,
+            own_replies: 0,
             linger: None,
             unread: Unread::default(),
             statements: StatementCache::default(),
@@ -178,7 +181,7 @@ impl ServerSession {
     /// Whether a request is being sent or answered.
     #[inline]
     pub fn is_busy(&self) -> bool {
-        self.request.is_some() || self.read_back.is_some()
+        self.request.is_some() || self.read_back.is_some() || self.own_replies > 0
     }
 
     /// Whether the server may be running SQL, which a KILL QUERY would stop.

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{ClientSession, Kind, NextTransaction, Request, ServerSession, Topics, client::Phase, leftovers::Reading};
+use super::{
+    ClientSession, Kind, NextTransaction, Request, ServerSession, Topics, begin::OF_BEGIN, client::Phase,
+    leftovers::Reading,
+};
 use crate::{
     frontend::Mode,
     mysql::{
@@ -32,8 +35,9 @@ impl SetUp {
     /// Returns `None` if the backend is ready.
     #[inline]
     pub fn of(client: &mut ClientSession, server: &mut ServerSession) -> Option<Self> {
-        let Phase::Planned(Request { kind, statement: id, scan, .. }) = &client.phase else { return None };
-        let (kind, effects) = (*kind, scan.effects);
+        let Phase::Planned(request @ Request { kind, statement: id, scan, .. }) = &client.phase else { return None };
+        let (kind, effects) =
+            (*kind, scan.effects | if client.deferred.is_some() { OF_BEGIN } else { Effects::empty() });
         let head = Scan { question: scan.question, ..effects.into() };
         if server.needs_reset_for(client) {
             return Some(Self::Reset);
@@ -42,9 +46,10 @@ impl SetUp {
         let reads_leftovers = effects.intersects(Effects::READS_LEFTOVERS);
         let unprepared =
             client.statements.get(*id).filter(|statement| server.statements.find(*id, statement).is_none());
+        let prepares = kind == Kind::Prepare || unprepared.is_some();
         let settings = settings_for(client, server, unprepared, effects);
         let mut topics = if reads_leftovers && settings.is_none() { Topics::empty() } else { Topics::URGENT };
-        if effects.contains(Effects::USER_VARIABLES) && (kind == Kind::Prepare || unprepared.is_some()) {
+        if effects.contains(Effects::USER_VARIABLES) && prepares {
             topics |= Topics::USER_VARIABLES;
         }
         if settings
@@ -53,21 +58,25 @@ impl SetUp {
         {
             topics = Topics::all();
         }
-        if server.unread.has(topics) || unprepared.is_some() && client.has_unsaved_leftovers() {
+        let probe = server.unread.has(topics).then_some(Self::Probe(topics));
+        let must_probe = probe.is_some() && (prepares || !server.unread.can_wait(request.is_unambiguous));
+        if must_probe || unprepared.is_some() && client.has_unsaved_leftovers() {
             return Some(Self::Probe(topics));
         }
-        if client.needs_poll && !reads_leftovers && may_reach_code(effects, server) {
-            return Some(Self::Poll);
-        }
-        if let Some(settings) = settings {
-            return Some(Self::Settings(settings));
-        }
+        // A deferred BEGIN turns the option on, so a client that lacks it must not depend on the scan alone.
         let multi_statements = client.has(Capabilities::CLIENT_MULTI_STATEMENTS);
-        if kind == Kind::Query && effects.contains(Effects::SEVERAL) && multi_statements != server.has_multi_statements
-        {
-            return Some(Self::MultiStatements(multi_statements));
-        }
-        Self::for_reading(client, server, &head)
+        let may_be_several = effects.contains(Effects::SEVERAL) || request.has_semicolon && !multi_statements;
+        let needed = if client.needs_poll && !reads_leftovers && may_reach_code(effects, server) {
+            Self::Poll
+        } else if let Some(settings) = settings {
+            Self::Settings(settings)
+        } else if kind == Kind::Query && may_be_several && multi_statements != server.has_multi_statements {
+            Self::MultiStatements(multi_statements)
+        } else {
+            Self::for_reading(client, server, &head)?
+        };
+        // Any other set-up starts from the backend's settings, so those must be known first.
+        probe.or(Some(needed))
     }
 
     /// Returns what it needs for all that the request may read.

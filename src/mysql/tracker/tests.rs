@@ -40,7 +40,7 @@ fn exchange(pair: &mut Pair, request: &[u8], reply: &[&[u8]]) -> Vec<u8> {
 fn a_backend_is_free_only_with_a_known_status_and_no_transaction() {
     let mut pair = Pair::new(Capabilities::empty());
     for (request, reply, is_free) in [
-        (&b"\x03begin"[..], OK_IN_TRANSACTION, false),
+        (&b"\x03start transaction read write"[..], OK_IN_TRANSACTION, false),
         (b"\x03commit", OK, true),
         (b"\x03insert", ERR, false),
         (b"\x03do 1", OK, true),

@@ -1,6 +1,12 @@
 //! What a probe must ask a backend.
 
-use crate::mysql::sql::Traces;
+use crate::mysql::{
+    sql::{Expression, Traces},
+    state::variables,
+};
+
+/// A client that never pauses gets its probe after this many requests.
+const MAX_PUT_OFF: u8 = 32;
 
 bitflags::bitflags! {
     #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -20,11 +26,11 @@ bitflags::bitflags! {
         /// A temporary table or a named lock may have come or gone.
         const HOLDS = 1 << 8;
         /// A procedure that was called is not in the catalog as it was last read.
- const CALLS = 1 << 10;
- /// Reading the insert id clears it, so that waits until the client leaves.
+        const CALLS = 1 << 10;
+        /// Reading the insert id clears it, so that waits until the client leaves.
         const INSERT_ID = 1 << 9;
 
-        /// These are read before the client's next request.
+        /// These are read before the client's next request, unless they [`can_wait`](Unread::can_wait).
         const URGENT = (1 << 6) - 1;
     }
 }
@@ -39,6 +45,8 @@ pub struct Unread {
     pub has_run_code: bool,
     /// Dynamic SQL may have been prepared in another database than the current one.
     pub was_elsewhere: bool,
+    /// How many requests have ended since the last probe, with something unread.
+    pub put_off: u8,
 }
 
 impl Unread {
@@ -50,6 +58,23 @@ impl Unread {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.topics.is_empty()
+    }
+
+    /// Whether a probe would find the same after the client's next request, and leasepool can handle that request
+    /// without the answer. `is_unambiguous` says that its SQL reads the same in every character set and `sql_mode`.
+    pub fn can_wait(&self, is_unambiguous: bool) -> bool {
+        let patient =
+            Topics::VARIABLES | Topics::USER_VARIABLES | Topics::EXPRESSIONS | Topics::HOLDS | Topics::INSERT_ID;
+        let is_needed = |name: &str| {
+            variables::URGENT.contains(&name) || !is_unambiguous && variables::OF_STATEMENTS.contains(&name)
+        };
+        let traces = &self.traces;
+        patient.contains(self.topics)
+            && usize::from(self.put_off).max(traces.locks.len()) < MAX_PUT_OFF.into()
+            && traces.sources.is_empty()
+            && traces.deallocated.is_empty()
+            && traces.locks.iter().all(Expression::is_constant)
+            && !traces.variables.iter().any(|name| is_needed(name))
     }
 
     /// Returns whether the topic is unread and among `wanted`, and counts it as read.

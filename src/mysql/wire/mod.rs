@@ -12,7 +12,7 @@ use std::io;
 
 pub use error::{MyError, code};
 pub use mysql_common::constants::{CapabilityFlags as Capabilities, StatusFlags as Status};
-pub use ok::{OkPacket, write_eof, write_ok};
+pub use ok::{OkPacket, write_eof, write_ok, write_ok_with_transaction_state};
 
 use crate::net::Link;
 

@@ -4,6 +4,7 @@ use super::{Capabilities, Fields, Status, Violation, marker, write_counted, writ
 
 /// The tracker's entry that only says that some state has changed.
 const STATE_CHANGE: u8 = 2;
+const TRANSACTION_STATE: u8 = 5;
 
 /// An OK packet from a server that tracks the session. One that ends rows starts with [`marker::EOF`].
 pub struct OkPacket<'a> {
@@ -71,6 +72,17 @@ impl<'a> OkPacket<'a> {
 pub fn write_ok(out: &mut Vec<u8>, sequence: &mut u8, first: u8, status: Status) {
     let [low, high] = status.bits().to_le_bytes();
     write_packet(out, sequence, |out| out.extend_from_slice(&[first, 0, 0, low, high, 0, 0]));
+}
+
+/// Writes an OK with the tracker's entry for a transaction that has just begun, or for none.
+pub fn write_ok_with_transaction_state(out: &mut Vec<u8>, sequence: &mut u8, status: Status) {
+    let [low, high] = (status | Status::SERVER_SESSION_STATE_CHANGED).bits().to_le_bytes();
+    let state = if status.contains(Status::SERVER_STATUS_IN_TRANS) { b"T_______" } else { b"________" };
+    write_packet(out, sequence, |out| {
+        // An empty info follows the warnings. The list, its entry and the entry's text each start with their length.
+        out.extend_from_slice(&[marker::OK, 0, 0, low, high, 0, 0, 0, 11, TRANSACTION_STATE, 9, 8]);
+        out.extend_from_slice(state);
+    });
 }
 
 /// Writes the EOF packet that clients without `CLIENT_DEPRECATE_EOF` expect.

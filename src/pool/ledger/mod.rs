@@ -59,6 +59,16 @@ pub struct Limits {
     pub validation_interval: Duration,
 }
 
+impl Limits {
+    /// Returns how often an idle connection is checked. A warm one is checked before `check_after` has passed, so that
+    /// no client has to wait for that.
+    fn check_interval(&self, is_warm: bool) -> Duration {
+        const SHORTEST: Duration = Duration::from_millis(100);
+        let ahead = (is_warm && self.check_after >= SHORTEST).then(|| self.check_after / 5 * 4);
+        ahead.map_or(self.validation_interval, |ahead| ahead.min(self.validation_interval))
+    }
+}
+
 /// What a budget allows the pool.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Allowance {

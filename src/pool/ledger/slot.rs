@@ -91,6 +91,8 @@ pub struct Slot {
     pub opened_at: Instant,
     /// When the connection was last lent or given back.
     pub used_at: Instant,
+    /// A client has used the connection so recently that another is likely to come.
+    pub is_warm: bool,
     pub verified_at: Instant,
     /// When the connection last began to read the server's defaults.
     pub refreshed_at: Instant,
@@ -119,6 +121,7 @@ impl Slot {
             variant: Variant::default(),
             opened_at: now,
             used_at: now,
+            is_warm: false,
             verified_at: now,
             refreshed_at: now,
             lifetime_ends_at: None,

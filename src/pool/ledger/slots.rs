@@ -1,11 +1,17 @@
 //! All the slots of a pool, and their moves from one [`Phase`] to the next.
 
-use std::{cmp::Reverse, time::Instant};
+use std::{
+    cmp::Reverse,
+    time::{Duration, Instant},
+};
 
 use slotmap::SlotMap;
 
 use super::{Action, CloseReason, Limits, Maintenance, Phase, Slot, SlotId, Variant};
 use crate::{clock, credentials::Validity};
+
+/// For this long after its last use, a connection is checked often enough that no client waits for a check.
+const WARM_FOR: Duration = Duration::from_secs(60);
 
 /// The slots, with counts that spare a borrow from scanning them.
 ///
@@ -67,9 +73,12 @@ impl Slots {
         &self.all[id]
     }
 
-    pub fn lend(&mut self, id: SlotId, now: Instant) {
+    /// Returns whether the connection was warm already. If not, its next check has to be planned anew.
+    pub fn lend(&mut self, id: SlotId, now: Instant) -> bool {
         self.set_phase(id, Phase::Lent);
-        self.all[id].used_at = now;
+        let slot = &mut self.all[id];
+        slot.used_at = now;
+        std::mem::replace(&mut slot.is_warm, true)
     }
 
     /// Records that the borrower has given the connection back. The caller chooses the next phase.
@@ -205,13 +214,14 @@ impl Slots {
         if is_stopping {
             slot.close_reason = Some(CloseReason::Shutdown);
         }
+        slot.is_warm &= slot.phase == Phase::Lent || now < slot.used_at + WARM_FOR;
         let has_idled_out = limits.idle_timeout.is_some_and(|timeout| slot.used_at + timeout <= now);
         let must_evict = is_stopping || slot.is_server_gone || slot.validity.ends_at.is_some_and(|at| at <= now);
         match (slot.phase, slot.must_close(now)) {
             (Phase::Idle, _) => match slot.due_for_retirement(now) {
                 Some(reason) => Some(self.close(id, reason)),
                 None if is_spare && has_idled_out => Some(self.close(id, CloseReason::Idle)),
-                None if now < slot.verified_at + limits.validation_interval => None,
+                None if now < slot.verified_at + limits.check_interval(slot.is_warm) => None,
                 None => Some(self.maintain(id, Maintenance::Check, now)),
             },
             (Phase::Lent, Some(reason)) if must_evict && !slot.is_evicted => {
@@ -233,7 +243,7 @@ impl Slots {
             let (used_at, verified_at) =
                 if slot.phase == Phase::Idle { (slot.used_at, slot.verified_at) } else { (now, now) };
             let idles_out_at = limits.idle_timeout.map(|timeout| used_at + timeout);
-            let check_at = Some(verified_at + limits.validation_interval);
+            let check_at = Some(verified_at + limits.check_interval(slot.is_warm));
             [slot.retires_at, slot.validity.ends_at, slot.lifetime_ends_at, idles_out_at, check_at]
         });
         clock::next_after(now, deadlines)

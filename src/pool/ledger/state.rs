@@ -434,7 +434,7 @@ impl Ledger {
 
     fn lend(&mut self, id: SlotId, now: Instant) {
         let Some(action) = self.queue.serve_first(id, now) else { return };
-        self.slots.lend(id, now);
+        self.wants_tick |= !self.slots.lend(id, now);
         self.actions.push_back(action);
     }
 

@@ -8,6 +8,7 @@ use super::Backend;
 use crate::{
     pool::CHECK_TIMEOUT,
     postgres::{
+        sql::Name,
         state::{InternalName, Settings},
         wire::{self, Fields, MAX_INSPECTED_BYTES, PgError, Script, Violation, error_field, sqlstate, write},
     },
@@ -65,6 +66,16 @@ impl From<Violation> for ScriptError {
     }
 }
 
+fn request_for(names_to_close: &[Name], build: &impl Fn(&mut Script)) -> Vec<u8> {
+    let mut request = Vec::new();
+    let mut script = Script::new(&mut request);
+    names_to_close.iter().for_each(|name| script.close(name));
+    build(&mut script);
+    script.end();
+    request.extend_from_slice(write::SYNC);
+    request
+}
+
 impl Backend {
     /// Runs a script and leaves the backend outside any transaction.
     pub(super) async fn run(&mut self, build: impl Fn(&mut Script)) -> Result<Rows, ScriptError> {
@@ -98,7 +109,8 @@ impl Backend {
 
     async fn roll_back(&mut self) -> Result<(), ScriptError> {
         while self.server.is_in_transaction() {
-            if let Err(broken @ ScriptError::Broken(_)) = self.exchange(1, &|script| script.run("ROLLBACK")).await {
+            self.link.outbox.extend(request_for(&[], &|script| script.run("ROLLBACK")));
+            if let Err(broken @ ScriptError::Broken(_)) = self.read_replies(0).await {
                 return Err(broken);
             }
         }
@@ -106,12 +118,30 @@ impl Backend {
     }
 
     async fn exchange(&mut self, columns: usize, build: &impl Fn(&mut Script)) -> Result<Rows, ScriptError> {
-        let mut script = Script::new(&mut self.link.outbox);
-        self.server.take_names_to_close().iter().for_each(|name| script.close(name));
-        build(&mut script);
-        script.end();
-        self.link.outbox.extend_from_slice(write::SYNC);
+        let request = request_for(&self.server.take_names_to_close(), build);
+        if self.server.probe_ahead.take_if(|ahead| *ahead == request).is_none() {
+            self.skip_probe_ahead().await?;
+            self.link.outbox.extend(request);
+        }
         self.read_replies(columns).await
+    }
+
+    pub(super) fn send_ahead(&mut self, out: &mut Vec<u8>, build: impl Fn(&mut Script)) {
+        out.extend_from_slice(self.server.probe_ahead.insert(request_for(&[], &build)));
+    }
+
+    /// Drops the replies to a probe that was sent ahead, and has turned out to be the wrong one.
+    pub async fn skip_probe_ahead(&mut self) -> Result<(), ScriptError> {
+        if self.server.probe_ahead.take().is_none() {
+            return Ok(());
+        }
+        // In the client's failed transaction the probe fails too, and must leave that transaction alone.
+        let is_clients_transaction = self.server.is_in_transaction();
+        match timeout(MAINTENANCE_TIMEOUT, self.read_replies(0)).await? {
+            Err(broken @ ScriptError::Broken(_)) => Err(broken),
+            _ if is_clients_transaction => Ok(()),
+            _ => timeout(MAINTENANCE_TIMEOUT, self.roll_back()).await?,
+        }
     }
 
     async fn read_replies(&mut self, columns: usize) -> Result<Rows, ScriptError> {

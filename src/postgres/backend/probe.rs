@@ -17,7 +17,7 @@ use crate::postgres::{
 /// A setting with a longer value pins the backend. So does having more than `MAX_SETTINGS` settings.
 const LONGEST_VALUE: usize = 64 * 1024;
 
-const SESSION_OBJECTS: [(Flags, &str); 5] = [
+static SESSION_OBJECTS: [(Flags, &str); 5] = [
     (Flags::LISTEN, "pg_listening_channels()"),
     (
         Flags::LOCK,
@@ -53,15 +53,36 @@ struct Reading {
 }
 
 impl Backend {
+    /// Writes the probe behind the client's request, so that its answer comes with the client's. If the request has
+    /// the effects that were suspected, [`probe`](Self::probe) then asks the same and finds the answer waiting.
+    pub fn probe_ahead(&mut self, request: ProbeRequest<'_>, out: &mut Vec<u8>) {
+        let mut wanted = self.wanted(&request);
+        let (objects, has_identity) = (objects_in(&wanted), has_identity(request.recorded));
+        // On old releases, a probe of the role changes it, so that must not run twice.
+        let touches_role = has_identity || wanted.settings.iter().any(|name| IDENTITIES.contains(&&**name));
+        if wanted.flags.contains(Flags::SETS_ANY) {
+            self.send_ahead(out, write_set_in_session);
+        } else if !(objects.is_empty() && wanted.settings.is_empty() || self.server.mishandles_role && touches_role) {
+            sort_identities_first(&mut wanted.settings);
+            self.send_ahead(out, |script| write_probe(script, &objects, &wanted.settings, has_identity));
+        }
+    }
+
+    /// Returns what the probe must ask about.
+    fn wanted(&self, request: &ProbeRequest<'_>) -> Effects {
+        let mut wanted = request.suspected.clone();
+        if wanted.flags.intersects(Flags::RESETS_ALL | Flags::SETS_ANY) {
+            let known = [&**request.recorded, request.startup, &*self.server.repairs];
+            known.iter().flat_map(|settings| settings.values().keys()).for_each(|name| wanted.add_setting(name, false));
+        }
+        wanted
+    }
+
     /// Returns what pins the backend, and the client's settings. If the client has RESET a setting from its startup
     /// packet, this sets the startup value again, as RESET would on a direct connection.
     pub async fn probe(&mut self, request: ProbeRequest<'_>) -> Result<(Flags, Arc<Settings>), ScriptError> {
         let ProbeRequest { suspected, startup, recorded, has_seen_error } = request;
-        let mut wanted = suspected.clone();
-        if wanted.flags.intersects(Flags::RESETS_ALL | Flags::SETS_ANY) {
-            let known = [&**recorded, startup, &*self.server.repairs];
-            known.iter().flat_map(|settings| settings.values().keys()).for_each(|name| wanted.add_setting(name, false));
-        }
+        let mut wanted = self.wanted(&request);
         if wanted.flags.contains(Flags::SETS_ANY) {
             wanted.add_setting(b"session_authorization", false);
             self.set_in_session().await?.iter().for_each(|name| wanted.add_setting(name, false));
@@ -152,8 +173,13 @@ impl Backend {
     }
 
     async fn set_in_session(&mut self) -> Result<Vec<Name>, ScriptError> {
-        let names = self.run(|script| [BEGIN, SET_IN_SESSION, "COMMIT"].into_iter().for_each(|sql| script.run(sql)));
-        Ok(names.await?.into_iter().flatten().map(|name| name.to_ascii_lowercase().into()).collect())
+        Ok(self
+            .run(write_set_in_session)
+            .await?
+            .into_iter()
+            .flatten()
+            .map(|name| name.to_ascii_lowercase().into())
+            .collect())
     }
 
     async fn read(
@@ -161,16 +187,13 @@ impl Backend {
         wanted: &mut Effects,
         request: &ProbeRequest<'_>,
     ) -> Result<(Flags, Vec<Reading>), ScriptError> {
-        let objects: Vec<_> = SESSION_OBJECTS.iter().filter(|(flag, _)| wanted.flags.contains(*flag)).collect();
-        let names = &mut wanted.settings;
-        // The session's user and role are read first, because the probe resets them before it reads the other settings.
-        names.sort_by_key(|name| (**name != *IDENTITIES[1], **name != *IDENTITIES[0]));
+        let (objects, names) = (objects_in(wanted), &mut wanted.settings);
+        sort_identities_first(names);
         let rows = loop {
             if objects.is_empty() && names.is_empty() {
                 return Ok((Flags::empty(), Vec::new()));
             }
-            let has_identity = IDENTITIES.iter().any(|name| request.recorded.get(name).is_some());
-            match self.run(|script| write_probe(script, &objects, names, has_identity)).await {
+            match self.run(|script| write_probe(script, &objects, names, has_identity(request.recorded))).await {
                 // If the user may not even read a setting, then its SET has failed, so the probe is retried without it.
                 Err(error @ ScriptError::Sql(_, before))
                     if request.has_seen_error
@@ -184,6 +207,23 @@ impl Backend {
         };
         Ok(interpret(rows, &objects, std::mem::take(names)))
     }
+}
+
+fn objects_in(wanted: &Effects) -> Vec<&'static (Flags, &'static str)> {
+    SESSION_OBJECTS.iter().filter(|(flag, _)| wanted.flags.contains(*flag)).collect()
+}
+
+fn has_identity(settings: &Settings) -> bool {
+    IDENTITIES.iter().any(|name| settings.get(name).is_some())
+}
+
+/// The session's user and role are read first, because the probe resets them before it reads the other settings.
+fn sort_identities_first(names: &mut [Name]) {
+    names.sort_by_key(|name| (**name != *IDENTITIES[1], **name != *IDENTITIES[0]));
+}
+
+fn write_set_in_session(script: &mut Script) {
+    [BEGIN, SET_IN_SESSION, "COMMIT"].into_iter().for_each(|sql| script.run(sql));
 }
 
 /// Whether the suspected SQL may have left `name` reset. A later SET rules that out only for the settings that

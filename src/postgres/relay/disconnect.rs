@@ -92,7 +92,7 @@ impl Relay<'_> {
 
     pub(super) fn give_back(&mut self) {
         let Some(mut loan) = self.take_loan() else { return };
-        let is_drained = loan.link.is_empty();
+        let is_drained = loan.link.is_empty() && loan.server.probe_ahead.is_none();
         let mut tracker = Tracker { client: &mut self.session, server: &mut loan.server, rules: &self.rules };
         let is_session = self.rules.mode == Mode::Session && tracker.server.is_started();
         if tracker.server.is_broken {

@@ -23,6 +23,10 @@ impl Relay<'_> {
         match (event, &mut self.backend) {
             (Event::Disconnect(end), _) => return Err(*end),
             (Event::Overdue, _) => self.handle_overdue().await?,
+            (Event::Probe, BackendState::Held(loan)) if loan.server.is_in_transaction() => {
+                loan.skip_probe_ahead().await?;
+                self.pass_notifications();
+            }
             (Event::Probe, _) => {
                 self.probe().await?;
                 // The ReadyForQuery waits, so that the backend is free by the time the client's next connection asks.
@@ -150,6 +154,15 @@ impl Relay<'_> {
         }
     }
 
+    /// Writes the probe behind the request that has just been passed on.
+    #[cold]
+    pub(super) fn probe_ahead(&mut self, out: &mut Vec<u8>) {
+        let Some((suspected, has_seen_error)) = self.tracker().map(|tracker| tracker.suspicions()) else { return };
+        let BackendState::Held(loan) = &mut self.backend else { return };
+        let (startup, recorded) = (&*self.session.startup, &self.session.settings);
+        loan.probe_ahead(ProbeRequest { suspected: &suspected, has_seen_error, startup, recorded }, out);
+    }
+
     /// Finds out what the last transaction left behind, and pins or unpins the backend.
     pub(super) async fn probe(&mut self) -> Result<(), Disconnect> {
         if self.tracker().is_some_and(|tracker| tracker.has_run_ddl()) {
@@ -174,6 +187,7 @@ impl Relay<'_> {
                 None
             }
         };
+        loan.skip_probe_ahead().await?;
         let mut ready = std::mem::take(&mut loan.notifications);
         let mut tracker = Tracker { client: &mut self.session, server: &mut loan.server, rules: &self.rules };
         tracker.handle_findings(findings, &mut ready);

@@ -30,7 +30,7 @@ use routines::RoutinesSeen;
 
 use super::{
     PgConnector, PgPool,
-    tracker::{ClientSession, SessionRules, Tracker},
+    tracker::{ClientSession, SessionRules, Shortcuts, Tracker},
     wire::{PgError, sqlstate},
 };
 use crate::{
@@ -217,6 +217,7 @@ impl<'r> Relay<'r> {
             && is_idle
             && self.client.link.inbox.is_empty()
             && self.session.is_between_requests()
+            && self.session.deferred_begin().is_none()
         {
             return Err(Disconnect::for_signals(self.signals).into());
         }
@@ -270,6 +271,9 @@ impl<'r> Relay<'r> {
     fn release_if_idle(&mut self) -> Result<(), Event> {
         let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
         let (backend, rules) = (&mut **loan, &self.rules);
+        if backend.server.is_at_probe() {
+            return Err(Event::Probe);
+        }
         let tracker = Tracker { client: &mut self.session, server: &mut backend.server, rules };
         let is_about_to_start = !tracker.server.is_started() && self.client.stop == Stop::NeedsBackend;
         if !tracker.is_idle() || !backend.link.is_empty() || is_about_to_start && !tracker.server.is_broken {
@@ -341,6 +345,7 @@ impl<'r> Relay<'r> {
     #[inline]
     fn note_activity(&mut self) {
         let (state, has_request) = match &self.backend {
+            BackendState::None if self.session.is_in_local_transaction() => (ClientState::Begun, false),
             BackendState::None => (ClientState::Idle, false),
             BackendState::Queued(_) => (ClientState::Waiting, false),
             BackendState::Held(loan) if loan.server.awaits_bytes() => {
@@ -405,7 +410,10 @@ impl RequestSink for Relay<'_> {
             let rules = &self.rules;
             let is_started = matches!(&self.backend, BackendState::Held(loan) if loan.server.is_started());
             if !is_started {
-                self.client.stop = self.session.handle_without_backend(pipe, &mut self.client.link.outbox, rules)?;
+                let is_healthy = || self.pool.backends.is_healthy();
+                let shortcuts = if self.listener.is_some() { Shortcuts::None } else { Shortcuts::Allowed(&is_healthy) };
+                let to_client = &mut self.client.link.outbox;
+                self.client.stop = self.session.handle_without_backend(pipe, to_client, rules, shortcuts)?;
             }
             let is_starting = !is_started && self.client.stop == Stop::NeedsBackend;
             if is_starting
@@ -421,11 +429,19 @@ impl RequestSink for Relay<'_> {
                         if tracker.needs_set_up() {
                             return Err(Event::SetUp);
                         }
+                        if let Some(error) = tracker.error_of_begin() {
+                            self.session.handle_refusal(error);
+                            continue;
+                        }
                         tracker.start(pipe.inject());
                     }
                     self.client.stop = tracker.handle_client(pipe, &mut self.client.link.outbox)?;
+                    let may_probe = tracker.may_probe_ahead() && pipe.rest().is_empty();
                     if let Some(databases) = loan.server.take_databases() {
                         loan.vacating = self.pool.vacate(&databases, self.borrower);
+                    }
+                    if may_probe {
+                        self.probe_ahead(pipe.inject());
                     }
                 }
                 (BackendState::None, Stop::NeedsBackend) => {

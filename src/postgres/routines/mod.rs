@@ -4,8 +4,9 @@
 //! that the scan of a client's SQL looks for.
 //!
 //! There is no timer and no extra connection. A client that holds a backend between transactions calls
-//! [`Routines::refresh`] when a poll is due, so an unused pool asks nothing. Only a large read gets a task, which
-//! borrows a backend for one step at a time. Until it has finished, every statement is suspect.
+//! [`Routines::refresh`] when a poll is due, and so does the check of a backend that was used recently. An unused pool
+//! asks nothing. Only a large read gets a task, which borrows a backend for one step at a time. Until it has finished,
+//! every statement is suspect.
 
 mod catalog;
 mod definition;

@@ -309,6 +309,7 @@ impl Classifier {
             }
             b"update" => (Flags::PLANNABLE, Clause::Update),
             b"begin" | b"start" if self.depth == 0 => (Flags::BEGINS, Clause::Other),
+            b"copy" if self.depth == 0 => (Flags::COPIES, Clause::Other),
             b"lock" if self.depth == 0 => (Flags::PRECEDES_SNAPSHOT, Clause::Other),
             b"set" if self.may_take_set => return Clause::Other,
             b"set" | b"reset" => {

@@ -66,9 +66,14 @@ bitflags::bitflags! {
         const LOCKS_SEQUENCE = 1 << 19;
         /// The SQL has a LOCK or SET TRANSACTION, which must run before the transaction takes its snapshot.
         const PRECEDES_SNAPSHOT = 1 << 20;
+        /// The SQL has a COPY, which may make the server wait for the client's data.
+        const COPIES = 1 << 21;
+        /// The SQL is nothing but a COMMIT or a ROLLBACK of the whole transaction.
+        const ONLY_ENDS = 1 << 22;
 
         /// These only say what kind of statement the SQL has. They leave nothing in the session.
-        const STATEMENT_KINDS = Self::BEGINS.bits() | Self::PLANNABLE.bits() | Self::PRECEDES_SNAPSHOT.bits();
+        const STATEMENT_KINDS = Self::BEGINS.bits() | Self::PLANNABLE.bits() | Self::PRECEDES_SNAPSHOT.bits()
+            | Self::COPIES.bits() | Self::ONLY_ENDS.bits();
         /// These are the kinds of object that a probe can look for on the server.
         const SESSION_OBJECTS = Self::LISTEN.bits() | Self::LOCK.bits() | Self::TEMP.bits() | Self::CURSOR.bits()
             | Self::PREPARED.bits();

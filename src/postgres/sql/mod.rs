@@ -29,7 +29,7 @@ pub use currval::SequenceName;
 pub use effects::{Effects, Flags, IDENTITIES, LITERAL_SETTINGS, MAX_SETTINGS, Name, NameUse};
 pub use lexer::{Dialect, Scanner};
 pub use names::{Key, Suspects, Use};
-pub use plain::{is_deallocate_all, is_plain_begin, is_plain_end, starts_with_query};
+pub use plain::{Begin, Plain, starts_with_query};
 pub use redact::redact;
 
 pub fn scan(sql: &[u8], dialect: Dialect) -> Effects {
@@ -43,6 +43,9 @@ pub fn scan_with(sql: &[u8], dialect: Dialect, suspects: Option<&Arc<Suspects>>)
     let mut effects = scanner.finish();
     if effects.flags.intersects(Flags::UNKNOWN_CODE | Flags::DDL) {
         effects.guess_from(sql);
+    }
+    if effects.flags.is_empty() && Plain::of(sql.strip_suffix(b"\0").unwrap_or(sql)).is_some_and(Plain::is_end) {
+        effects.flags = Flags::ONLY_ENDS;
     }
     effects
 }

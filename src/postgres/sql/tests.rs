@@ -141,9 +141,41 @@ fn endless_names_pin_and_do_not_pile_up() {
 }
 
 #[test]
-fn only_a_begin_that_must_parse_is_plain() {
-    assert!(
-        is_plain_begin(b"BEGIN;\n") && is_plain_begin(b"start  transaction isolation level serializable read only")
-    );
-    assert!(!is_plain_begin(b"begin; select 1") && !is_plain_begin(b"begin read") && !is_plain_begin(b"beginning"));
+fn a_plain_begin_keeps_its_modes() {
+    for (given, sent) in [
+        ("BEGIN;\n", "BEGIN"),
+        ("/* app */ -- x\nbegin work", "BEGIN"),
+        ("start  transaction read only,isolation level serializable", "BEGIN ISOLATION LEVEL SERIALIZABLE READ ONLY"),
+        ("Begin Transaction not deferrable read write", "BEGIN READ WRITE NOT DEFERRABLE"),
+    ] {
+        let Some(Plain::Begin(begin)) = Plain::of(given.as_bytes()) else { panic!("{given} is not plain") };
+        assert_eq!(begin.sql().concat(), sent.as_bytes());
+    }
+}
+
+#[test]
+fn only_sql_that_must_parse_is_plain() {
+    for sql in [
+        "begin; select 1",
+        "begin read",
+        "beginning",
+        "begin, read only",
+        "begin read only,",
+        "begin read only read write",
+        "begin work transaction",
+        "start",
+        "commit and chain",
+        "rollback to s",
+        "commit prepared 'x'",
+        "/* /* */ begin",
+        "/*/ begin",
+        "/* open",
+        "-- \u{e9}",
+    ] {
+        assert_eq!(Plain::of(sql.as_bytes()), None, "{sql}");
+    }
+    for sql in ["", ";", " \n", "-- ping", "/* ping */", "-- begin"] {
+        assert_eq!(Plain::of(sql.as_bytes()), Some(Plain::Empty), "{sql}");
+    }
+    assert_eq!([Plain::of(b"end work;"), Plain::of(b"ABORT")], [Some(Plain::Commit), Some(Plain::Rollback)]);
 }

@@ -1,14 +1,14 @@
-//! The client's side of a session, and the messages that are answered while it holds no backend.
+//! The client's side of a session, and what becomes of its messages while it holds no backend.
 
 use std::sync::Arc;
 
 use super::{
     SessionRules,
     framing::{RequestFramer, peek_request},
+    local::{Local, LocalTransaction, Shortcuts},
     outcome::{Fault, Stop},
     refusal::RefusedRequest,
     sequences::SequenceUse,
-    transaction::{FAILED, IDLE},
     unnamed::UnnamedStatement,
 };
 use crate::{
@@ -16,9 +16,9 @@ use crate::{
     net::Pipe,
     pool::Ending,
     postgres::{
-        sql::{self, Flags, Suspects},
-        state::{NamedStatement, Parameters, Settings, Statement, StatementTextStore, Statements, TextId},
-        wire::{Fields, Message, PgError, Violation, sqlstate, write},
+        sql::{self, Begin, Flags, Suspects},
+        state::{Parameters, Settings, Statement, StatementTextStore, Statements, TextId},
+        wire::{Fields, Message, PgError, write},
     },
 };
 
@@ -41,8 +41,9 @@ pub struct ClientSession {
     pub(super) unnamed: UnnamedStatement,
     /// The text of the last unnamed Parse, if it is large and no Bind has used it yet.
     pub(super) unused_text: Option<TextId>,
-    /// A BEGIN was cancelled before it got a backend, so the client is in a failed transaction that no backend has.
-    pub(super) is_failed: bool,
+    pub(super) local: LocalTransaction,
+    /// The client has prepared a BEGIN under a name, and has not had a backend since.
+    pub(super) has_new_begin: bool,
     pub(super) framer: RequestFramer,
     refusal: Option<Box<RefusedRequest>>,
     /// The id of the backend that the client used last, or zero.
@@ -127,6 +128,7 @@ impl ClientSession {
         pipe: &mut Pipe,
         to_client: &mut Vec<u8>,
         rules: &SessionRules,
+        shortcuts: Shortcuts,
     ) -> Result<Stop, Fault> {
         loop {
             if let Some((effects, _)) = self.framer.advance_tail(pipe) {
@@ -136,113 +138,61 @@ impl ClientSession {
                 return Ok(Stop::NeedsBytes);
             }
             if self.refusal.as_ref().is_some_and(|refusal| refusal.is_simple()) {
-                self.report_refusal(true, to_client)?;
+                self.report_refusal(true, to_client, rules)?;
             }
             let Some(message) = peek_request(pipe.rest(), 0, 0, MAX_BYTES_WITHOUT_BACKEND)? else {
                 return Ok(Stop::NeedsBytes);
             };
             match message.tag {
                 b'X' => return Ok(Stop::Terminated),
-                _ if self.refusal.is_some() => self.refuse(&message, pipe, to_client)?,
-                _ if self.answer_locally(&message, to_client, rules)? => self.framer.discard(&message, pipe),
+                _ if self.refusal.is_some() => self.refuse(&message, pipe, to_client, rules)?,
+                _ if Local { client: self, to_client, rules, shortcuts }.answer(&message, pipe)? => {}
                 _ => return Ok(Stop::NeedsBackend),
             }
         }
     }
 
-    /// Answers the message if that needs no backend. Returns whether it did.
-    fn answer_locally(
-        &mut self,
-        message: &Message,
-        to_client: &mut Vec<u8>,
-        rules: &SessionRules,
-    ) -> Result<bool, Violation> {
-        let mut fields = Fields(message.body);
-        match message.tag {
-            b'H' | b'd' | b'c' | b'f' => {}
-            b'S' => write::ready(to_client, self.status()),
-            b'Q' if self.is_failed && message.uninspected == 0 => {
-                return Ok(self.answer_in_failed(fields.text()?, to_client));
-            }
-            // psycopg sends DEALLOCATE ALL after each rollback, and a rollback must not wait when the pool is full.
-            b'Q' if !self.is_failed && sql::is_deallocate_all(message.body) => {
-                self.statements = Statements::default();
-                self.drop_unnamed();
-                write::message(to_client, b'C', &[b"DEALLOCATE ALL\0"]);
-                write::ready(to_client, IDLE);
-            }
-            b'C' => {
-                match (fields.byte()?, fields.name()?) {
-                    (b'S', b"") => self.drop_unnamed(),
-                    (b'S', name) => self.statements.remove(name),
-                    (b'P', _) => {}
-                    _ => return Ok(false),
-                }
-                to_client.extend_from_slice(write::CLOSE_COMPLETE);
-            }
-            // pgbench prepares BEGIN with a blocking call, on the thread that its other clients need to finish their
-            // transactions. Waiting for a backend here could therefore deadlock.
-            b'P' if !self.is_failed && message.uninspected == 0 && message.body.first() != Some(&0) => {
-                let (name, text) = (fields.name()?, fields.text()?);
-                let is_free = self.statements.get(name).is_none()
-                    && self.statements.can_remember(name, message.body.len(), rules.statement_bytes_per_client);
-                if !(is_free && fields.0 == write::NO_TYPES && sql::is_plain_begin(text)) {
-                    return Ok(false);
-                }
-                let Some(sql) = self.statements.share_text(text, &self.store) else { return Ok(false) };
-                let effects = sql::scan_with(text, self.parameters.dialect, self.suspects.as_ref());
-                let statement =
-                    Statement { sql, types: fields.0.to_vec(), columns: Some(0), effects, ..Statement::default() };
-                self.statements.insert(name, NamedStatement::new(statement, Some(self.settings.literals)));
-                to_client.extend_from_slice(write::PARSE_COMPLETE);
-            }
-            _ => return Ok(false),
-        }
-        Ok(true)
-    }
-
     /// Whether the client's next backend must first be put into a failed transaction.
     pub fn is_in_failed_transaction(&self) -> bool {
-        self.is_failed
+        self.local == LocalTransaction::Failed
     }
 
-    fn status(&self) -> u8 {
-        if self.is_failed { FAILED } else { IDLE }
+    /// Whether the client is in a transaction that no backend has.
+    #[inline]
+    pub fn is_in_local_transaction(&self) -> bool {
+        self.local != LocalTransaction::None
     }
 
-    /// Answers a COMMIT, ROLLBACK or plain query in the failed transaction, and returns whether it did. Clients usually
-    /// send these after an error, and they must not wait for a backend, because the pool was just full.
-    fn answer_in_failed(&mut self, sql: &[u8], to_client: &mut Vec<u8>) -> bool {
-        if sql::is_plain_end(sql) {
-            write::message(to_client, b'C', &[b"ROLLBACK\0"]);
-            self.is_failed = false;
-        } else if sql::starts_with_query(sql) {
-            let text = "current transaction is aborted, commands ignored until end of transaction block";
-            PgError::new(sqlstate::IN_FAILED_TRANSACTION, text).write_error(to_client);
-        } else {
-            return false;
+    /// Returns the BEGIN that the client has had its answer to, and that no backend has had yet.
+    #[inline]
+    pub fn deferred_begin(&self) -> Option<Begin> {
+        if let LocalTransaction::Deferred(begin) = self.local { Some(begin) } else { None }
+    }
+
+    pub(super) fn set_unnamed(&mut self, new: UnnamedStatement) {
+        // The last backend may still have the old statement. Forgetting that backend stops the tracker from using it.
+        if !matches!((&self.unnamed, &new), (UnnamedStatement::None, UnnamedStatement::None)) {
+            (self.unnamed, self.last_server) = (new, 0);
         }
-        self.drop_unnamed();
-        write::ready(to_client, self.status());
-        true
-    }
-
-    fn drop_unnamed(&mut self) {
-        // The last backend still has the statement. Forgetting that backend stops the tracker from using it.
-        (self.unnamed, self.last_server) = (UnnamedStatement::None, 0);
     }
 
     /// Drops one message of a refused request.
-    fn refuse(&mut self, message: &Message, pipe: &mut Pipe, to_client: &mut Vec<u8>) -> Result<(), Fault> {
+    fn refuse(
+        &mut self,
+        message: &Message,
+        pipe: &mut Pipe,
+        to_client: &mut Vec<u8>,
+        rules: &SessionRules,
+    ) -> Result<(), Fault> {
         self.framer.discard(message, pipe);
         self.refusal.iter_mut().for_each(|refusal| refusal.note_message(message.tag));
         let mut fields = Fields(message.body);
         match message.tag {
-            b'S' | b'H' => return self.report_refusal(message.tag == b'S', to_client),
+            b'S' | b'H' => return self.report_refusal(message.tag == b'S', to_client, rules),
             b'Q' | b'P' => {
                 // A later Bind must not run an older unnamed statement in place of the refused one.
                 if message.tag == b'Q' || fields.name()?.is_empty() {
-                    self.drop_unnamed();
+                    self.set_unnamed(UnnamedStatement::None);
                 }
                 self.framer.scan_tail(fields.0, self.parameters.dialect, None, false);
                 self.note_refused(sql::scan(fields.0, self.parameters.dialect).flags);
@@ -255,7 +205,7 @@ impl ClientSession {
         }
         // A Query within a failed batch is skipped, but its client may be waiting for the error.
         if matches!(message.tag, b'Q' | b'F') && self.refusal.as_ref().is_some_and(|refusal| !refusal.is_simple()) {
-            self.report_refusal(false, to_client)?;
+            self.report_refusal(false, to_client, rules)?;
         }
         Ok(())
     }
@@ -264,12 +214,15 @@ impl ClientSession {
         self.refusal.iter_mut().for_each(|refusal| refusal.note_sql(flags));
     }
 
-    fn report_refusal(&mut self, is_end: bool, to_client: &mut Vec<u8>) -> Result<(), Fault> {
+    fn report_refusal(&mut self, is_end: bool, to_client: &mut Vec<u8>, rules: &SessionRules) -> Result<(), Fault> {
         let Some(refusal) = &mut self.refusal else { return Ok(()) };
-        let fails_transaction = refusal.report(to_client).map_err(|error| Fault::Client(Ending::NoBackend, error))?;
+        let has_begin =
+            refusal.report(to_client, rules.defers_begin()).map_err(|error| Fault::Client(Ending::NoBackend, error))?;
         if is_end {
-            self.is_failed |= fails_transaction;
-            write::ready(to_client, self.status());
+            if has_begin || self.is_in_local_transaction() {
+                self.local = LocalTransaction::Failed;
+            }
+            write::ready(to_client, self.local.status());
             self.refusal = None;
         }
         Ok(())

@@ -59,7 +59,7 @@ pub enum ForcedError {
 
 #[derive(Debug)]
 pub enum ScriptKind {
-    /// Puts the client's settings in force at the start of a loan.
+    /// Puts the client's settings in force at the start of a loan, and runs its deferred BEGIN.
     Replay,
     /// Prepares an alias or a placeholder. Nothing is left to finish or undo.
     Aliases,

@@ -10,7 +10,7 @@ pub enum LoanPhase {
     /// Nothing has been sent for this client yet.
     #[default]
     Unstarted,
-    /// The reset or the replay of the client's settings has not been answered yet.
+    /// The reset, the replay of the client's settings or its deferred BEGIN has not been answered yet.
     Replaying,
     Serving,
 }

@@ -18,7 +18,8 @@
 //!
 //! # The path of a query
 //!
-//! 1. `client` reads messages until one needs a backend. The relay borrows one and calls [`Tracker::start`].
+//! 1. `client` reads messages until one needs a backend, and `local` answers the others. The relay borrows a backend
+//!    and calls [`Tracker::start`].
 //! 2. `requests` scans the SQL, forwards the message and adds an entry to the `reply_queue`. It hands Parse, Bind,
 //!    Describe and Close to `prepared`, which maps the client's statement names onto the backend's. If the backend
 //!    lacks the statement, or other SQL must run first, `staging` sends that and the message waits.
@@ -37,6 +38,7 @@ mod failures;
 mod framing;
 mod last_statement;
 mod loan;
+mod local;
 mod outcome;
 mod prepared;
 mod refusal;
@@ -56,6 +58,7 @@ use std::sync::Arc;
 
 pub use crate::frontend::SessionRules;
 pub use client::ClientSession;
+pub use local::Shortcuts;
 pub use outcome::{Fault, Stop};
 pub use server::ServerSession;
 pub use suspicions::PIN_REASONS;
@@ -70,7 +73,7 @@ use self::{
 use super::{
     sql::{Effects, Flags},
     state::Settings,
-    wire::{Script, write},
+    wire::{PgError, Script, sqlstate, write},
 };
 use crate::{frontend::Isolation, net::Pipe};
 
@@ -95,7 +98,7 @@ impl Tracker<'_> {
 
     /// Whether the caller must set up the backend in separate round trips, which can be retried, before `start`.
     pub fn needs_set_up(&self) -> bool {
-        self.client.is_failed
+        self.client.is_in_failed_transaction()
             || (self.client.settings.needs_round_trip || self.server.settings.needs_round_trip)
                 && (self.has_other_settings() || self.needs_reset())
     }
@@ -106,7 +109,15 @@ impl Tracker<'_> {
             || self.server.has_unknown_settings && self.server.last_client != self.client.id
     }
 
-    /// Starts the loan, and writes any reset and replay of settings. The request follows with no round trip.
+    /// Returns the error that this backend would give for the client's deferred BEGIN. Call it before `start`.
+    #[inline]
+    pub fn error_of_begin(&self) -> Option<PgError> {
+        let text = self.client.deferred_begin().filter(|_| self.server.parameters.is_standby)?.error_on_standby()?;
+        Some(PgError::new(sqlstate::FEATURE_NOT_SUPPORTED, text))
+    }
+
+    /// Starts the loan, and writes any reset, replay of settings and deferred BEGIN. The request follows with no round
+    /// trip.
     pub fn start(&mut self, out: &mut Vec<u8>) {
         let needs_reset = self.needs_reset();
         if needs_reset {
@@ -114,9 +125,13 @@ impl Tracker<'_> {
         }
         let needs_replay = self.has_other_settings() || needs_reset && !self.server.repairs.values().is_empty();
         let (client, server) = (&mut *self.client, &mut *self.server);
+        let begin = client.deferred_begin();
         server.start_loan(client);
+        if begin.is_some() {
+            server.note_deferred_begin(client);
+        }
         let shares_sequences = client.sequences.start_loan() && !server.has_private_sequences && server.status == IDLE;
-        if !(needs_reset || needs_replay || shares_sequences) {
+        if !(needs_reset || needs_replay || shares_sequences || begin.is_some()) {
             return;
         }
         let mut script = Script::new(out);
@@ -130,6 +145,9 @@ impl Tracker<'_> {
         if needs_replay {
             client.settings.over(&server.repairs).replay(&server.settings, &mut script);
             (server.settings, server.has_unknown_settings) = (client.settings.clone(), false);
+        }
+        if let Some(begin) = begin {
+            script.run_joined(begin.sql());
         }
         server.replies.push(Expected::Script { closes: script.end(), kind: ScriptKind::Replay });
         // Cancels wait for the acknowledgement, so the server must not buffer it behind a slow request.
@@ -186,6 +204,20 @@ impl Tracker<'_> {
 
     pub fn needs_probe(&self) -> bool {
         self.server.loan.suspicions.needs_probe()
+    }
+
+    /// Whether a probe will be due after the request that has just been sent, and may be sent right behind it. That is
+    /// safe only if the request cannot leave a transaction open or start a COPY.
+    #[inline]
+    pub fn may_probe_ahead(&self) -> bool {
+        let server = &*self.server;
+        self.needs_probe()
+            && server.probe_ahead.is_none()
+            && server.loan.transaction.will_be_over(server.status)
+            && server.replies.ends_in_sure_ready()
+            && !(server.is_in_batch() || server.loan.batch.has_barrier || self.client.framer.has_tail())
+            && server.cache.to_close.is_empty()
+            && !self.has_run_ddl()
     }
 
     /// Returns the effects that the probe must check, and whether a failed statement may have prevented them.

@@ -104,7 +104,8 @@ fn parse_native(cx: &mut Context, name: &[u8], text: &[u8], message: &Message) -
     cx.client.framer.forward(message, cx.pipe);
     cx.client.scan_tail(text, false);
     if name.is_empty() {
-        expect_unnamed(cx, Expected::ParseUnnamed(None), Effects::default());
+        // Its Bind will not know what it is, and must expect a COPY.
+        expect_unnamed(cx, Expected::ParseUnnamed(None), Flags::COPIES.into());
     } else {
         let taint = if InternalName::is_internal(name) { Flags::TAINT } else { Flags::empty() };
         cx.server.suspect(&Effects::from(Flags::PREPARED | taint));
@@ -162,9 +163,8 @@ pub fn bind(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
         let parameters = statement.parsed_under.as_ref().unwrap_or(&cx.client.parameters);
         cx.server.note_statement(&statement.sql, parameters.dialect);
     }
-    let flags = effects_of(cx, name).map(|effects| effects.flags).unwrap_or_default();
-    cx.server.loan.transaction.note_sql(flags);
-    cx.server.loan.transaction.forget_portal(portal);
+    let flags = effects_of(cx, name).map(|effects| effects.flags);
+    cx.server.loan.transaction.note_bind(portal, flags);
     cx.server.loan.unnamed.is_bound = portal.is_empty() && name.is_empty();
     if let Some(effects) = notable {
         note_portal(cx, portal, effects, fields);

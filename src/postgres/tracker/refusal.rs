@@ -41,10 +41,12 @@ impl RefusedRequest {
         self.begins_transaction |= flags.contains(Flags::BEGINS);
     }
 
-    /// Writes the error, unless that has been done. Returns whether the client is now in a failed transaction.
-    pub fn report(&mut self, to_client: &mut Vec<u8>) -> Result<bool, PgError> {
-        // A refused BEGIN is fatal, or the client's next request would run outside the transaction that it expects.
-        if self.begins_transaction && self.error.code != sqlstate::QUERY_CANCELED {
+    /// Writes the error, unless that has been done. Returns whether the request has a BEGIN.
+    ///
+    /// Where a lone BEGIN is deferred, this one came with a statement, and it is that statement which seems to fail.
+    pub fn report(&mut self, to_client: &mut Vec<u8>, defers_begin: bool) -> Result<bool, PgError> {
+        // A client does not expect an error for a lone BEGIN to leave it in a failed transaction.
+        if self.begins_transaction && !defers_begin && self.error.code != sqlstate::QUERY_CANCELED {
             return Err(self.error.clone());
         }
         if !std::mem::replace(&mut self.is_reported, true) {

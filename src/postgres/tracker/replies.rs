@@ -30,13 +30,19 @@ pub fn handle_messages(cx: &mut Context) -> Result<(), Fault> {
     if !cx.server.loan.notice.is_empty() && cx.server.replies.finish_tail(cx.pipe) {
         cx.pipe.inject().append(&mut cx.server.loan.notice);
     }
-    while cx.server.replies.stream_rows(cx.pipe).map_err(Fault::Server)? {
+    while !cx.server.is_at_probe() && cx.server.replies.stream_rows(cx.pipe).map_err(Fault::Server)? {
         let Some(message) = Message::peek(cx.pipe.rest(), |_, _| Ok(MAX_INSPECTED_BYTES)).map_err(Fault::Server)?
         else {
             break;
         };
         let is_forwarded = match message.tag {
             b'E' => error(cx, &message)?,
+            b'Z' if cx.server.probe_ahead.is_some()
+                && message.body == [IN_TRANSACTION]
+                && cx.server.replies.is_last() =>
+            {
+                return Err(Fault::Server(Violation("a transaction is open where none could be")));
+            }
             b'Z' if cx.rules.mode == Mode::Statement && message.body != [IDLE] => return Err(left_transaction_open()),
             _ => reply(cx, &message).map_err(Fault::Server)?,
         };
@@ -66,7 +72,9 @@ fn error(cx: &mut Context, message: &Message) -> Result<bool, Fault> {
     }
     if cx.server.is_replaying() {
         let cause = PgError::from_server(message.body);
-        let text = format!("cannot restore this session's settings on another backend: {}", cause.text);
+        let has_begin = cx.server.loan.transaction.implied_status.is_some();
+        let what = if has_begin { "settings and transaction" } else { "settings" };
+        let text = format!("cannot restore this session's {what} on another backend: {}", cause.text);
         return Err(Fault::Client(Ending::RestoreFailed, PgError::new(&cause.code, text)));
     }
     let loan = &mut cx.server.loan;

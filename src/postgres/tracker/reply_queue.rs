@@ -6,7 +6,11 @@
 
 use std::collections::VecDeque;
 
-use super::{expected::Expected, framing::pass_or_skip, outcome::NotSent};
+use super::{
+    expected::{Expected, ScriptKind},
+    framing::pass_or_skip,
+    outcome::NotSent,
+};
 use crate::{
     net::Pipe,
     postgres::{
@@ -58,6 +62,25 @@ impl ReplyQueue {
             Expected::ParseUnnamed(statement) => statement.as_deref_mut(),
             _ => None,
         })
+    }
+
+    /// Whether the server is sure to answer the last message with a ReadyForQuery. It would skip a Query if an earlier
+    /// message of the same batch failed, but a failed replay ends the client.
+    pub fn ends_in_sure_ready(&self) -> bool {
+        let mut last_first = self.expected.iter().rev();
+        match last_first.next() {
+            Some(Expected::Sync) => true,
+            Some(Expected::Query) => matches!(
+                last_first.next(),
+                None | Some(Expected::Sync | Expected::Script { kind: ScriptKind::Replay, .. })
+            ),
+            _ => false,
+        }
+    }
+
+    /// Whether only one reply is owed.
+    pub fn is_last(&self) -> bool {
+        self.expected.len() == 1
     }
 
     pub fn is_full(&self) -> bool {

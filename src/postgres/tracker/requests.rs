@@ -49,7 +49,8 @@ fn request(cx: &mut Context, message: &Message, to_client: &mut Vec<u8>) -> Resu
     let (loan, replies) = (&cx.server.loan, &cx.server.replies);
     // A failed replay makes the server skip only as far as the first Sync, so nothing may follow that Sync yet.
     let awaits_replay = cx.server.is_replaying() && !loan.batch.is_open();
-    if awaits_replay || replies.is_copy_in_doubt() || loan.suspicions.is_withholding_ready() {
+    let awaits_probe = loan.suspicions.is_withholding_ready() || cx.server.probe_ahead.is_some();
+    if awaits_replay || awaits_probe || replies.is_copy_in_doubt() {
         return Err(NotSent::Wait);
     }
     match message.tag {
@@ -58,6 +59,7 @@ fn request(cx: &mut Context, message: &Message, to_client: &mut Vec<u8>) -> Resu
         b'S' if replies.has_too_many_ignored_syncs() => cx.pipe.skip(message.seen()),
         b'S' => {
             cx.pipe.pass(message.seen());
+            cx.server.loan.transaction.note_sync();
             cx.server.end_request(Expected::Sync);
         }
         b'H' => {
@@ -136,7 +138,9 @@ fn query(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
     cx.client.framer.forward(message, cx.pipe);
     cx.client.scan_tail(message.body, true);
     cx.server.loan.unnamed.note_query();
-    cx.server.loan.transaction.note_query(cx.server.loan.batch.has_execute);
+    // SQL's EXECUTE brings the flags of other statements, so they no longer describe the whole text.
+    let flags = if effects.is_ordinary() { effects.flags } else { Flags::empty() };
+    cx.server.loan.transaction.note_query(flags, cx.server.loan.batch.has_execute);
     cx.server.end_request(Expected::Query);
     Ok(())
 }
@@ -158,6 +162,7 @@ fn execute(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
     }
     cx.pipe.pass(message.seen());
     cx.server.expect(Expected::Execute);
+    cx.server.loan.transaction.note_execute(portal);
     cx.server.loan.batch.has_execute = true;
     Ok(())
 }

@@ -35,7 +35,7 @@ pub struct SequenceUse {
 }
 
 impl SequenceUse {
-    fn note(&mut self, effects: &Effects) {
+    pub fn note(&mut self, effects: &Effects) {
         self.has_read |= effects.flags.contains(Flags::READS_SEQUENCE);
         if effects.runs_unknown_code() {
             self.loans_left = LOANS_AFTER_UNKNOWN_CODE;

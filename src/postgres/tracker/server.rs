@@ -8,8 +8,9 @@ use super::{
     expected::Expected,
     last_statement::LastStatement,
     loan::{LoanPhase, LoanState},
+    local::LocalTransaction,
     reply_queue::ReplyQueue,
-    transaction::IDLE,
+    transaction::{IDLE, IN_TRANSACTION},
     unnamed::UnnamedStatement,
 };
 use crate::{
@@ -54,6 +55,8 @@ pub struct ServerSession {
     pub is_broken: bool,
     /// A replaced unnamed statement. The next one reuses its buffers, so that a Parse does not allocate.
     pub(super) spare_statement: Option<Box<Statement>>,
+    /// The bytes of a probe that was sent behind the client's request. Its replies are not the tracker's to read.
+    pub probe_ahead: Option<Vec<u8>>,
     pub last_statement: LastStatement,
     pub(super) loan: LoanState,
 }
@@ -105,6 +108,12 @@ impl ServerSession {
         self.replies.awaits_copy_data() || self.loan.batch.is_unflushed && self.is_in_batch()
     }
 
+    /// Whether the client has had all its replies, and those of a probe that was sent ahead come next.
+    #[inline]
+    pub fn is_at_probe(&self) -> bool {
+        self.probe_ahead.is_some() && !self.awaits_bytes()
+    }
+
     pub fn has_whole_request(&self) -> bool {
         self.owes_replies() && !self.is_in_batch()
     }
@@ -117,7 +126,7 @@ impl ServerSession {
         self.status != IDLE
     }
 
-    /// Whether the reset or replay of settings is unanswered. A cancel now could hit that SQL and not the client's.
+    /// Whether the SQL that starts the loan is unanswered. A cancel now could hit that SQL and not the client's.
     pub fn is_replaying(&self) -> bool {
         self.loan.phase == LoanPhase::Replaying
     }
@@ -142,12 +151,13 @@ impl ServerSession {
         self.loan.is_cancelled = true;
     }
 
-    /// Returns why a request has just failed, if that was due to the server's state.
+    /// Returns the databases that the request which has just been sent needs to itself.
     #[inline]
     pub fn take_databases(&mut self) -> Option<Vec<crate::postgres::sql::Name>> {
         (!self.loan.databases.is_empty()).then(|| std::mem::take(&mut self.loan.databases))
     }
 
+    /// Returns why a request has just failed, if that was due to the server's state.
     pub fn take_failure(&mut self) -> Option<&'static str> {
         self.loan.failure.take()
     }
@@ -166,9 +176,18 @@ impl ServerSession {
             self.has_private_sequences = self.last_client == 0;
         }
         (self.last_client, self.last_user, client.last_server) = (client.id, client.user, self.id);
-        (self.loan.phase, self.has_served, client.is_failed) = (LoanPhase::Serving, true, false);
+        (self.loan.phase, self.has_served) = (LoanPhase::Serving, true);
+        (client.local, client.has_new_begin) = (LocalTransaction::None, false);
         self.discoveries = client.discoveries;
         self.last_statement.clear();
+    }
+
+    /// Records what the scan would have found in the BEGIN, which is more than usual if stored code reads sequences.
+    pub(super) fn note_deferred_begin(&mut self, client: &mut ClientSession) {
+        let effects = if client.suspects.is_some() { self.scan(b"BEGIN", client) } else { Flags::BEGINS.into() };
+        client.sequences.note(&effects);
+        self.suspect(&effects);
+        self.loan.transaction.implied_status = Some(IN_TRANSACTION);
     }
 
     pub(super) fn end_loan(&mut self) {

@@ -14,6 +14,7 @@ const RULES: SessionRules = SessionRules {
     mode: Mode::Transaction,
     isolation: Isolation::User,
     move_sessions: true,
+    defer_begin: true,
     statements_per_backend: 2,
     statement_bytes_per_client: 1 << 20,
 };

@@ -24,9 +24,23 @@ enum OpenedBy {
     Begin,
 }
 
+/// What the messages sent so far say about the status that the server will have after them.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Outlook {
+    /// None of them can open a transaction or start a COPY.
+    #[default]
+    Unchanged,
+    Unknown,
+    /// The last of them binds a COMMIT or a ROLLBACK to the unnamed portal.
+    EndBound,
+    /// The last statement is a COMMIT or a ROLLBACK. Unless an error leaves the transaction failed, it ends.
+    Ending,
+}
+
 #[derive(Default)]
 pub struct Transaction {
     opened_by: OpenedBy,
+    outlook: Outlook,
     /// The status that command tags imply, if any has changed it since the last ReadyForQuery.
     pub implied_status: Option<u8>,
     /// The parameters that the client knew when the transaction began, if they have changed since.
@@ -41,12 +55,49 @@ impl Transaction {
         if flags.contains(Flags::BEGINS) {
             self.opened_by = OpenedBy::Begin;
         }
+        if flags.intersects(Flags::BEGINS | Flags::COPIES) || self.outlook != Outlook::Unchanged {
+            self.outlook = Outlook::Unknown;
+        }
+    }
+
+    /// Records a Bind. Its `flags` are `None` if the tracker does not know the statement.
+    pub fn note_bind(&mut self, portal: &[u8], flags: Option<Flags>) {
+        self.note_sql(flags.unwrap_or(Flags::COPIES));
+        if flags == Some(Flags::ONLY_ENDS) && portal.is_empty() {
+            self.outlook = Outlook::EndBound;
+        }
+        self.forget_portal(portal);
+    }
+
+    pub fn note_execute(&mut self, portal: &[u8]) {
+        match self.outlook {
+            Outlook::EndBound if portal.is_empty() => self.outlook = Outlook::Ending,
+            _ => self.note_sql(Flags::empty()),
+        }
+    }
+
+    /// Records that a Sync has been sent. An error may have made the server skip the Bind before it.
+    pub fn note_sync(&mut self) {
+        if self.outlook == Outlook::EndBound {
+            self.outlook = Outlook::Unknown;
+        }
+    }
+
+    /// Whether the server cannot be in a transaction that is still good, once it has answered all that was sent.
+    /// `announced` comes from the last ReadyForQuery.
+    pub fn will_be_over(&self, announced: u8) -> bool {
+        self.outlook == Outlook::Ending || self.outlook == Outlook::Unchanged && announced == IDLE
     }
 
     /// Records that a Query has been sent. `follows_execute` says whether its batch already had an Execute.
-    pub fn note_query(&mut self, follows_execute: bool) {
+    pub fn note_query(&mut self, flags: Flags, follows_execute: bool) {
         if follows_execute && self.opened_by == OpenedBy::Nothing {
             self.opened_by = OpenedBy::QueryAfterExecute;
+        }
+        if follows_execute {
+            self.outlook = Outlook::Unknown;
+        } else if flags == Flags::ONLY_ENDS {
+            self.outlook = Outlook::Ending;
         }
     }
 
@@ -73,7 +124,7 @@ impl Transaction {
         self.portals.iter().find(|(name, _)| **name == *portal).map(|(_, effects)| effects)
     }
 
-    pub fn forget_portal(&mut self, portal: &[u8]) {
+    fn forget_portal(&mut self, portal: &[u8]) {
         self.portals.retain(|(name, _)| **name != *portal);
     }
 
@@ -88,7 +139,7 @@ impl Transaction {
     /// Ends the transaction. Returns the parameters that the client knew at its start, if it has
     /// been sent others since.
     pub fn end(&mut self) -> Option<Arc<Parameters>> {
-        self.opened_by = OpenedBy::Nothing;
+        (self.opened_by, self.outlook) = Default::default();
         self.portals.clear();
         self.parameters_at_start.take()
     }

@@ -31,6 +31,13 @@ impl<'a> Script<'a> {
         self.execute(&[]);
     }
 
+    /// Runs SQL that is given in pieces.
+    pub fn run_joined(&mut self, [a, b, c, d]: [&[u8]; 4]) {
+        self.close(OWN);
+        write::message(self.out, b'P', &[OWN, b"\0", a, b, c, d, b"\0", write::NO_TYPES]);
+        self.execute(&[]);
+    }
+
     pub fn prepare(&mut self, sql: &str, parameters: u16) {
         let types = [&parameters.to_be_bytes(), &BYTEA.repeat(parameters.into())[..]].concat();
         self.prepare_own(sql, &types);
@@ -50,12 +57,14 @@ impl<'a> Script<'a> {
     }
 
     pub fn execute(&mut self, values: &[&[u8]]) {
-        let mut encoded = (values.len() as u16).to_be_bytes().to_vec();
+        let (count, more) = (values.len() as u16, values.iter().map(|value| 4 + value.len()).sum::<usize>());
+        let start = [OWN, b"\0", OWN, b"\0", ALL_BINARY, &count.to_be_bytes()];
+        write::start_of(self.out, b'B', &start, more + ALL_BINARY.len());
         for value in values {
-            encoded.extend((value.len() as u32).to_be_bytes());
-            encoded.extend(*value);
+            self.out.extend((value.len() as u32).to_be_bytes());
+            self.out.extend(*value);
         }
-        write::message(self.out, b'B', &[OWN, b"\0", OWN, b"\0", ALL_BINARY, &encoded, ALL_BINARY]);
+        self.out.extend(ALL_BINARY);
         write::message(self.out, b'E', &[OWN, b"\0", &[0; 4]]);
         self.close_portal(OWN);
     }

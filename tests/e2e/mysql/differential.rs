@@ -23,6 +23,8 @@ const SCRIPTS: &[&str] = &[
     "SELECT * FROM absent",
     "not sql",
     "BEGIN",
+    "START TRANSACTION READ ONLY",
+    "BEGIN >> COMMIT",
     "COMMIT",
     "COMMIT",
     "ROLLBACK",

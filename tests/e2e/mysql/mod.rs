@@ -11,5 +11,6 @@ mod on_demand;
 mod operations;
 mod pinning;
 mod relay;
+mod round_trips;
 mod routines;
 mod state;

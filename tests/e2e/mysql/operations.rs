@@ -125,7 +125,7 @@ fn the_advice_for_a_leak_is_a_command_of_the_mysql_client() {
     let server = Mysql::start();
     let pooler = server.pooler(&format!("leak_threshold = '100ms'\n{}", users(&["shop"])));
     let mut client = pooler.mysql();
-    client.sql("BEGIN");
+    client.hold_backend();
     pooler.wait_for_diagnosis("leak");
     let command = format!("mysql -h127.0.0.1 -P{} -u ops -p leasepool -e 'KILL_CLIENT 1'", pooler.mysql_port());
     let status = pooler.status().to_string();

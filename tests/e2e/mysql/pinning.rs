@@ -104,7 +104,7 @@ fn what_has_failed_or_has_been_undone_pins_nothing() {
             "{sql}"
         );
     }
-    client.sql("BEGIN");
+    client.hold_backend();
     (0..1100).for_each(|number| drop(client.sql(&format!("DO GET_LOCK('k{number}', 0), RELEASE_LOCK('k{number}')"))));
     client.error(if is_mariadb() { "SET skip_replication = 1" } else { "SET session_track_gtids = OWN_GTID" });
     client.sql("COMMIT");
@@ -143,8 +143,8 @@ fn a_transaction_that_the_status_hides_keeps_its_backend() {
     assert_eq!([client.error("INSERT INTO t VALUES (2)").0, stranger.error("SELECT 1").0], [1792, 1040]);
     client.sql("SELECT * FROM t");
     wait_for("the backend", || stranger.try_sql("UPDATE t SET n = 1").is_ok());
-    client.sql("BEGIN");
-    for sql in ["START TRANSACTION", "SET autocommit = 0"] {
+    client.hold_backend();
+    for sql in ["START TRANSACTION WITH CONSISTENT SNAPSHOT", "SET autocommit = 0"] {
         let mut refused = pooler.mysql();
         assert_eq!([refused.error(sql).0, refused.error("DO 1").0], [1040, 0]);
     }

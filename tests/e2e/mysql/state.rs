@@ -59,7 +59,7 @@ fn a_statement_keeps_the_database_and_the_mode_of_its_prepare() {
         ids.push(client.prepare(text).unwrap());
     }
     let run = |client: &mut Client, id| client.run(COM_STMT_EXECUTE, execute(id, false, &[]));
-    client.sql("BEGIN");
+    client.hold_backend();
     for (id, expected) in ids.iter().zip(["v", "shop", "other"]).cycle().take(6) {
         assert_eq!(&run(&mut client, *id).rows[0][3..], expected.as_bytes());
     }
@@ -220,7 +220,7 @@ fn the_servers_limit_of_statements_is_reached_only_by_those_in_use() {
     let server = Mysql::start_with(&["--max-prepared-stmt-count=8"]);
     let pooler = server.pooler("max_size = 2");
     let (mut client, mut other, mut outsider) = (pooler.mysql(), pooler.mysql(), server.direct(Login::APP));
-    other.sql("BEGIN");
+    other.hold_backend();
     for number in 0..40 {
         if number == 20 {
             while outsider.prepare("DO 1").is_ok() {}

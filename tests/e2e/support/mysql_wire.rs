@@ -312,6 +312,13 @@ impl Client {
         self.try_sql(sql).expect_err(sql)
     }
 
+    /// Opens a transaction that holds a backend, which a lone BEGIN does not.
+    #[track_caller]
+    pub fn hold_backend(&mut self) {
+        self.sql("BEGIN");
+        self.sql("DO 1");
+    }
+
     pub fn prepare(&mut self, sql: &str) -> Result<u32, Error> {
         let reply = self.run(Command::COM_STMT_PREPARE, sql);
         reply.error.map_or_else(|| Ok(u32::from_le_bytes(reply.packets[0][1..5].try_into().unwrap())), Err)

@@ -272,6 +272,12 @@ impl Client {
         }
     }
 
+    /// Opens a transaction that holds a backend, which a lone BEGIN does not.
+    #[track_caller]
+    pub fn hold_backend(&mut self) {
+        self.value("BEGIN; SELECT 1");
+    }
+
     /// Returns each row as a map from column name to value. NULL becomes an empty string.
     #[track_caller]
     pub fn rows(&mut self, sql: &str) -> Vec<BTreeMap<String, String>> {

@@ -254,11 +254,42 @@ fn steady_traffic_needs_no_tick() {
     sim.run_for(MILLISECOND * 99);
     assert_eq!(sim.ledger.count(Phase::Idle), 1);
     sim.ledger.limits.check_after = Duration::MAX / (1 << 31);
-    for _ in 0..100 {
+    for loan in 0..100 {
         sim.ledger.handle_borrow(sim.waiter_ids.insert(()), None, sim.now);
         let Some(Action::Lend { slot, .. }) = sim.ledger.poll_action() else { panic!("not lent at once") };
         sim.ledger.handle_release(slot, false, sim.now);
-        assert!(sim.ledger.poll_action().is_none() && !sim.ledger.wants_tick());
+        assert!(sim.ledger.poll_action().is_none() && sim.ledger.wants_tick() == (loan == 0));
+    }
+}
+
+#[test]
+fn for_a_minute_after_its_use_a_connection_is_checked_ahead_of_its_next_client() {
+    let second = Duration::from_secs(1);
+    let (check_after, validation_interval) = (second * 5, second * 30);
+    for (pause, checks_ahead, is_lent_at_once) in [(3, 0, true), (7, 1, true), (59, 14, true), (70, 14, false)] {
+        let limits = Limits { max_size: 1, max_waiters: 1, check_after, validation_interval, ..Limits::default() };
+        let (mut ledger, start) = (Ledger::new(limits, fastrand::Rng::with_seed(1)), Instant::now());
+        let mut waiters = slotmap::SlotMap::<WaiterId, ()>::with_key();
+        ledger.handle_borrow(waiters.insert(()), None, start);
+        let Some(Action::Connect(slot)) = ledger.poll_action() else { panic!("nothing is opened") };
+        ledger.handle_opened(slot, Validity::OPEN_ENDED, start);
+        assert!(matches!(ledger.poll_action(), Some(Action::Lend { .. })));
+        ledger.handle_release(slot, false, start);
+        let (mut now, mut checks, end) = (start, 0, start + second * pause);
+        while now < end {
+            let next = ledger.handle_tick(0, now);
+            if ledger.poll_action() == Some(Action::Maintain(slot, Maintenance::Check)) {
+                checks += 1;
+                ledger.handle_maintained(slot, now);
+            } else {
+                now = next.unwrap();
+            }
+        }
+        ledger.handle_borrow(waiters.insert(()), None, end);
+        assert_eq!(
+            (checks, matches!(ledger.poll_action(), Some(Action::Lend { .. }))),
+            (checks_ahead, is_lent_at_once)
+        );
     }
 }
 

@@ -69,7 +69,7 @@ soak:
 	$(if $(filter mariadb,$(DB)),plugins=$$(scripts/mariadb-plugins.sh) && MARIADB_PLUGINS=$$plugins) \
 	    SOAK_SECONDS=$${SOAK_SECONDS:-600} cargo test --locked --test e2e -- --nocapture soak::
 
-# Needs pgbouncer and sysbench. BENCH passes options, such as BENCH="--only '64 clients' --rounds 9".
+# Needs pgbouncer, sysbench and valgrind. BENCH passes options, such as BENCH="--only '64 clients' --rounds 9".
 bench:
 	cargo build --release --locked --bins --examples
 	PATH="$$PATH:/usr/sbin" "$$(scripts/tools.sh)/python" -B scripts/bench.py "$${CARGO_TARGET_DIR:-target}/release" $(BENCH)

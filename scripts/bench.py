@@ -23,6 +23,7 @@ SMALL = "\\set n random(1, 100000)\nselect :n;\n"
 LARGE = "select repeat('x', 1000) from generate_series(1, 1000);\n"
 # PgBouncer follows application_name too, so both do the same work for the client.
 OWN_SETTINGS = "\\if :fresh\nset application_name = 'client :client_id';\n\\set fresh 0\n\\endif\n" + SMALL
+TRANSACTION = "\\set n random(1, 100000)\nbegin;\nselect :n;\ncommit;\n"
 BULK = "COPY (SELECT repeat('x', 999) FROM generate_series(1, 1000) a, generate_series(1, {megabytes}) b) TO STDOUT"
 
 
@@ -55,6 +56,16 @@ RIVALRIES = {
     "The same, with SCRAM": (Setup(scram=True), Load(8, reconnects=True)),
     "64 clients, TLS": (Setup(tls=True), Load(64, tls=True)),
     "64 clients, differing settings": (Setup(), Load(64, OWN_SETTINGS)),
+}
+OVER_SLOW_LINK = {
+    "1 ms link, 1 client": Load(1, TRANSACTION),
+    "1 ms link, 1 client, extended": Load(1, TRANSACTION, "extended"),
+    "1 ms link, 64 clients": Load(64, TRANSACTION),
+}
+COUNTED = {
+    "Instructions, a query": Load(8),
+    "Instructions, extended": Load(8, protocol="extended"),
+    "Instructions, with a connection": Load(8, reconnects=True),
 }
 # Each value is a load and the two sides to compare. A side is a set-up and a number of idle clients.
 SCALINGS = {
@@ -102,8 +113,8 @@ class Bench:
         sslmode = "require" if load.tls else "disable"
         return f"postgres://postgres:{PASSWORD}@127.0.0.1:{proxy.port}/{load.database}?sslmode={sslmode}"
 
-    def compare(self, entries: list[Entry]) -> tuple[list[Result], float]:
-        """Returns each entry's medians, and the median ratio of the first entry's CPU to the second's in a round."""
+    def take_turns(self, entries: list[Entry]) -> list[list[Result]]:
+        """Returns the entries' results in each round."""
         for proxy, load in entries:
             self.run(proxy, load, 1)
         rounds = []
@@ -111,6 +122,11 @@ class Bench:
             order = entries[::-1] if number % 2 else entries
             results = {entry: self.run(*entry, self.options.seconds) for entry in order}
             rounds.append([results[entry] for entry in entries])
+        return rounds
+
+    def compare(self, entries: list[Entry]) -> tuple[list[Result], float]:
+        """Returns each entry's medians, and the median ratio of the first entry's CPU to the second's in a round."""
+        rounds = self.take_turns(entries)
         medians = [Result(*map(median, zip(*(vars(one).values() for one in runs)))) for runs in zip(*rounds)]
         return medians, median(results[0].cpu_us / results[1].cpu_us for results in rounds)
 
@@ -130,6 +146,35 @@ class Bench:
                 results, ratio = self.compare(entries)
             cells = [(f"{one.cpu_us:,.1f}", f"{one.per_second:,.0f}", f"{one.p99_ms:.2f}") for one in results]
             row(name, f"{ratio:.2f}", *(" / ".join(column) for column in zip(*cells)))
+
+    def over_slow_link(self) -> None:
+        heading("BEGIN, a query and COMMIT", "Time against direct", "Rate against PgBouncer", "Transactions a second")
+        for name in self.chosen(*OVER_SLOW_LINK):
+            load = OVER_SLOW_LINK[name]
+            with ExitStack() as cleanup:
+                link, remote = self.contenders.behind_slow_link(cleanup)
+                entries = [(remote.leasepool(cleanup, Setup()), load), (remote.pgbouncer(cleanup, Setup()), load)]
+                # A direct client has a backend of its own, so many of them would be no fair match for a pool.
+                entries += [(link, replace(load, database="postgres"))] if load.clients == 1 else []
+                rates = [[result.per_second for result in results] for results in self.take_turns(entries)]
+            time_ratio = f"{median(rate[2] / rate[0] for rate in rates):.2f}" if load.clients == 1 else ""
+            rate_ratio = f"{median(rate[0] / rate[1] for rate in rates):.2f}"
+            row(name, time_ratio, rate_ratio, " / ".join(f"{median(rate):,.0f}" for rate in zip(*rates)))
+
+    def instructions(self) -> None:
+        heading("For one transaction", "leasepool", "Bare relay")
+        for name in self.chosen(*COUNTED):
+            load, counted, cells = COUNTED[name], self.contenders.counted(), []
+            with ExitStack() as cleanup:
+                entries = [(counted.leasepool(cleanup, Setup()), load)]
+                if not load.reconnects:
+                    entries += [(counted.bare_relay(cleanup), replace(load, database="postgres"))]
+                for proxy, own_load in entries:
+                    self.run(proxy, own_load, 1)
+                    before = proxy.instructions()
+                    count = self.run(proxy, own_load, 3).per_second * 3
+                    cells.append(f"{(proxy.instructions() - before) / count:,.0f}")
+            row(name, *cells)
 
     def against_itself(self) -> None:
         heading("64 busy clients", "CPU ratio", "CPU, µs", "Transactions a second")
@@ -151,6 +196,7 @@ class Bench:
         time.sleep(10)
         figures["Wake-ups a second, at rest"] = f"{(proxy.wakeups() - before) / 10:.1f}"
         figures["MiB resident, at rest"] = f"{proxy.resident_kib() / 1024:.1f}"
+        figures["Of that, not the program's own files"] = f"{proxy.resident_kib('RssAnon') / 1024:.1f}"
         subprocess.run([TOOLS / "psql", "-Xo/dev/null", url, "-c", BULK.format(megabytes=1000)], check=True)
         figures["After a 1 GB COPY"] = f"{proxy.resident_kib() / 1024:.1f}"
         with psycopg.connect(url, autocommit=True) as connection:
@@ -190,15 +236,19 @@ def main() -> None:
         sys.exit(f"the hard limit on open files is {most}, and the benchmark needs {MOST_CLIENTS + 1000}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     bench_mysql.run(options)
-    if not any(re.search(options.only, name) for name in [*RIVALRIES, *SCALINGS, "Footprint"]):
+    if not any(re.search(options.only, name) for name in [*RIVALRIES, *OVER_SLOW_LINK, *COUNTED, *SCALINGS, "Footprint"]):
         return
     if not shutil.which("pgbouncer"):
         sys.exit("pgbouncer is not on the PATH: install Debian's package, which puts it in /usr/sbin")
+    if any(re.search(options.only, name) for name in COUNTED) and not shutil.which("valgrind"):
+        sys.exit("valgrind is not on the PATH: install Debian's package")
     with ExitStack() as cleanup:
         folder = scratch_folder(cleanup)
         postgres_port, _ = start_postgres(cleanup, folder, "trust", "max_connections=300")
         bench = Bench(folder, Contenders(folder, options.binaries.resolve(), postgres_port), options)
         bench.against_pgbouncer()
+        bench.over_slow_link()
+        bench.instructions()
         bench.against_itself()
         bench.footprints()
 

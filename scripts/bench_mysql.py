@@ -21,6 +21,9 @@ WORKLOADS = {
     "64 clients, prepared": ["oltp_point_select", "--threads=64", PREPARED],
     "8 clients, read and write": ["oltp_read_write", "--threads=8", PREPARED],
 }
+# sysbench then sends only BEGIN, one statement and COMMIT.
+ONE_STATEMENT = ["oltp_read_only", "--point-selects=1", "--range-selects=off", TEXT]
+SLOW_LINK = "1 ms link"
 IDLE_CLIENTS = 5000
 
 
@@ -55,8 +58,16 @@ def kib_for_each_idle_client(proxy: Proxy) -> float:
         return (proxy.resident_kib() - before) / IDLE_CLIENTS
 
 
+def over_slow_link(cleanup: ExitStack, contenders: Contenders, options: argparse.Namespace) -> None:
+    link, remote = contenders.behind_slow_link(cleanup)
+    proxies, load = [start_leasepool(cleanup, remote), link], [*ONE_STATEMENT, "--threads=1"]
+    rounds = [[measure(proxy, load, options.seconds)[1] for proxy in proxies] for _ in range(options.rounds)]
+    ratio = median(direct / ours for ours, direct in rounds)
+    print(f"\nOver a {SLOW_LINK}, BEGIN, a query and COMMIT take {ratio:.2f} of the time of a direct connection.")
+
+
 def run(options: argparse.Namespace) -> None:
-    chosen = [name for name in WORKLOADS if re.search(options.only, f"MySQL {name}")]
+    chosen = [name for name in [*WORKLOADS, SLOW_LINK] if re.search(options.only, f"MySQL {name}")]
     if not chosen:
         return
     if not shutil.which("sysbench"):
@@ -68,7 +79,7 @@ def run(options: argparse.Namespace) -> None:
         contenders = Contenders(folder, options.binaries.resolve(), port)
         proxies = [start_leasepool(cleanup, contenders), contenders.bare_relay(cleanup)]
         print(f"\n| On {options.mysql_server} | CPU ratio to a bare relay | CPU, µs | Queries a second |\n|---|---|---|---|")
-        for name in chosen:
+        for name in filter(WORKLOADS.__contains__, chosen):
             rounds = []
             for number in range(options.rounds):
                 order = proxies[::-1] if number % 2 else proxies
@@ -77,4 +88,6 @@ def run(options: argparse.Namespace) -> None:
             ratio = median(ours[0] / bare[0] for ours, bare in rounds)
             cpu, rate = ([median(results[side][field] for results in rounds) for side in (0, 1)] for field in (0, 1))
             print(f"| {name} | {ratio:.2f} | {cpu[0]:.1f} / {cpu[1]:.1f} | {rate[0]:,.0f} / {rate[1]:,.0f} |", flush=True)
+        if SLOW_LINK in chosen:
+            over_slow_link(cleanup, contenders, options)
         print(f"\nEach of {IDLE_CLIENTS:,} idle clients takes {kib_for_each_idle_client(proxies[0]):.2f} KiB.")

@@ -1,5 +1,6 @@
 """The proxies that the benchmark compares, and what the kernel knows of each."""
 
+import copy
 import os
 import re
 import signal
@@ -29,8 +30,14 @@ class Proxy:
         """Returns the process's user and system time. The clock's id is what clock_getcpuclockid would give."""
         return time.clock_gettime(~self.pid << 3 | 2)
 
-    def resident_kib(self) -> int:
-        return int(re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0])
+    def instructions(self) -> int:
+        """Returns how many instructions all threads have run in user space. The process must be under callgrind."""
+        command = ["vgdb", f"--pid={self.pid}", "status", "internal"]
+        status = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=30)
+        return sum(map(int, re.findall(r"^events-\d+: (\d+)", status, re.M)))
+
+    def resident_kib(self, field: str = "VmRSS") -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0])
 
     def wakeups(self) -> int:
         threads = "".join(path.read_text() for path in Path(f"/proc/{self.pid}/task").glob("*/status"))
@@ -67,6 +74,7 @@ class Setup:
 class Contenders:
     def __init__(self, folder: Path, binaries: Path, server_port: int) -> None:
         self.folder, self.binaries, self.server_port = folder, binaries, server_port
+        self.wrapper: list[object] = []
         key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", "server.key"]
         request = ["req", "-x509", "-subj", "/CN=localhost", *key, "-out", "server.crt"]
         subprocess.run([TOOLS / "openssl", *request], cwd=folder, check=True, capture_output=True)
@@ -75,7 +83,7 @@ class Contenders:
 
     def launch(self, cleanup: ExitStack, port: int, command: list[object], **options: object) -> Proxy:
         log = self.folder / f"{Path(str(command[0])).name}-{port}.log"
-        pid = start(cleanup, log, command, signal.SIGTERM, cwd=self.folder, **options)
+        pid = start(cleanup, log, self.wrapper + command, signal.SIGTERM, cwd=self.folder, **options)
         wait_for(log, lambda: socket.create_connection(("127.0.0.1", port)).close())
         return Proxy(pid, port)
 
@@ -115,6 +123,21 @@ class Contenders:
         return self.launch(cleanup, port, ["pgbouncer", config], env=ENVIRONMENT | libraries, **UNPRIVILEGED)
 
     def bare_relay(self, cleanup: ExitStack) -> Proxy:
+        return self.forwarder(cleanup, "bare_relay")
+
+    def behind_slow_link(self, cleanup: ExitStack) -> tuple[Proxy, "Contenders"]:
+        """Returns a link of 1 ms to the server, and contenders that reach the server through it."""
+        link, remote = self.forwarder(cleanup, "slow_link"), copy.copy(self)
+        remote.server_port = link.port
+        return link, remote
+
+    def forwarder(self, cleanup: ExitStack, name: str) -> Proxy:
         port = free_port()
         addresses = [f"127.0.0.1:{number}" for number in (port, self.server_port)]
-        return self.launch(cleanup, port, [self.binaries / "examples" / "bare_relay", *addresses])
+        return self.launch(cleanup, port, [self.binaries / "examples" / name, *addresses])
+
+    def counted(self) -> "Contenders":
+        """Returns contenders that run under callgrind, for `Proxy.instructions`."""
+        counted = copy.copy(self)
+        counted.wrapper = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null"]
+        return counted

@@ -38,8 +38,13 @@ impl LeakWatch {
     #[inline]
     pub fn clear(&mut self, pool: &str, client: &Borrower) {
         if std::mem::take(&mut self.is_suspected) {
-            *client.leak.lock() = None;
-            info!(pool, client = client.id, address = %client.identity.peer, "suspected leak ended");
+            report_end(pool, client);
         }
     }
+}
+
+#[cold]
+fn report_end(pool: &str, client: &Borrower) {
+    *client.leak.lock() = None;
+    info!(pool, client = client.id, address = %client.identity.peer, "suspected leak ended");
 }

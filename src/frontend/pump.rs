@@ -4,6 +4,7 @@
 use std::{
     io,
     task::{Context, Poll},
+    time::Instant,
 };
 
 use crate::net::{Link, Pipe, Scratch, consume, with_scratch};
@@ -50,7 +51,7 @@ pub trait RequestSink {
     fn has_own_requests(&mut self) -> bool;
 
     /// Passes on what it can of `pipe`, borrows a backend if it needs one, and sets [`ClientLink::stop`].
-    fn handle_requests(&mut self, pipe: &mut Pipe) -> Result<(), Self::Event>;
+    fn handle_requests(&mut self, pipe: &mut Pipe, now: Instant) -> Result<(), Self::Event>;
 
     /// The client has closed its end. Returns `Ok` if the bytes that wait end in a goodbye.
     fn handle_eof(&mut self) -> Result<(), Self::Event>;
@@ -65,7 +66,12 @@ impl ClientLink {
 
 /// Moves one chunk from the client to the backend. Returns whether anything moved.
 #[inline]
-pub fn requests<S: RequestSink>(sink: &mut S, cx: &mut Context<'_>, scratch: &mut Scratch) -> Result<bool, S::Event> {
+pub fn requests<S: RequestSink>(
+    sink: &mut S,
+    cx: &mut Context<'_>,
+    scratch: &mut Scratch,
+    now: Instant,
+) -> Result<bool, S::Event> {
     let (client, backend) = sink.links();
     let (is_blocked, read_size) = match backend {
         Some(backend) => {
@@ -78,7 +84,7 @@ pub fn requests<S: RequestSink>(sink: &mut S, cx: &mut Context<'_>, scratch: &mu
         && (!client.link.inbox.is_empty() || sink.has_own_requests())
     {
         let mut inbox = std::mem::take(&mut sink.links().0.link.inbox);
-        let (consumed, outcome) = forward(sink, cx, &inbox, &mut scratch.edited);
+        let (consumed, outcome) = forward(sink, cx, &inbox, &mut scratch.edited, now);
         if consumed == inbox.len() {
             scratch.spares.recycle(inbox);
         } else {
@@ -95,7 +101,7 @@ pub fn requests<S: RequestSink>(sink: &mut S, cx: &mut Context<'_>, scratch: &mu
     match client.link.poll_read(cx, &mut scratch.read[..read_size]) {
         Poll::Pending => return Ok(false),
         Poll::Ready(Ok(read)) if wants_bytes && client.link.inbox.is_empty() => {
-            let (consumed, outcome) = forward(sink, cx, read, &mut scratch.edited);
+            let (consumed, outcome) = forward(sink, cx, read, &mut scratch.edited, now);
             scratch.spares.append(&mut sink.links().0.link.inbox, &read[consumed..]);
             outcome?;
         }
@@ -117,9 +123,10 @@ fn forward<S: RequestSink>(
     cx: &mut Context<'_>,
     input: &[u8],
     edited: &mut Vec<u8>,
+    now: Instant,
 ) -> (usize, Result<(), S::Event>) {
     let mut pipe = Pipe::new(input, edited);
-    let outcome = sink.handle_requests(&mut pipe);
+    let outcome = sink.handle_requests(&mut pipe, now);
     if let (_, Some(backend)) = sink.links() {
         pipe.drain(|output| backend.send(cx, output));
     }

@@ -2,15 +2,17 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    io,
     ops::Deref,
     sync::Arc,
 };
 
+use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
-use super::{Authenticated, NewClient, PoolClaim, Rejection, Route};
+use super::{Authenticated, NewClient, PoolClaim, Rejection, Route, scram::random};
 use crate::{
     pool::{Borrower, ClientIdentity, Ending, Signal},
     telemetry::{Audit, AuditEvent, AuditLine},
@@ -30,12 +32,14 @@ pub struct Registry {
 #[derive(Default)]
 struct State {
     /// Each client and its cancel secret, by its `pid`.
-    clients: HashMap<i32, (RegisteredClient, Box<[u8]>)>,
+    clients: HashMap<i32, (RegisteredClient, Box<[u8]>), RandomState>,
     /// An index into `clients`, so that work on one pool does not walk the clients of all.
-    by_route: HashMap<usize, HashSet<i32>>,
+    by_route: HashMap<usize, HashSet<i32, RandomState>, RandomState>,
     /// How many clients each user has, not counting those at the console.
-    by_user: HashMap<u64, usize>,
+    by_user: HashMap<u64, usize, RandomState>,
     at_console: usize,
+    /// Random bytes for cancel secrets. Drawing many costs little more than drawing four.
+    unused_random: Vec<u8>,
     admitted: u64,
     is_closed: bool,
     is_draining: bool,
@@ -156,6 +160,15 @@ impl Registry {
         state.clients.insert(pid, (client.clone(), new.cancel_secret.into()));
         route.inspect(|route| _ = state.by_route.entry(key_of(route)).or_default().insert(pid));
         Ok(Registration { client, registry: self.clone(), _claim: placement.and_then(|own| own.claim).map(Box::new) })
+    }
+
+    /// `length` must be at most 256.
+    pub fn draw_cancel_secret(&self, length: usize) -> io::Result<Vec<u8>> {
+        let unused = &mut self.state.lock().unused_random;
+        if unused.len() < length {
+            *unused = random::<256>()?.into();
+        }
+        Ok(unused.drain(unused.len() - length..).collect())
     }
 
     /// Returns whether the key is that of a client. The client's own task cancels, since only it knows what runs where.

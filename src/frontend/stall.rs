@@ -29,6 +29,11 @@ impl StallTimer {
             self.timer = None;
             return Poll::Pending;
         };
+        self.poll_timer(cx, client, what)
+    }
+
+    #[inline(never)]
+    fn poll_timer(&mut self, cx: &mut Context<'_>, client: &Link, what: &str) -> Poll<String> {
         let (timeout, traffic) = (self.timeout, client.bytes_read + client.bytes_written);
         let (timer, seen) = self.timer.get_or_insert_with(|| (Box::pin(sleep(timeout)), traffic));
         if std::mem::replace(seen, traffic) != traffic {

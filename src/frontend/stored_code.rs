@@ -31,10 +31,14 @@ impl Default for PollClock {
 }
 
 impl PollClock {
-    #[inline]
     pub fn now(&self) -> u64 {
-        let elapsed = self.created_at.elapsed() + MAX_AGE;
-        elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros())
+        self.moment(Instant::now())
+    }
+
+    #[inline]
+    pub fn moment(&self, at: Instant) -> u64 {
+        let elapsed = at.saturating_duration_since(self.created_at);
+        (elapsed.as_secs() + MAX_AGE.as_secs()) * 1_000_000 + u64::from(elapsed.subsec_micros())
     }
 
     #[inline]
@@ -43,8 +47,8 @@ impl PollClock {
     }
 
     #[inline]
-    pub fn is_older_than(&self, age: Duration) -> bool {
-        self.now() >= self.polled_at() + age.as_micros() as u64
+    pub fn is_older_than(&self, age: Duration, now: Instant) -> bool {
+        self.moment(now) >= self.polled_at() + age.as_micros() as u64
     }
 
     pub fn note_poll(&self, began: u64) {

@@ -1,6 +1,6 @@
 //! One pool as the clients of MariaDB and MySQL see it.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -94,7 +94,10 @@ impl WarmUp<Backend> for MyPool {
             if rules.mode == Mode::Session && !rules.move_sessions {
                 return Ok(());
             }
-            self.routines.refresh(self.name(), backend, 0).await.map_err(|error| error.to_string())
+            self.routines
+                .refresh_within(Duration::ZERO, self.name(), backend, 0)
+                .await
+                .map_err(|error| error.to_string())
         })
     }
 }

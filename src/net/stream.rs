@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use rustix::{io::Errno, net::SendFlags};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
@@ -182,13 +183,24 @@ macro_rules! on_inner {
 }
 
 impl AsyncRead for Stream {
+    #[inline]
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         on_inner!(self, inner => Pin::new(inner).poll_read(cx, buffer))
     }
 }
 
 impl AsyncWrite for Stream {
+    #[inline]
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        // A socket nearly always has room, so tokio is asked only once it has none.
+        let sent = match &*self {
+            Self::Tcp(socket) => rustix::net::send(socket, bytes, SendFlags::empty()),
+            Self::Unix(socket) => rustix::net::send(socket, bytes, SendFlags::empty()),
+            Self::Tls(_) => Err(Errno::WOULDBLOCK),
+        };
+        if sent != Err(Errno::WOULDBLOCK) {
+            return Poll::Ready(sent.map_err(Into::into));
+        }
         on_inner!(self, inner => Pin::new(inner).poll_write(cx, bytes))
     }
 

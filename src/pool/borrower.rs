@@ -145,9 +145,9 @@ impl Borrower {
         age.as_secs() * 1_000_000 + u64::from(age.subsec_micros()) + 1
     }
 
-    /// Returns whether the client has done anything that restarts its timeouts. The clock is read only then.
+    /// Returns whether the client has done anything that restarts its timeouts.
     #[inline]
-    pub fn note(&self, progress: ClientProgress) -> bool {
+    pub fn note(&self, progress: ClientProgress, now: Instant) -> bool {
         let replace = |count: &AtomicU64, new| {
             let has_changed = count.load(Relaxed) != new;
             count.store(new, Relaxed);
@@ -165,7 +165,7 @@ impl Borrower {
             || matches!(state, ClientState::Idle | ClientState::Begun) && client_wrote
             || state == ClientState::Holding && (client_wrote || client_read);
         if has_moved {
-            let now = self.tick(Instant::now());
+            let now = self.tick(now);
             let is_in_transaction = match state {
                 ClientState::Idle => false,
                 // It may be waiting with the first statement after a deferred BEGIN.

@@ -96,6 +96,15 @@ impl<'p, C: Connector> Loan<'p, C> {
         self.end(Returned::Clean);
     }
 
+    /// Like [`release`](Self::release), for a caller that has just read the clock.
+    #[inline]
+    pub fn release_at(mut self, now: Instant) {
+        let Some(connection) = self.connection.take() else { return };
+        let mut state = self.pool.state.lock();
+        state.take_back(self.slot, connection, Returned::Clean, now);
+        self.pool.carry_out(&mut state, None, now);
+    }
+
     pub fn release_for_reset(mut self) {
         self.end(Returned::NeedsReset);
     }
@@ -256,7 +265,10 @@ impl<C: Connector> DerefMut for Loan<'_, C> {
 }
 
 impl<C: Connector> Drop for Loan<'_, C> {
+    #[inline]
     fn drop(&mut self) {
-        self.end(Returned::Unusable(CloseReason::Abandoned));
+        if self.connection.is_some() {
+            self.end(Returned::Unusable(CloseReason::Abandoned));
+        }
     }
 }

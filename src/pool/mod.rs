@@ -46,7 +46,7 @@ mod waiters;
 
 use std::{
     sync::{Arc, OnceLock, Weak},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 pub use borrower::{Activity, Borrower, ClientProgress, ClientState, Usage};
@@ -128,22 +128,41 @@ impl<C: Connector> Pool<C> {
     }
 
     /// Returns the result at once if there is one, or else a place in the queue. It never waits for the broker.
-    pub fn borrow<'p>(self: &'p Arc<Self>, borrower: &Arc<Borrower>) -> Borrow<'p, C> {
-        self.borrow_variant(borrower, None)
-    }
-
-    /// Like [`borrow`](Self::borrow), but prefers one variant. A pool that is full may still lend another.
+    ///
+    /// A pool that is full may lend another `variant` than the one that is preferred.
     #[inline]
-    pub fn borrow_variant<'p>(
+    pub fn borrow<'p>(
         self: &'p Arc<Self>,
         borrower: &Arc<Borrower>,
         variant: Option<Variant>,
+        now: Instant,
     ) -> Borrow<'p, C> {
-        let now = Instant::now();
         let mut state = self.state.lock();
+        let Some(slot) = state.ledger.lend_if_ready(variant, now) else {
+            return self.enqueue(&mut state, borrower, variant, now);
+        };
+        let entry = state.backends.get_mut(slot).filter(|entry| entry.connection().is_some_and(|it| !it.is_broken()));
+        let Some(connection) = entry.and_then(|entry| entry.take(Some(borrower.clone()))) else {
+            state.ledger.handle_discard(slot, CloseReason::Broken, now);
+            return self.enqueue(&mut state, borrower, variant, now);
+        };
+        state.counts.waits.observe(Duration::ZERO);
+        self.audit_loan(&state, slot, now);
+        state.wake_housekeeper_if_wanted();
+        Borrow::Ready(Loan::from_answer(self, Ok((slot, connection))))
+    }
+
+    #[inline(never)]
+    fn enqueue<'p>(
+        self: &'p Arc<Self>,
+        state: &mut PoolState<C::Connection>,
+        borrower: &Arc<Borrower>,
+        variant: Option<Variant>,
+        now: Instant,
+    ) -> Borrow<'p, C> {
         let waiter = state.waiters.add(borrower);
         state.ledger.handle_borrow(waiter, variant, now);
-        self.carry_out(&mut state, Some(waiter), now);
+        self.carry_out(state, Some(waiter), now);
         match state.waiters.take_answer(waiter) {
             Some(answer) => Borrow::Ready(Loan::from_answer(self, answer)),
             None => Borrow::Queued(QueueTicket::new(self, waiter)),
@@ -152,7 +171,7 @@ impl<C: Connector> Pool<C> {
 
     /// Borrows, and waits in the queue if it must.
     pub async fn acquire<'p>(self: &'p Arc<Self>, borrower: &Arc<Borrower>) -> BorrowResult<'p, C> {
-        match self.borrow(borrower) {
+        match self.borrow(borrower, None, Instant::now()) {
             Borrow::Ready(result) => result,
             Borrow::Queued(ticket) => ticket.wait(borrower).await,
         }
@@ -266,52 +285,62 @@ impl<C: Connector> Pool<C> {
     }
 
     /// `caller` is a waiter that is about to look for its answer, and so needs no wake-up.
+    #[inline]
     fn carry_out(self: &Arc<Self>, state: &mut PoolState<C::Connection>, caller: Option<WaiterId>, now: Instant) {
         while let Some(action) = state.ledger.poll_action() {
-            match action {
-                Action::Connect(slot) => drop(self.supervisor.spawn(tasks::open(self.clone(), slot))),
-                Action::Lend { slot, waiter, waited } => {
-                    if let Some(entry) = state.backends.get_mut(slot)
-                        && state.waiters.lend(waiter, slot, entry)
-                    {
-                        entry.borrower().filter(|_| caller != Some(waiter)).inspect(|queued| queued.signals.wake());
-                        state.counts.waits.observe(waited);
-                        self.audit_loan(state, slot, now);
-                    } else {
-                        state.ledger.handle_discard(slot, CloseReason::Broken, now);
-                        state.ledger.handle_borrow_again(waiter, waited, now);
-                    }
-                }
-                Action::Deny { waiter, kind, waited } => {
-                    state.counts.count_borrow_error(kind, waited);
-                    let error = BorrowError::new(&self.name, state, kind, waited);
-                    state.waiters.deny(waiter, error);
-                }
-                Action::Maintain(slot, task) => {
-                    if let Some(connection) = state.backends.get_mut(slot).and_then(|entry| entry.take(None)) {
-                        self.supervisor.spawn(tasks::maintain_idle(self.clone(), slot, connection, task));
-                    }
-                }
-                Action::Close(slot, reason) => {
-                    debug!(pool = &*self.name, reason = reason.label(), "closing a backend");
-                    state.counts.closed.count(reason.label());
-                    if let Some(entry) = state.backends.get(slot).filter(|_| reason == CloseReason::Broken) {
-                        entry.credential.report_broken();
-                    }
-                    let connection = state.backends.get_mut(slot).and_then(|entry| entry.take(None));
-                    self.supervisor.spawn(tasks::close(self.clone(), slot, connection, reason));
-                }
-                Action::Recall(slot) | Action::Evict(slot, _) => {
-                    state.backends.get(slot).inspect(|entry| entry.signal_borrower(Signal::LOAN));
-                }
-                Action::AskForRoleCheck(slot) => {
-                    state.backends.get(slot).inspect(|entry| entry.signal_borrower(Signal::ROLE_CHECK));
-                }
-                Action::RoleCheckOutsidePool => drop(self.supervisor.spawn(role_check::outside_pool(self.clone()))),
-            }
+            self.act(action, state, caller, now);
         }
-        if state.ledger.wants_tick() {
-            state.housekeeper.wake_by_ref();
+        state.wake_housekeeper_if_wanted();
+    }
+
+    #[inline(never)]
+    fn act(
+        self: &Arc<Self>,
+        action: Action,
+        state: &mut PoolState<C::Connection>,
+        caller: Option<WaiterId>,
+        now: Instant,
+    ) {
+        match action {
+            Action::Connect(slot) => drop(self.supervisor.spawn(tasks::open(self.clone(), slot))),
+            Action::Lend { slot, waiter, waited } => {
+                if let Some(entry) = state.backends.get_mut(slot)
+                    && state.waiters.lend(waiter, slot, entry)
+                {
+                    entry.borrower().filter(|_| caller != Some(waiter)).inspect(|queued| queued.signals.wake());
+                    state.counts.waits.observe(waited);
+                    self.audit_loan(state, slot, now);
+                } else {
+                    state.ledger.handle_discard(slot, CloseReason::Broken, now);
+                    state.ledger.handle_borrow_again(waiter, waited, now);
+                }
+            }
+            Action::Deny { waiter, kind, waited } => {
+                state.counts.count_borrow_error(kind, waited);
+                let error = BorrowError::new(&self.name, state, kind, waited);
+                state.waiters.deny(waiter, error);
+            }
+            Action::Maintain(slot, task) => {
+                if let Some(connection) = state.backends.get_mut(slot).and_then(|entry| entry.take(None)) {
+                    self.supervisor.spawn(tasks::maintain_idle(self.clone(), slot, connection, task));
+                }
+            }
+            Action::Close(slot, reason) => {
+                debug!(pool = &*self.name, reason = reason.label(), "closing a backend");
+                state.counts.closed.count(reason.label());
+                if let Some(entry) = state.backends.get(slot).filter(|_| reason == CloseReason::Broken) {
+                    entry.credential.report_broken();
+                }
+                let connection = state.backends.get_mut(slot).and_then(|entry| entry.take(None));
+                self.supervisor.spawn(tasks::close(self.clone(), slot, connection, reason));
+            }
+            Action::Recall(slot) | Action::Evict(slot, _) => {
+                state.backends.get(slot).inspect(|entry| entry.signal_borrower(Signal::LOAN));
+            }
+            Action::AskForRoleCheck(slot) => {
+                state.backends.get(slot).inspect(|entry| entry.signal_borrower(Signal::ROLE_CHECK));
+            }
+            Action::RoleCheckOutsidePool => drop(self.supervisor.spawn(role_check::outside_pool(self.clone()))),
         }
     }
 }

@@ -208,6 +208,13 @@ impl<K: PooledConnection> PoolState<K> {
         failures.last_error = error.chars().take(MAX_ERROR_CHARS).collect();
     }
 
+    #[inline]
+    pub fn wake_housekeeper_if_wanted(&mut self) {
+        if self.ledger.wants_tick() {
+            self.housekeeper.wake_by_ref();
+        }
+    }
+
     pub fn take_back(&mut self, slot: SlotId, connection: Box<K>, returned: Returned, now: Instant) {
         self.counts.holds.observe(now.saturating_duration_since(self.ledger.slots()[slot].used_at));
         if returned == Returned::Clean && connection.is_on_wrong_server() {

@@ -140,7 +140,7 @@ async fn one_client_borrows_from_two_pools_that_share_a_broker() {
 
     // Each pool has a queue of its own.
     let [Borrow::Queued(mut for_primary), Borrow::Queued(mut for_replica)] =
-        [&primary, &replica].map(|pool| pool.borrow(&rival))
+        [&primary, &replica].map(|pool| pool.borrow(&rival, None, Instant::now()))
     else {
         panic!("a full pool has lent a connection")
     };
@@ -168,7 +168,7 @@ async fn a_diagnosis_that_changes_in_a_skipped_sample_is_reported() {
     let pool = start("shop", "postgres://app@db/shop", None);
     let [client, rival] = [1, 2].map(|id| Arc::new(Borrower::new(id, identity(), "")));
     let loan = pool.acquire(&client).await.unwrap();
-    let tickets = [(); 3].map(|()| pool.borrow(&rival));
+    let tickets = [(); 3].map(|()| pool.borrow(&rival, None, Instant::now()));
     pool.sample(0);
     drop(tickets);
     loan.release();

@@ -11,6 +11,7 @@ use super::{
         startup::{FirstPacket, Startup},
     },
     sql::{Dialect, Flags, Scanner, scan},
+    state::Settings,
     tracker::{ClientSession, ServerSession, Shortcuts, Stop, Tracker},
     wire::{Fields, PgError, write},
 };
@@ -42,8 +43,8 @@ pub fn login(input: &[u8]) {
 fn assert_stays_in_its_pool(startup: &Startup) {
     let Ok(conninfo) = Conninfo::parse(LIBPQ, "user=own dbname=own") else { return };
     let profile = BackendProfile { database: "own".into(), role: None, settings: Vec::new(), connect_query: None };
-    let purpose =
-        startup.replication.map_or(BackendKind::Queries, |kind| BackendKind::Replication(kind, &startup.settings));
+    let settings = Settings::new(startup.settings.clone());
+    let purpose = startup.replication.map_or(BackendKind::Queries, |kind| BackendKind::Replication(kind, &settings));
     let packet = backend::startup::packet(&conninfo, &profile, purpose);
     let (mut fields, mut values) = (Fields(&packet[8..]), BTreeMap::new());
     while let Ok(name @ [_, ..]) = fields.text() {
@@ -69,7 +70,12 @@ pub fn sql(input: &[u8]) {
         scanner.finish()
     });
     assert_eq!(in_chunks, whole);
-    assert_eq!(scan(sql, dialect).flags - whole.flags - Flags::ANYTHING - Flags::READS_SEQUENCE, Flags::empty());
+    let guessed = Flags::ANYTHING | Flags::READS_SEQUENCE | Flags::ONLY_ENDS;
+    assert_eq!(scan(sql, dialect).flags - whole.flags - guessed, Flags::empty());
+    // The lexer gives up on a very long dollar quote, which the quick pass need not follow.
+    if sql.len() < 1024 && super::sql::is_ordinary_query(sql, None) {
+        assert_eq!(whole, Flags::PLANNABLE.into());
+    }
     super::sql::Plain::of(sql);
 }
 

@@ -16,7 +16,7 @@ use super::{
     listen::Listeners,
     routines::{Need, Routines},
     sql::{IDENTITIES, Name},
-    state::{Parameters, Settings},
+    state::{Parameters, Settings, Values},
     tracker::{PIN_REASONS, SessionRules},
     wire::{PgError, sqlstate},
 };
@@ -38,8 +38,8 @@ pub struct PgPool {
     pub(super) listeners: Arc<Listeners>,
     rules: Mutex<SessionRules>,
     pub(super) moves: SessionMoves,
-    /// The key is the fingerprint of a login's startup settings.
-    greetings: Mutex<LruCache<u128, Greeting>>,
+    /// The key is a login's startup settings.
+    greetings: Mutex<LruCache<Values, Greeting>>,
 }
 
 /// The settings and parameters that the server reported for one set of startup settings.
@@ -48,8 +48,16 @@ pub(super) struct Greeting {
     /// The settings, as the server spells them.
     pub settings: Arc<Settings>,
     pub parameters: Arc<Parameters>,
+    /// The parameters, as the messages that announce them.
+    pub announcement: Arc<[u8]>,
     /// What the same backend would have announced without those settings.
     defaults: Arc<Parameters>,
+}
+
+impl Greeting {
+    fn new(settings: Arc<Settings>, parameters: Arc<Parameters>, defaults: Arc<Parameters>) -> Self {
+        Self { settings, announcement: parameters.announcement(), parameters, defaults }
+    }
 }
 
 impl From<&BorrowError> for PgError {
@@ -96,15 +104,18 @@ impl PgPool {
     }
 
     /// Tries the startup settings on a backend, unless the greeting for them is already known.
-    pub(super) async fn greeting_for(&self, asked: Settings, borrower: &Arc<Borrower>) -> Result<Greeting, PgError> {
-        if let Some(greeting) = self.known_greeting(&asked) {
-            return Ok(greeting);
+    pub(super) async fn greeting_for(&self, asked: &Values, borrower: &Arc<Borrower>) -> Result<Greeting, PgError> {
+        match self.known_greeting(asked) {
+            Some(greeting) => Ok(greeting),
+            None => Box::pin(self.learn_greeting(Arc::new(Settings::new(asked.clone())), borrower)).await,
         }
-        let asked = Arc::new(asked);
+    }
+
+    async fn learn_greeting(&self, asked: Arc<Settings>, borrower: &Arc<Borrower>) -> Result<Greeting, PgError> {
         loop {
             let mut loan = self.borrow(borrower).await?;
             // Many clients may have come at once with the same parameters.
-            if let Some(greeting) = self.known_greeting(&asked) {
+            if let Some(greeting) = self.known_greeting(asked.values()) {
                 loan.release();
                 return Ok(greeting);
             }
@@ -113,12 +124,8 @@ impl PgPool {
                 Ok(spelled) => {
                     let settings = Arc::new(spelled);
                     loan.server.settings = settings.clone();
-                    let greeting = Greeting {
-                        settings,
-                        parameters: loan.server.parameters.clone(),
-                        defaults: loan.defaults.clone(),
-                    };
-                    self.greetings.lock().put(asked.fingerprint, greeting.clone());
+                    let greeting = Greeting::new(settings, loan.server.parameters.clone(), loan.defaults.clone());
+                    self.greetings.lock().put(asked.values().clone(), greeting.clone());
                     loan.release();
                     return Ok(greeting);
                 }
@@ -138,9 +145,9 @@ impl PgPool {
     }
 
     /// A health check must neither wake an unused pool nor wait for a paused one.
-    pub(super) fn greeting_for_health_check(&self, asked: Settings) -> Greeting {
+    pub(super) fn greeting_for_health_check(&self, asked: Values) -> Greeting {
         let defaults = self.backends.connector.defaults().unwrap_or_default();
-        Greeting { settings: Arc::new(asked), parameters: defaults.clone(), defaults }
+        Greeting::new(Arc::new(Settings::new(asked)), defaults.clone(), defaults)
     }
 
     /// Puts `settings` in force. If the backend cannot take their `temp_buffers`, that backend is replaced.
@@ -162,26 +169,26 @@ impl PgPool {
         loan.apply(settings).await
     }
 
-    fn known_greeting(&self, asked: &Settings) -> Option<Greeting> {
+    fn known_greeting(&self, asked: &Values) -> Option<Greeting> {
         let defaults = self.backends.connector.defaults()?;
         let mut greetings = self.greetings.lock();
-        let plain = || Greeting { settings: Arc::default(), parameters: defaults.clone(), defaults: defaults.clone() };
-        let known = if asked.values().is_empty() {
-            greetings.get_or_insert_mut(asked.fingerprint, plain)
+        let plain = || Greeting::new(Arc::default(), defaults.clone(), defaults.clone());
+        let known = if asked.is_empty() {
+            greetings.get_or_insert_mut(Values::new(), plain)
         } else {
-            greetings.get_mut(&asked.fingerprint)?
+            greetings.get_mut(asked)?
         };
         // When the defaults have changed, what the parameters set is laid over the new ones.
         if known.defaults.fingerprint != defaults.fingerprint {
             let mut parameters = Parameters::clone(&defaults);
             let is_set = |name: &[u8]| match name {
-                b"is_superuser" => IDENTITIES.iter().any(|identity| asked.get(identity).is_some()),
-                _ => asked.get(&name.to_ascii_lowercase()).is_some(),
+                b"is_superuser" => IDENTITIES.iter().any(|identity| asked.contains_key(*identity)),
+                _ => asked.contains_key(&name.to_ascii_lowercase()[..]),
             };
             for (name, value) in known.parameters.iter().filter(|(name, _)| is_set(name)) {
                 parameters.set(name, value).ok()?;
             }
-            (known.parameters, known.defaults) = (Arc::new(parameters), defaults);
+            *known = Greeting::new(known.settings.clone(), Arc::new(parameters), defaults);
         }
         Some(known.clone())
     }

@@ -6,6 +6,7 @@ use super::{
     backend::{BackendKind, Replication},
     login::Admitted,
     pool::{PgPool, REPLICATION},
+    state::Settings,
     wire::{PgError, sqlstate},
 };
 use crate::{
@@ -15,9 +16,9 @@ use crate::{
 };
 
 pub async fn serve(pool: &PgPool, admitted: &Admitted, kind: Replication, client: &mut Link) -> Result<(), PgError> {
-    let (borrower, asked) = (&admitted.registration.borrower, &admitted.startup.settings);
+    let (borrower, asked) = (&admitted.registration.borrower, &Settings::new(admitted.startup.settings.clone()));
     // An ordinary backend checks the settings first, so that a bad one costs the pool nothing.
-    pool.greeting_for(asked.clone(), borrower).await?;
+    pool.greeting_for(&admitted.startup.settings, borrower).await?;
     let mut loan = pool.borrow(borrower).await?;
     if pool.rules().mode != Mode::Session
         && let Err(limit) = loan.pin(REPLICATION)
@@ -34,7 +35,7 @@ pub async fn serve(pool: &PgPool, admitted: &Admitted, kind: Replication, client
     if kind == Replication::Logical {
         loan.apply_to_walsender(asked).await.map_err(|error| error.to_pg_error())?;
     }
-    admitted.announce(&loan.server.parameters, client);
+    admitted.announce(&loan.server.parameters.announcement(), client);
     loan.link.outbox.append(&mut client.inbox);
     let mut is_warned = false;
     loop {

@@ -39,7 +39,7 @@ impl PgServer {
     }
 
     pub fn spawn_client(self: &Arc<Self>, stream: Stream, peer: Peer) {
-        // The login is boxed, so that its large future is freed once it is over.
+        // The login is boxed, so that its future is freed once it is over. Its rare steps are boxed too, to keep it small.
         tokio::spawn(serve(Box::pin(self.clone().log_in(stream, peer))));
     }
 
@@ -51,7 +51,7 @@ impl PgServer {
             return None;
         };
         let greeted = match admitted.startup.replication {
-            Some(kind) => replication::serve(&pool, &admitted, kind, &mut link).await.map(|()| None),
+            Some(kind) => Box::pin(replication::serve(&pool, &admitted, kind, &mut link)).await.map(|()| None),
             None => admitted.greet(&pool, &mut link, &self.frontend.statement_texts).await.map(Some),
         };
         match greeted {
@@ -68,7 +68,7 @@ impl PgServer {
         }
         // A client that tries again at once must not find its own place still taken.
         drop(admitted);
-        link.hang_up().await;
+        Box::pin(link.hang_up()).await;
         None
     }
 
@@ -122,7 +122,7 @@ impl PgServer {
                 outcome => self.reject(outcome.map_or_else(Into::into, |()| failure), &anonymous, &mut link.outbox),
             },
         }
-        link.hang_up().await;
+        Box::pin(link.hang_up()).await;
         None
     }
 

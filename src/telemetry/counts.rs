@@ -54,9 +54,10 @@ impl Histogram {
         Self { bounds_micros, counts: vec![0; bounds_micros.len() + 1], sum: Duration::ZERO }
     }
 
+    #[inline]
     pub fn observe(&mut self, duration: Duration) {
-        let micros = duration.as_micros();
-        self.counts[self.bounds_micros.iter().take_while(|bound| u128::from(**bound) < micros).count()] += 1;
+        let micros = u64::try_from(duration.as_micros()).unwrap_or(u64::MAX);
+        self.counts[self.bounds_micros.iter().take_while(|bound| **bound < micros).count()] += 1;
         self.sum = self.sum.saturating_add(duration);
     }
 

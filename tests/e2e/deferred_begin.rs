@@ -69,12 +69,19 @@ fn a_first_statement_that_gets_no_backend_fails_the_transaction() {
     let replies = client.batch(&[&parse("end", "ROLLBACK"), &call("end", &[])]);
     assert_eq!(summary(replies), r"[1 , 2 , C ROLLBACK\x00, Z I]");
 
+    // A client would not roll back after a lone BEGIN that has failed.
+    for begin in [query("BEGIN /* not plain */"), [&extended("BEGIN /* not plain */", &[]), SYNC].concat()] {
+        let mut ended = pooler.connect("shop");
+        ended.send(&[&begin]);
+        ended.receive().assert_error("FATAL", "53300", "pool exhausted");
+    }
+
     client.value("BEGIN");
     assert_refused(client.batch(&[&extended(insert, &[])]));
     holder.value("COMMIT");
     client.batch(&[&extended(insert, &[])])[0].assert_error("ERROR", "25P02", "aborted");
     assert_eq!(client.value("COMMIT; SELECT count(*) FROM items"), "0");
-    assert_eq!(pooler.metric("clients_ended_total", &[]), 0.0);
+    assert_eq!(pooler.metric("clients_ended_total", &[]), 2.0);
 }
 
 #[test]

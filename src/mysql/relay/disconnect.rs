@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use std::time::Instant;
+
 use tokio::time::timeout;
 
 use super::{Event, Relay};
@@ -62,7 +64,7 @@ impl Relay<'_> {
     pub(super) async fn disconnect(&mut self, end: Disconnect) -> Disconnect {
         let may_interrupt = self.server().is_none_or(ServerSession::may_interrupt);
         let lease_end = self.loan.as_ref().and_then(|loan| loan.lease_end());
-        self.note_activity();
+        self.note_activity(Instant::now());
         self.leak.clear(self.pool.name(), self.borrower);
         self.give_back();
         match &end {

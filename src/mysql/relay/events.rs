@@ -142,7 +142,7 @@ impl Relay<'_> {
 
     /// Acts on each of the pool's timeouts that has really passed.
     async fn handle_overdue(&mut self) -> Result<(), Disconnect> {
-        self.note_activity();
+        self.note_activity(Instant::now());
         let (pool, activity) = (&self.pool.backends, self.borrower.activity(Instant::now()));
         let timeouts = pool.timeouts();
         for (overdue, _) in timeouts.countdowns(&activity).filter(|(_, left)| left.is_zero()) {

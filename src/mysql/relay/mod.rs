@@ -17,6 +17,7 @@ use std::{
     future::poll_fn,
     sync::Arc,
     task::{Context, Poll},
+    time::Instant,
 };
 
 pub use disconnect::Disconnect;
@@ -135,14 +136,17 @@ impl<'r> Relay<'r> {
     /// Returns `None` when other clients should have a turn first.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Event>> {
         self.borrower.signals.register(cx.waker());
+        // A poll is short, so one reading of the clock serves all of it.
+        let now = Instant::now();
         let has_more = with_scratch(|scratch| {
-            (0..MAX_TURNS).try_fold(true, |has_moved, _| if has_moved { self.turn(cx, scratch) } else { Ok(false) })
+            (0..MAX_TURNS)
+                .try_fold(true, |has_moved, _| if has_moved { self.turn(cx, scratch, now) } else { Ok(false) })
         });
         match has_more {
             Err(event) => Poll::Ready(Some(event)),
             Ok(true) => Poll::Ready(self.poll_tickers(cx)),
             Ok(false) => {
-                self.note_activity();
+                self.note_activity(now);
                 if let Some(tick) = self.poll_tickers(cx) {
                     return Poll::Ready(Some(tick));
                 }
@@ -158,8 +162,8 @@ impl<'r> Relay<'r> {
         }
     }
 
-    /// Returns whether anything moved.
-    fn turn(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Result<bool, Event> {
+    /// Returns whether another turn may move more.
+    fn turn(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch, now: Instant) -> Result<bool, Event> {
         // The relay never runs the pool's checks, which would overwrite the client's warnings and row counts.
         self.signals |= self.borrower.signals.take(Signal::all()) - Signal::ROLE_CHECK;
         if !self.signals.is_empty() {
@@ -167,13 +171,16 @@ impl<'r> Relay<'r> {
         }
         let has_replies = self.pump_replies(cx, scratch)?;
         if has_replies {
-            self.note_activity();
+            self.note_activity(now);
         }
-        self.release_if_idle()?;
+        self.release_if_idle(now)?;
         if let Some(Poll::Ready(outcome)) = self.ticket.as_mut().map(QueueTicket::poll) {
             self.take_answer(outcome);
         }
-        Ok(pump::requests(self, cx, scratch)? || has_replies)
+        let has_requests = pump::requests(self, cx, scratch, now)?;
+        // Once the backend has gone back and the replies are out, another turn would find nothing.
+        let is_done = self.loan.is_none() && self.signals.is_empty() && !self.client.link.is_congested();
+        Ok(has_replies && !is_done || has_requests)
     }
 
     fn take_signal(&mut self, signal: Signal) -> bool {
@@ -201,7 +208,7 @@ impl<'r> Relay<'r> {
                 LoanStatus::Evicted(reason) => return Err(Event::Evicted(reason)),
             }
         }
-        if self.take_signal(Signal::CANCEL) {
+        if !self.server().is_some_and(ServerSession::is_beginning) && self.take_signal(Signal::CANCEL) {
             if self.server().is_some_and(ServerSession::is_running) {
                 return Err(Event::Cancel);
             }
@@ -254,7 +261,7 @@ impl<'r> Relay<'r> {
     }
 
     #[inline]
-    fn note_activity(&mut self) {
+    fn note_activity(&mut self, now: Instant) {
         let (link, has_request) = (&self.client.link, self.server().is_some_and(ServerSession::is_busy));
         let state = match self.server() {
             None if self.ticket.is_some() => ClientState::Waiting,
@@ -272,7 +279,7 @@ impl<'r> Relay<'r> {
             received: link.bytes_read,
             sent: link.bytes_written,
         };
-        if self.borrower.note(progress) {
+        if self.borrower.note(progress, now) {
             self.leak.clear(self.pool.name(), self.borrower);
         }
     }
@@ -302,9 +309,9 @@ impl RequestSink for Relay<'_> {
         false
     }
 
-    fn handle_requests(&mut self, pipe: &mut Pipe) -> Result<(), Event> {
+    fn handle_requests(&mut self, pipe: &mut Pipe, now: Instant) -> Result<(), Event> {
         let variant = variant_of(self.session.capabilities);
-        self.keep_up_with_routines();
+        self.keep_up_with_routines(now);
         loop {
             if self.loan.as_ref().is_some_and(|loan| loan.variant() != variant) {
                 return Err(Event::Reopen);
@@ -327,7 +334,7 @@ impl RequestSink for Relay<'_> {
                 Stop::NeedsBackend if self.ticket.is_none() => {}
                 _ => return Ok(()),
             }
-            match self.pool.backends.borrow_variant(self.borrower, Some(variant)) {
+            match self.pool.backends.borrow(self.borrower, Some(variant), now) {
                 Borrow::Ready(outcome) => self.take_answer(outcome),
                 Borrow::Queued(ticket) => {
                     self.pool.backends.connector.prefer(variant);

@@ -1,5 +1,7 @@
 //! The round trips that a client's task makes for its client: set-up, probes and polls of the catalog.
 
+use std::time::Instant;
+
 use tracing::warn;
 
 use super::{Disconnect, Relay};
@@ -17,14 +19,15 @@ use crate::{
 impl Relay<'_> {
     /// Keeps the client's scan in step with what its pool knows of stored code.
     #[inline]
-    pub(super) fn keep_up_with_routines(&mut self) {
+    pub(super) fn keep_up_with_routines(&mut self, now: Instant) {
         let routines = &self.pool.routines;
         if self.session.suspects.version != routines.version() {
             self.session.suspects = routines.suspects();
             self.session.plan_again();
         }
-        self.session.needs_poll =
-            self.polled_before != self.session.queries + 1 && self.may_move() && routines.is_due(self.logged_in_at);
+        self.session.needs_poll = self.polled_before != self.session.queries + 1
+            && self.may_move()
+            && routines.is_due(self.logged_in_at, now);
     }
 
     #[inline]
@@ -37,7 +40,7 @@ impl Relay<'_> {
     async fn poll_catalog(&mut self, newer_than: u64) -> Result<(), QueryError> {
         let Some(backend) = self.loan.as_deref_mut() else { return Ok(()) };
         self.pool.routines.refresh(self.pool.name(), backend, newer_than).await?;
-        self.keep_up_with_routines();
+        self.keep_up_with_routines(Instant::now());
         Ok(())
     }
 
@@ -183,7 +186,7 @@ impl Relay<'_> {
         }
         self.session.plan_again();
         if self.wants_to_leave() && self.server().is_some_and(|server| server.unread.is_empty()) {
-            self.leave();
+            self.leave(Instant::now());
         }
         Ok(())
     }

@@ -69,7 +69,7 @@ impl<'r> Relay<'r> {
     }
 
     #[inline]
-    pub(super) fn release_if_idle(&mut self) -> Result<(), Event> {
+    pub(super) fn release_if_idle(&mut self, now: Instant) -> Result<(), Event> {
         let Some(loan) = &self.loan else { return Ok(()) };
         let (server, is_about_to_send) =
             (&loan.server, self.client.stop == Stop::NeedsBackend || self.session.has_planned());
@@ -97,7 +97,7 @@ impl<'r> Relay<'r> {
             true if !server.unread.is_empty() || self.session.has_unsaved_leftovers() => {
                 return Err(self.stop_lingering());
             }
-            true => self.leave(),
+            true => self.leave(now),
             false if server.is_in_transaction() => {}
             false => self.stay()?,
         }
@@ -131,7 +131,7 @@ impl<'r> Relay<'r> {
 
     /// Gives up a backend that is free and has nothing unread. A session keeps its place in the pool.
     #[inline]
-    pub(super) fn leave(&mut self) {
+    pub(super) fn leave(&mut self, now: Instant) {
         let Some(mut loan) = self.take_loan() else { return };
         loan.server.finish();
         loan.has_served = true;
@@ -141,7 +141,7 @@ impl<'r> Relay<'r> {
                 return self.ticket = Some(loan.exchange(self.borrower));
             }
         }
-        loan.release();
+        loan.release_at(now);
     }
 
     /// Keeps a backend between transactions.

@@ -16,7 +16,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use catalog::Catalog;
@@ -111,20 +111,35 @@ impl Routines {
     }
 
     #[inline]
-    pub fn is_due(&self, logged_in_at: u64) -> bool {
-        let misses_login =
-            || self.clock.polled_at() < logged_in_at && self.now() >= self.next_login_poll.load(Ordering::Relaxed);
+    pub fn is_due(&self, logged_in_at: u64, now: Instant) -> bool {
+        let misses_login = || {
+            self.clock.polled_at() < logged_in_at
+                && self.clock.moment(now) >= self.next_login_poll.load(Ordering::Relaxed)
+        };
         !self.is_off.load(Ordering::Relaxed)
-            && (self.is_outdated() || self.clock.is_older_than(POLL_INTERVAL) || misses_login())
+            && (self.is_outdated() || self.clock.is_older_than(POLL_INTERVAL, now) || misses_login())
     }
 
     /// Polls if that is still due, on a backend that is outside any transaction. It fails only if the backend is lost.
     pub async fn refresh(&self, pool: &str, backend: &mut Backend, logged_in_at: u64) -> Result<(), QueryError> {
         let wait = match self.is_outdated() {
             true => LONGEST_WAIT,
-            false if self.clock.is_older_than(MAX_AGE) || self.clock.polled_at() < logged_in_at => MAX_WAIT,
+            false if self.clock.is_older_than(MAX_AGE, Instant::now()) || self.clock.polled_at() < logged_in_at => {
+                MAX_WAIT
+            }
             false => Duration::ZERO,
         };
+        self.refresh_within(wait, pool, backend, logged_in_at).await
+    }
+
+    /// Like [`refresh`](Self::refresh), but waits only this long for another backend's poll.
+    pub async fn refresh_within(
+        &self,
+        wait: Duration,
+        pool: &str,
+        backend: &mut Backend,
+        logged_in_at: u64,
+    ) -> Result<(), QueryError> {
         let mut catalog = match self.catalog.try_lock() {
             Ok(catalog) => catalog,
             Err(_) if wait.is_zero() => return Ok(()),
@@ -133,7 +148,7 @@ impl Routines {
                 Err(_) => return Ok(()),
             },
         };
-        if !self.is_due(logged_in_at) {
+        if !self.is_due(logged_in_at, Instant::now()) {
             return Ok(());
         }
         let (began, outcome) = (self.now(), self.poll(pool, &mut catalog, backend).await);

@@ -98,6 +98,7 @@ pub fn answer(client: &mut ClientSession, server: Option<&ServerSession>, text: 
 /// Whether a backend that the client still holds has nothing on it that a BEGIN would end or depend on.
 fn is_idle(server: &ServerSession) -> bool {
     server.request.is_none()
+        && server.own_replies == 0
         && !(server.needs_status() || server.is_in_transaction() || server.is_pinned())
         && server.unread.can_wait(false)
 }
@@ -126,7 +127,7 @@ impl Opening {
         let Some(begin) = client.deferred.take() else { return b"" };
         let is_mariadb = client.dialect.is_mariadb;
         server.leftovers_of(client).record(OF_BEGIN, Shown::default(), is_mariadb);
-        server.own_replies = 1;
+        (server.own_replies, server.has_joined_begin) = (1, self == Self::Joined);
         if self != Self::Joined {
             write_command(pipe.inject(), command::QUERY, begin.sql());
             return b"";
@@ -152,7 +153,11 @@ pub fn take_replies(server: &mut ServerSession, pipe: &mut Pipe) -> Result<bool,
             )));
         }
         if server.own_replies == 1 {
-            server.set_status(OkPacket::parse(payload)?.status);
+            let status = OkPacket::parse(payload)?.status;
+            if std::mem::take(&mut server.has_joined_begin) && !status.contains(Status::SERVER_MORE_RESULTS_EXISTS) {
+                return Err(Interrupt::ServerFault("it found the transaction's first query empty".into()));
+            }
+            server.set_status(status);
         }
         pipe.skip(HEADER_BYTES + payload.len());
         server.own_replies -= 1;

@@ -75,6 +75,7 @@ pub struct ServerSession {
     pub(super) read_back: Option<ReadBack>,
     /// How many replies come before the request's, for a deferred BEGIN and what it needs.
     pub(super) own_replies: u8,
+    pub(super) has_joined_begin: bool,
     pub linger: Option<Linger>,
     pub unread: Unread,
     pub(super) statements: StatementCache,
@@ -122,6 +123,7 @@ impl ServerSession {
             discoveries: 0,
             read_back: None,
             own_replies: 0,
+            has_joined_begin: false,
             linger: None,
             unread: Unread::default(),
             statements: StatementCache::default(),
@@ -182,6 +184,11 @@ impl ServerSession {
     #[inline]
     pub fn is_busy(&self) -> bool {
         self.request.is_some() || self.read_back.is_some() || self.own_replies > 0
+    }
+
+    /// Whether the client's request is waiting for the OK of its deferred BEGIN.
+    pub fn is_beginning(&self) -> bool {
+        self.own_replies > 0 && self.request.is_none()
     }
 
     /// Whether the server may be running SQL, which a KILL QUERY would stop.

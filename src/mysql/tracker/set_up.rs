@@ -48,7 +48,10 @@ impl SetUp {
             client.statements.get(*id).filter(|statement| server.statements.find(*id, statement).is_none());
         let prepares = kind == Kind::Prepare || unprepared.is_some();
         let settings = settings_for(client, server, unprepared, effects);
-        let mut topics = if reads_leftovers && settings.is_none() { Topics::empty() } else { Topics::URGENT };
+        // The scan must not have read the SQL in another way than the server will.
+        let may_be_misread = kind == Kind::Query && !request.is_unambiguous && server.unread.has_dialect();
+        let mut topics =
+            if reads_leftovers && settings.is_none() && !may_be_misread { Topics::empty() } else { Topics::URGENT };
         if effects.contains(Effects::USER_VARIABLES) && prepares {
             topics |= Topics::USER_VARIABLES;
         }

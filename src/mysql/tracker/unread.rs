@@ -77,6 +77,13 @@ impl Unread {
             && !traces.variables.iter().any(|name| is_needed(name))
     }
 
+    /// Whether the server may split SQL into tokens in a way that is not known yet.
+    #[inline]
+    pub fn has_dialect(&self) -> bool {
+        let names = [variables::SQL_MODE, variables::CHARACTER_SET_CLIENT];
+        self.has(Topics::VARIABLES) && names.iter().any(|name| self.traces.variables.contains(*name))
+    }
+
     /// Returns whether the topic is unread and among `wanted`, and counts it as read.
     pub fn take(&mut self, topic: Topics, wanted: Topics) -> bool {
         let is_due = self.has(topic & wanted);

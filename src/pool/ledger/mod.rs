@@ -13,8 +13,9 @@
 //! | `Room` | whether the pool waits for room within a cap that it shares |
 //! | `TrialLogins` | when a slot was last freed to try new credentials |
 //!
-//! A borrow enters at `handle_borrow`, which queues the client and calls `serve`. That lends the most recently used
-//! idle connection, or asks for a check or a new connection and lends it at `handle_maintained` or `handle_opened`.
+//! Most borrows end at `lend_if_ready`. The others enter at `handle_borrow`, which queues the client and calls `serve`.
+//! That lends the most recently used idle connection, or asks for a check or a new connection and lends it at
+//! `handle_maintained` or `handle_opened`.
 //! `handle_release` takes the connection back and serves the next waiter. Timeouts, idle connections and expiring
 //! credentials are dealt with in `handle_tick`.
 //!

@@ -8,8 +8,8 @@ mod tests;
 use std::time::{Duration, Instant};
 
 use super::{
-    Action, Actions, Allowance, BorrowErrorKind, CloseReason, Limits, Maintenance, Phase, SlotId, Variant, WaiterId,
-    breaker::Breaker, pause::Pause, queue::WaitQueue, refresh::Refresh, role_check::RoleCheck, room::Room,
+    Action, Actions, Allowance, BorrowErrorKind, CloseReason, Limits, Maintenance, Phase, Slot, SlotId, Variant,
+    WaiterId, breaker::Breaker, pause::Pause, queue::WaitQueue, refresh::Refresh, role_check::RoleCheck, room::Room,
     slots::Slots, trial_logins::TrialLogins,
 };
 use crate::{clock, credentials::Validity};
@@ -77,6 +77,21 @@ impl Ledger {
             self.serve(now);
         }
         self.refresh.deadline(now)
+    }
+
+    /// Lends a connection with no queue and no action, if nobody waits and one is ready. Otherwise it changes nothing.
+    #[inline]
+    pub fn lend_if_ready(&mut self, variant: Option<Variant>, now: Instant) -> Option<SlotId> {
+        let id =
+            *self.idle().last().filter(|_| self.waiting() == 0 && !self.is_stopping && !self.breaker.is_failing())?;
+        let slot = &self.slots()[id];
+        let is_ready = slot.due_for_retirement(now).is_none() && self.maintenance_before_loan(slot, now).is_none();
+        if !is_ready || variant.is_some_and(|wanted| wanted != slot.variant) {
+            return None;
+        }
+        self.wants_tick |= !self.slots.lend(id, now);
+        (self.used_at, self.peak_demand) = (Some(now), self.peak_demand.max(self.count(Phase::Lent)));
+        Some(id)
     }
 
     /// Asks for a connection. Exactly one `Lend` or `Deny` answers, at once if a recently verified one is idle.
@@ -376,9 +391,7 @@ impl Ledger {
             && let Some(id) = self.idle_for_first_waiter(now)
         {
             let slot = &self.slots()[id];
-            let check = (slot.verified_at + self.limits.check_after < now).then_some(Maintenance::Check);
-            let maintenance = self.refresh.is_due_for(slot).then_some(Maintenance::Refresh).or(check);
-            match (slot.due_for_retirement(now), maintenance) {
+            match (slot.due_for_retirement(now), self.maintenance_before_loan(slot, now)) {
                 (Some(reason), _) => self.actions.push_back(self.slots.close(id, reason)),
                 (None, None) => self.lend(id, now),
                 (None, Some(work)) if self.count(Phase::Maintenance) < self.waiting() => self.maintain(id, work, now),
@@ -400,6 +413,12 @@ impl Ledger {
         if let Some(since) = self.queue.start_times().next() {
             self.wants_tick |= self.planned_tick.is_none_or(|at| self.deadline_of(since) < at);
         }
+    }
+
+    #[inline]
+    fn maintenance_before_loan(&self, slot: &Slot, now: Instant) -> Option<Maintenance> {
+        let check = (slot.verified_at + self.limits.check_after < now).then_some(Maintenance::Check);
+        self.refresh.is_due_for(slot).then_some(Maintenance::Refresh).or(check)
     }
 
     /// A waiter gets another variant than it prefers only if the pool cannot grow, since it must then log in again.

@@ -16,7 +16,6 @@ use table::Formats;
 
 use super::{
     login::Admitted,
-    state::Parameters,
     wire::{self, Fields, PgError, Violation, sqlstate, write},
 };
 use crate::{
@@ -88,7 +87,7 @@ impl ConsoleSession {
         ANNOUNCED
             .iter()
             .for_each(|(name, value)| write::parameter_status(&mut link.outbox, name.as_bytes(), value.as_bytes()));
-        admitted.announce(&Parameters::default(), &mut link);
+        admitted.announce(&[], &mut link);
         Self { frontend, registration: admitted.registration, link }
     }
 

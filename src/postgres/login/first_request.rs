@@ -33,7 +33,7 @@ pub async fn read_first_request(
         let mut first = [0];
         frontend.timers.timeout_at(deadline, socket.peek(&mut first)).await.ok();
         if first == [TLS_HANDSHAKE] {
-            (link, tls) = frontend.timers.timeout_at(deadline, start_tls(link, acceptor)).await??;
+            (link, tls) = frontend.timers.timeout_at(deadline, Box::pin(start_tls(link, acceptor))).await??;
             // Without ALPN, a client of some other protocol could be tricked into speaking to us.
             if tls.as_ref().is_some_and(|tls| !tls.has_alpn) {
                 let outcome =
@@ -62,7 +62,7 @@ pub async fn read_first_request(
             (FirstPacket::Tls, Some(acceptor), Stream::Tcp(_)) => {
                 link.outbox.push(b'S');
                 link.flush().await;
-                (link, tls) = frontend.timers.timeout_at(deadline, start_tls(link, acceptor)).await??;
+                (link, tls) = frontend.timers.timeout_at(deadline, Box::pin(start_tls(link, acceptor))).await??;
             }
             _ => link.outbox.push(b'N'),
         }

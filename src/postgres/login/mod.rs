@@ -12,14 +12,14 @@ pub(super) mod startup;
 use std::sync::Arc;
 
 pub use first_request::{FirstRequest, read_first_request};
-use pgwire::messages::startup::{Authentication, BackendKeyData, SecretKey};
+use pgwire::messages::startup::Authentication;
 use startup::Startup;
 
 use super::{
     PgPool,
     backend::Replication,
     peers::draw_pid,
-    state::{Parameters, StatementTextStore},
+    state::StatementTextStore,
     tracker::ClientSession,
     wire::{self, Fields, PgError, Violation, sqlstate, write},
 };
@@ -86,17 +86,18 @@ pub async fn admit(
     let login = Login::start::<PgPool>(frontend, attempt)?;
     startup.negotiate(&mut link.outbox);
     let user = match login.needs_authentication() {
-        true => Some(authenticate(&login, link, &startup.user, attempt.tls).await?),
+        true => Some(Box::pin(authenticate(&login, link, &startup.user, attempt.tls)).await?),
         false => None,
     };
-    write::encode(&mut link.outbox, Authentication::Ok);
+    link.outbox.reserve(USUAL_GREETING_BYTES);
+    link.outbox.extend_from_slice(write::AUTHENTICATION_OK);
 
     if startup.replication.is_some() && user.as_ref().is_some_and(|known| !known.grants.user.rules.may_replicate) {
         let name = String::from_utf8_lossy(&startup.user);
         let text = format!("permission denied to start WAL sender: user \"{name}\" has replication = false");
         return Err(LoginError { reason: "replication", error: PgError::new(sqlstate::INSUFFICIENT_PRIVILEGE, text) });
     }
-    let cancel_secret = random::<32>()?[..startup.cancel_secret_length()].to_vec();
+    let cancel_secret = frontend.clients.draw_cancel_secret(startup.cancel_secret_length())?;
     let client = NewClient {
         local: link.stream.local_address(),
         tls: link.stream.describe_tls(),
@@ -215,14 +216,14 @@ impl Admitted {
         texts: &Arc<StatementTextStore>,
     ) -> Result<ClientSession, PgError> {
         let (asked, client) = (std::mem::take(&mut self.startup.settings), &self.registration);
-        let greeting = if self.startup.is_health_check && asked.values().len() == 1 {
+        let greeting = if self.startup.is_health_check && asked.len() == 1 {
             pool.greeting_for_health_check(asked)
         } else {
             pool.backends.prove_login(&client.borrower).await.map_err(|error| PgError::from(&*error))?;
             pool.backends.await_defaults().await;
-            pool.greeting_for(asked, &client.borrower).await?
+            pool.greeting_for(&asked, &client.borrower).await?
         };
-        self.announce(&greeting.parameters, link);
+        self.announce(&greeting.announcement, link);
         let (id, user_id) = (client.borrower.id, client.user_id);
         let mut session = ClientSession::new(id, user_id, greeting.settings, greeting.parameters, texts.clone());
         session.pid = client.pid;
@@ -230,11 +231,9 @@ impl Admitted {
     }
 
     /// Writes the end of the login: the parameters, the cancel key and ReadyForQuery.
-    pub fn announce(&self, parameters: &Parameters, link: &mut Link) {
-        link.outbox.reserve(USUAL_GREETING_BYTES);
-        parameters.announce(&Parameters::default(), &mut link.outbox);
-        let secret = SecretKey::Bytes(self.cancel_secret.clone().into());
-        write::encode(&mut link.outbox, BackendKeyData::new(self.registration.pid, secret));
+    pub fn announce(&self, parameters: &[u8], link: &mut Link) {
+        link.outbox.extend_from_slice(parameters);
+        write::message(&mut link.outbox, b'K', &[&self.registration.pid.to_be_bytes(), &self.cancel_secret]);
         write::ready(&mut link.outbox, b'I');
     }
 }

@@ -1,10 +1,10 @@
 //! Parses the first packet of a connection. This file does no I/O.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
 
 use crate::postgres::{
     backend::Replication,
-    state::Settings,
+    state::Values,
     wire::{Fields, MAX_NAME_BYTES, PgError, Violation, sqlstate, write},
 };
 
@@ -40,7 +40,7 @@ pub struct Startup {
     pub user: Vec<u8>,
     pub database: Vec<u8>,
     pub replication: Option<Replication>,
-    pub settings: Settings,
+    pub settings: Values,
     /// The client says that it is pg_isready, which wants any answer and runs nothing.
     pub is_health_check: bool,
     minor: u16,
@@ -73,7 +73,7 @@ impl FirstPacket {
 impl Startup {
     fn parse(minor: u16, mut fields: Fields) -> Result<Self, PgError> {
         let mut startup = Self { minor, ..Self::default() };
-        let (mut from_options, mut direct) = (BTreeMap::new(), BTreeMap::new());
+        let mut from_options = Values::new();
         while let name @ [_, ..] = fields.text()? {
             let value = fields.text()?;
             match name {
@@ -82,7 +82,7 @@ impl Startup {
                 b"options" => from_options = parse_options(value)?,
                 b"replication" => startup.replication = parse_replication(value)?,
                 _ if name.starts_with(b"_pq_.") => startup.unknown_extensions.push([name, b"\0"].concat()),
-                _ => drop(direct.insert(name.to_ascii_lowercase().into(), value.into())),
+                _ => drop(startup.settings.insert(name.to_ascii_lowercase().into(), value.into())),
             }
         }
         if !fields.0.is_empty() {
@@ -95,17 +95,22 @@ impl Startup {
         if startup.database.is_empty() {
             startup.database = startup.user.clone();
         }
-        from_options.append(&mut direct);
-        drop_inert(&mut from_options)?;
-        startup.settings = Settings::new(from_options);
-        startup.is_health_check = startup.settings.get(b"application_name") == Some(b"pg_isready");
+        for (name, value) in from_options {
+            startup.settings.entry(name).or_insert(value);
+        }
+        drop_inert(&mut startup.settings)?;
+        startup.is_health_check = startup.raw_application_name() == b"pg_isready";
         Ok(startup)
     }
 
+    fn raw_application_name(&self) -> &[u8] {
+        self.settings.get(&b"application_name"[..]).map_or(b"", |name| name)
+    }
+
     /// Returns the name, truncated as the server would truncate it.
-    pub fn application_name(&self) -> String {
-        let name = self.settings.get(b"application_name").unwrap_or_default();
-        String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into_owned()
+    pub fn application_name(&self) -> Cow<'_, str> {
+        let name = self.raw_application_name();
+        String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)])
     }
 
     /// Protocol 3.2 allows a key that cannot be guessed.
@@ -138,8 +143,6 @@ fn parse_boolean(value: &[u8]) -> Option<bool> {
     let (is_true, is_false) = (is_among(["true", "yes", "on", "1"]), is_among(["false", "no", "off", "0"]));
     (is_true != is_false).then_some(is_true)
 }
-
-type Values = BTreeMap<Box<[u8]>, Box<[u8]>>;
 
 /// At a login the server checks these and then ignores them, while `SET` would act on them.
 fn drop_inert(values: &mut Values) -> Result<(), PgError> {
@@ -212,7 +215,7 @@ mod tests {
     fn options_take_every_spelling_and_yield_to_plain_parameters() {
         let options = r"-c Work_Mem=1MB  -clock_timeout=2s --search-path=a,\ b\\ -c timezone=UTC";
         let startup = parse(&["user", "u", "TimeZone", "Asia/Tokyo", "options", options]).unwrap();
-        let found: Vec<_> = startup.settings.in_order().map(|(name, value)| [name, value].join(&b'=')).collect();
+        let found: Vec<_> = startup.settings.iter().map(|(name, value)| [&**name, value].join(&b'=')).collect();
         assert_eq!(
             found,
             ["lock_timeout=2s", r"search_path=a, b\", "timezone=Asia/Tokyo", "work_mem=1MB"].map(str::as_bytes)

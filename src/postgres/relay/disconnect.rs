@@ -1,5 +1,7 @@
 //! How a client's connection ends, and what then becomes of its backend.
 
+use std::time::Instant;
+
 use tokio::time::timeout;
 
 use super::{BackendState, Event, Relay};
@@ -64,7 +66,7 @@ impl Relay<'_> {
     pub(super) async fn disconnect(&mut self, end: &Disconnect) {
         self.listener = None;
         let may_interrupt = self.tracker().is_none_or(|tracker| tracker.server.may_interrupt());
-        self.note_activity();
+        self.note_activity(Instant::now());
         self.leak.clear(self.pool.name(), self.borrower);
         let lease_end = match (end, &self.backend) {
             (Disconnect::Fatal(Ending::BackendLost, _), BackendState::Held(loan)) => loan.lease_end(),

@@ -61,7 +61,7 @@ impl Relay<'_> {
 
     /// Acts on each of the pool's timeouts that has really passed.
     async fn handle_overdue(&mut self) -> Result<(), Disconnect> {
-        self.note_activity();
+        self.note_activity(Instant::now());
         let (pool, activity) = (&self.pool.backends, self.borrower.activity(Instant::now()));
         let timeouts = pool.timeouts();
         let fatal = |ending, code, key| {
@@ -104,7 +104,7 @@ impl Relay<'_> {
 
     /// Prepares the backend for the client in round trips of their own, which can be retried on another backend.
     async fn set_up_backend(&mut self) -> Result<(), Disconnect> {
-        if self.needs_poll_first() && self.refresh_routines(Need::Fresh).await.is_err() {
+        if self.needs_poll_first(Instant::now()) && self.refresh_routines(Need::Fresh).await.is_err() {
             self.discard_broken_backend();
         }
         // A listener's backend must have its encoding before the first notification comes.

@@ -19,7 +19,7 @@ use std::{
     future::poll_fn,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 pub use disconnect::Disconnect;
@@ -132,12 +132,14 @@ impl<'r> Relay<'r> {
     /// Returns `None` when other clients should have a turn first.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Event>> {
         self.borrower.signals.register(cx.waker());
+        // A poll is short, so one reading of the clock serves all of it.
+        let now = Instant::now();
         with_scratch(|scratch| {
             for _ in 0..MAX_TURNS {
-                match self.turn(cx, scratch) {
+                match self.turn(cx, scratch, now) {
                     Ok(true) => {}
                     Ok(false) => {
-                        self.note_activity();
+                        self.note_activity(now);
                         if self.is_retirement_due(cx) {
                             return Poll::Ready(Some(Event::RetirementTick));
                         }
@@ -157,8 +159,8 @@ impl<'r> Relay<'r> {
         self.retirement.as_mut().is_some_and(|retirement| retirement.is_due(cx))
     }
 
-    /// Returns whether anything moved.
-    fn turn(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Result<bool, Event> {
+    /// Returns whether another turn may move more.
+    fn turn(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch, now: Instant) -> Result<bool, Event> {
         self.signals |= self.borrower.signals.take(Signal::all());
         if !self.signals.is_empty() {
             self.handle_signals()?;
@@ -166,17 +168,20 @@ impl<'r> Relay<'r> {
         self.follow_suspects();
         let has_replies = self.pump_replies(cx, scratch)?;
         if has_replies {
-            self.note_activity();
+            self.note_activity(now);
         }
         let has_notifications = self.signals.contains(Signal::NOTIFICATION) && self.deliver_notifications()?;
-        self.release_if_idle()?;
+        self.release_if_idle(now)?;
         if let BackendState::Queued(ticket) = &mut self.backend
             && let Poll::Ready(outcome) = ticket.poll()
         {
             self.take_answer(outcome);
         }
-        let has_requests = pump::requests(self, cx, scratch)?;
-        Ok(has_replies || has_notifications || has_requests)
+        let has_requests = pump::requests(self, cx, scratch, now)?;
+        // Once the backend has gone back and the replies are out, another turn would find nothing.
+        let is_done =
+            matches!(self.backend, BackendState::None) && self.signals.is_empty() && !self.client.link.is_congested();
+        Ok(has_replies && !is_done || has_notifications || has_requests)
     }
 
     fn handle_signals(&mut self) -> Result<(), Event> {
@@ -268,7 +273,7 @@ impl<'r> Relay<'r> {
         Ok(())
     }
 
-    fn release_if_idle(&mut self) -> Result<(), Event> {
+    fn release_if_idle(&mut self, now: Instant) -> Result<(), Event> {
         let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
         let (backend, rules) = (&mut **loan, &self.rules);
         if backend.server.is_at_probe() {
@@ -285,15 +290,15 @@ impl<'r> Relay<'r> {
         if tracker.needs_probe() {
             return Err(Event::Probe);
         }
-        if self.claim_poll() {
+        if self.claim_poll(now) {
             return Err(Event::Poll);
         }
-        self.release_if_free()
+        self.release_if_free(now)
     }
 
     /// Releases a backend that is idle and needs no probe, unless the client must keep it.
     #[inline]
-    fn release_if_free(&mut self) -> Result<(), Event> {
+    fn release_if_free(&mut self, now: Instant) -> Result<(), Event> {
         let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
         let rules = &self.rules;
         let mut tracker = Tracker { client: &mut self.session, server: &mut loan.server, rules };
@@ -304,7 +309,7 @@ impl<'r> Relay<'r> {
             (true, Mode::Transaction | Mode::Statement) if is_receiving && !is_recalled => Ok(()),
             (true, Mode::Transaction | Mode::Statement) => {
                 tracker.finish();
-                self.take_loan().into_iter().for_each(|loan| loan.release());
+                self.take_loan().into_iter().for_each(|loan| loan.release_at(now));
                 self.signals -= Signal::ROLE_CHECK;
                 Ok(())
             }
@@ -343,7 +348,7 @@ impl<'r> Relay<'r> {
     }
 
     #[inline]
-    fn note_activity(&mut self) {
+    fn note_activity(&mut self, now: Instant) {
         let (state, has_request) = match &self.backend {
             BackendState::None if self.session.is_in_local_transaction() => (ClientState::Begun, false),
             BackendState::None => (ClientState::Idle, false),
@@ -360,7 +365,7 @@ impl<'r> Relay<'r> {
         };
         let (queries, transactions) = (self.session.queries, self.session.transactions);
         let (received, sent) = (self.client.link.bytes_read, self.client.link.bytes_written);
-        if self.borrower.note(ClientProgress { state, has_request, queries, transactions, received, sent }) {
+        if self.borrower.note(ClientProgress { state, has_request, queries, transactions, received, sent }, now) {
             self.leak.clear(self.pool.name(), self.borrower);
         }
     }
@@ -405,7 +410,7 @@ impl RequestSink for Relay<'_> {
         self.tracker().is_some_and(|tracker| tracker.has_something_to_send())
     }
 
-    fn handle_requests(&mut self, pipe: &mut Pipe) -> Result<(), Event> {
+    fn handle_requests(&mut self, pipe: &mut Pipe, now: Instant) -> Result<(), Event> {
         loop {
             let rules = &self.rules;
             let is_started = matches!(&self.backend, BackendState::Held(loan) if loan.server.is_started());
@@ -418,7 +423,7 @@ impl RequestSink for Relay<'_> {
             let is_starting = !is_started && self.client.stop == Stop::NeedsBackend;
             if is_starting
                 && matches!(self.backend, BackendState::Held(_))
-                && (self.needs_poll_first() || self.is_parked())
+                && (self.needs_poll_first(now) || self.is_parked())
             {
                 return Err(Event::SetUp);
             }
@@ -445,7 +450,7 @@ impl RequestSink for Relay<'_> {
                     }
                 }
                 (BackendState::None, Stop::NeedsBackend) => {
-                    match self.pool.backends.borrow(self.borrower) {
+                    match self.pool.backends.borrow(self.borrower, None, now) {
                         Borrow::Ready(outcome) => self.take_answer(outcome),
                         Borrow::Queued(ticket) => self.backend = BackendState::Queued(ticket),
                     }

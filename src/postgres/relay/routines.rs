@@ -1,5 +1,7 @@
 //! Keeps a client's scan in step with what its pool knows of stored code, and lends its backend for the polls.
 
+use std::time::Instant;
+
 use super::{BackendState, Relay};
 use crate::{
     frontend::stored_code::{MAX_AGE, POLL_INTERVAL},
@@ -34,16 +36,16 @@ impl Relay<'_> {
 
     /// Whether the transaction that is about to start must wait for a poll.
     #[inline]
-    pub(super) fn needs_poll_first(&self) -> bool {
-        self.pool.routines.is_older_than(MAX_AGE) && self.routines.polled_before != self.session.transactions + 1
+    pub(super) fn needs_poll_first(&self, now: Instant) -> bool {
+        self.pool.routines.is_older_than(MAX_AGE, now) && self.routines.polled_before != self.session.transactions + 1
     }
 
     /// Whether a poll is due now that the backend is idle. It says so at most once for each transaction.
     #[inline]
-    pub(super) fn claim_poll(&mut self) -> bool {
+    pub(super) fn claim_poll(&mut self, now: Instant) -> bool {
         let ended = self.session.transactions;
         std::mem::replace(&mut self.routines.polled_after, ended) != ended
-            && self.pool.routines.is_older_than(POLL_INTERVAL)
+            && self.pool.routines.is_older_than(POLL_INTERVAL, now)
     }
 
     /// Brings the pool's suspects up to date on the client's backend. It fails only if that is lost.

@@ -147,8 +147,8 @@ impl Routines {
     }
 
     #[inline]
-    pub fn is_older_than(&self, age: Duration) -> bool {
-        self.clock.is_older_than(age) && !self.is_off.load(Ordering::Relaxed)
+    pub fn is_older_than(&self, age: Duration, now: Instant) -> bool {
+        self.clock.is_older_than(age, now) && !self.is_off.load(Ordering::Relaxed)
     }
 
     /// Brings the suspects up to date on a backend that is outside any transaction. Returns false if they may still be
@@ -164,14 +164,14 @@ impl Routines {
         };
         let wait = if need == Need::Poll || is_reading { Duration::ZERO } else { MAX_WAIT };
         let (began, outcome) = match self.lock_catalog(wait).await {
-            Some(_) if need != Need::AfterDdl && !self.is_older_than(POLL_INTERVAL) => return Ok(true),
+            Some(_) if need != Need::AfterDdl && !self.is_older_than(POLL_INTERVAL, Instant::now()) => return Ok(true),
             Some(catalog) => (self.clock.now(), self.catch_up(catalog, backend, need == Need::AfterDdl).await),
             None if need == Need::AfterDdl => {
                 self.clock.expire();
                 self.known.lock().discovering = None;
                 (0, self.suspect_everything(backend, NEWEST_ROUTINES).await)
             }
-            None => return Ok(is_reading || !self.is_older_than(MAX_AGE)),
+            None => return Ok(is_reading || !self.is_older_than(MAX_AGE, Instant::now())),
         };
         match outcome {
             Err(lost @ ScriptError::Broken(_)) => {
@@ -202,7 +202,8 @@ impl Routines {
         let is_outdated = self.take_doubts(&mut catalog);
         {
             let mut known = self.known.lock();
-            known.discovering = (!is_own_ddl && known.doubt.is_none()).then(|| !self.is_older_than(MAX_AGE));
+            known.discovering =
+                (!is_own_ddl && known.doubt.is_none()).then(|| !self.is_older_than(MAX_AGE, Instant::now()));
         }
         let mut newest = NEWEST_ROUTINES;
         if !is_outdated || catalog.rows(false) <= MAX_INLINE_ROWS {

@@ -465,3 +465,11 @@ fn meaning_of(word: &[u8]) -> Lookbehind {
         _ => Lookbehind::Other,
     }
 }
+
+/// Whether the word can give a query or a write an effect, wherever it stands.
+#[inline]
+pub fn is_notable(word: &[u8]) -> bool {
+    matches!(word, b"create" | b"execute" | b"hold" | b"into" | b"pg_sequences" | b"pg_settings")
+        || matches!(word, b"temp" | b"temporary" | b"local" | b"global" | b"pg_temp")
+        || matches!(meaning_of(word), Lookbehind::SetConfig | Lookbehind::Currval | Lookbehind::Function(_))
+}

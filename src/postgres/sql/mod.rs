@@ -3,7 +3,8 @@
 //! The scan only raises suspicions. When the transaction ends, a probe (a query of leasepool's own) asks the server
 //! what really happened, so a false alarm costs one probe.
 //!
-//! Text passes through the [`Scanner`] in `lexer`, which splits it into tokens. The `classifier` turns the tokens into
+//! `screen` clears most queries at a glance.
+//! Other text passes through the [`Scanner`] in `lexer`, which splits it into tokens. The `classifier` turns the tokens into
 //! [`Effects`]. `set_config` and `currval` read the arguments of calls to those functions, and `names` adds the effects
 //! of the [`Suspects`] that the SQL names. Two modules stand apart from the scan: `plain` recognises the few statements
 //! that need no backend, and [`redact()`] removes literals from logged SQL.
@@ -16,6 +17,7 @@ mod lexer;
 mod names;
 mod plain;
 mod redact;
+mod screen;
 mod set_config;
 #[cfg(test)]
 mod tests;
@@ -38,6 +40,17 @@ pub fn scan(sql: &[u8], dialect: Dialect) -> Effects {
 
 #[inline]
 pub fn scan_with(sql: &[u8], dialect: Dialect, suspects: Option<&Arc<Suspects>>) -> Effects {
+    if is_ordinary_query(sql, suspects) { Flags::PLANNABLE.into() } else { scan_in_full(sql, dialect, suspects) }
+}
+
+/// Whether a quick pass shows that the scan would find nothing but [`Flags::PLANNABLE`], in any dialect.
+#[inline]
+pub fn is_ordinary_query(sql: &[u8], suspects: Option<&Arc<Suspects>>) -> bool {
+    suspects.is_none() && screen::is_ordinary_query(sql)
+}
+
+#[inline(never)]
+fn scan_in_full(sql: &[u8], dialect: Dialect, suspects: Option<&Arc<Suspects>>) -> Effects {
     let mut scanner = Scanner::new(dialect, suspects);
     scanner.feed(sql);
     let mut effects = scanner.finish();

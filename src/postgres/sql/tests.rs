@@ -179,3 +179,24 @@ fn only_sql_that_must_parse_is_plain() {
     }
     assert_eq!([Plain::of(b"end work;"), Plain::of(b"ABORT")], [Some(Plain::Commit), Some(Plain::Rollback)]);
 }
+
+/// The words come from the classifier's source, so that one which is added there cannot be forgotten in `is_notable`.
+#[test]
+fn the_quick_pass_clears_nothing_in_which_a_full_scan_finds_an_effect() {
+    let words: Vec<_> =
+        include_str!("classifier.rs").split("b\"").skip(1).filter_map(|rest| rest.split('"').next()).collect();
+    let gaps = [" ", " ", " ", "(", "(1) ", ".", "\"", "'", "1", "$1", "$a$", "/**/", "--\n", "&", ";", "\\", "\u{e9}"];
+    let (mut rng, mut cleared) = (fastrand::Rng::with_seed(1), 0);
+    for _ in 0..100_000 {
+        let mut sql = String::from(["select ", "INSERT INTO ", "update ", "delete ", "with "][rng.usize(..5)]);
+        for _ in 0..rng.usize(1..4) {
+            sql.extend([gaps[rng.usize(..gaps.len())], words[rng.usize(..words.len())], gaps[rng.usize(..gaps.len())]]);
+        }
+        let dialect = Dialect { backslash_escapes: rng.bool(), has_trail_bytes: rng.bool(), ..Dialect::default() };
+        if is_ordinary_query(sql.as_bytes(), None) {
+            cleared += 1;
+            assert_eq!(scan_in_full(sql.as_bytes(), dialect, None), Flags::PLANNABLE.into(), "{sql}");
+        }
+    }
+    assert!(cleared > 30_000, "{cleared}");
+}

@@ -14,7 +14,7 @@ mod statements;
 
 pub use cache::{CachedStatement, InternalName, StatementCache};
 pub use parameters::Parameters;
-pub use settings::{SET_CONFIG, SET_LOCALLY, Settings};
+pub use settings::{SET_CONFIG, SET_LOCALLY, Settings, Values};
 pub use statements::{NamedStatement, Statement, StatementText, Statements, row_shape};
 
 use crate::frontend::fingerprint;

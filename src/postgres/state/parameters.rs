@@ -1,6 +1,6 @@
 //! The values that a server announces with ParameterStatus.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::fingerprint;
 use crate::postgres::{
@@ -50,6 +50,13 @@ impl Parameters {
 
     pub fn changed_since<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
         self.iter().filter(|(name, value)| before.get(name) != Some(value))
+    }
+
+    /// Returns a ParameterStatus for each value.
+    pub fn announcement(&self) -> Arc<[u8]> {
+        let mut out = Vec::new();
+        self.announce(&Self::default(), &mut out);
+        out.into()
     }
 
     /// Writes a ParameterStatus for each value that differs from `before`.

@@ -25,10 +25,12 @@ pub const SET_LOCALLY: &str = set_config!("true");
 /// These settings are set last, in this order, because a timeout could cancel a later SET and a role could forbid it.
 const LAST: [&[u8]; 4] = [b"transaction_timeout", b"statement_timeout", b"session_authorization", b"role"];
 
+pub type Values = BTreeMap<Name, Box<[u8]>>;
+
 /// A session's settings. Names are in lower case, and values are in the server's encoding.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Settings {
-    values: BTreeMap<Name, Box<[u8]>>,
+    values: Values,
     pub fingerprint: u128,
     /// The fingerprint of the settings that fix a statement's meaning when it is parsed.
     pub literals: u128,
@@ -46,7 +48,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub fn new(values: BTreeMap<Name, Box<[u8]>>) -> Self {
+    pub fn new(values: Values) -> Self {
         let of = |wanted: &dyn Fn(&[u8]) -> bool| {
             fingerprint(values.iter().filter(|(name, _)| wanted(name)).flat_map(|(name, value)| [&**name, &**value]))
         };
@@ -60,7 +62,7 @@ impl Settings {
         }
     }
 
-    pub fn values(&self) -> &BTreeMap<Name, Box<[u8]>> {
+    pub fn values(&self) -> &Values {
         &self.values
     }
 

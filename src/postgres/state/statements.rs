@@ -2,15 +2,17 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    hash::{DefaultHasher, Hash, Hasher},
+    hash::{BuildHasher, Hash, Hasher},
     ops::Deref,
     sync::Arc,
 };
 
+use foldhash::quality::FixedState;
+
 use super::{Parameters, StatementTextStore, fingerprint};
 use crate::frontend::{EvictableText, SharedText};
 use crate::postgres::{
-    sql::{self, Effects, Name, NameUse, Suspects},
+    sql::{self, Effects, Flags, Name, NameUse, Suspects},
     wire::{Fields, Violation},
 };
 
@@ -128,15 +130,13 @@ impl Statement {
     }
 
     pub fn shape_of(types: &[u8], columns: Option<u64>) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (types, columns).hash(&mut hasher);
-        hasher.finish()
+        FixedState::default().hash_one((types, columns))
     }
 }
 
 /// Hashes what PostgreSQL compares before it refuses a cached plan: column names, types and typmods.
 pub fn row_shape(description: &[u8]) -> Result<u64, Violation> {
-    let (mut fields, mut hasher) = (Fields(description), DefaultHasher::new());
+    let (mut fields, mut hasher) = (Fields(description), FixedState::default().build_hasher());
     for _ in 0..fields.count()? {
         let name = fields.text()?;
         let (_table_and_column, type_and_typmod, _format) = (fields.bytes(6)?, fields.bytes(10)?, fields.bytes(2)?);
@@ -180,6 +180,10 @@ impl Statements {
         let mut expansions = 0..MAX_EXPANSIONS;
         while let Some((usage, name)) = unread.pop() {
             effects.add_statement(usage, &name);
+            // A statement that is not remembered may be of any kind.
+            if usage == NameUse::Execute && self.get(&name).is_none() {
+                effects.flags |= Flags::COPIES;
+            }
             if let Some(named) = self.get(&name).filter(|_| usage == NameUse::Execute && expansions.next().is_some()) {
                 let inner = &named.statement.effects;
                 effects.absorb_unbound(inner);

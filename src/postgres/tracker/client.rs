@@ -23,7 +23,6 @@ use crate::{
 };
 
 /// The session as the client sees it: all the state that it would have on a connection of its own.
-#[derive(Default)]
 pub struct ClientSession {
     /// The id is never zero.
     pub(super) id: u64,
@@ -66,7 +65,28 @@ impl ClientSession {
         parameters: Arc<Parameters>,
         store: Arc<StatementTextStore>,
     ) -> Self {
-        Self { id, user, settings: startup.clone(), startup, parameters, store, ..Self::default() }
+        Self {
+            id,
+            user,
+            pid: 0,
+            settings: startup.clone(),
+            startup,
+            parameters,
+            statements: Statements::default(),
+            store,
+            unnamed: UnnamedStatement::None,
+            unused_text: None,
+            local: LocalTransaction::None,
+            has_new_begin: false,
+            framer: RequestFramer::default(),
+            refusal: None,
+            last_server: 0,
+            sequences: SequenceUse::default(),
+            suspects: None,
+            discoveries: 0,
+            queries: 0,
+            transactions: 0,
+        }
     }
 
     /// Replaces `shown` with the name that the server reports, unless that is only its spelling of the same name.
@@ -199,7 +219,10 @@ impl ClientSession {
             }
             b'B' => {
                 let statement = self.statement(fields.name().and_then(|_| fields.name())?);
-                self.note_refused(statement.map(|statement| statement.effects.flags).unwrap_or_default());
+                statement
+                    .map(|statement| statement.effects.flags)
+                    .into_iter()
+                    .for_each(|flags| self.note_refused(flags));
             }
             _ => {}
         }

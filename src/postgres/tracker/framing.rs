@@ -16,6 +16,7 @@ const MAX_SMALL: usize = 10_000;
 
 /// Returns the next message once it has arrived whole, or once its first `inspected` bytes have.
 /// A Parse of up to `max_parse` bytes and a Query of up to `max_query` are always awaited whole.
+#[inline]
 pub fn peek_request(
     bytes: &[u8],
     max_parse: usize,
@@ -90,6 +91,7 @@ impl RequestFramer {
     }
 
     /// If there is a tail, scans the SQL that begins with `start` and continues in the tail.
+    #[inline]
     pub fn scan_tail(&mut self, start: &[u8], dialect: Dialect, suspects: Option<&Arc<Suspects>>, is_query: bool) {
         if let Some(tail) = &mut self.0 {
             let mut scanner = Box::new(Scanner::new(dialect, suspects));
@@ -100,7 +102,13 @@ impl RequestFramer {
 
     /// Forwards or drops the part of the tail that has arrived. When a scanned tail ends, returns the effects of its
     /// SQL and whether the message was a Query.
+    #[inline]
     pub fn advance_tail(&mut self, pipe: &mut Pipe) -> Option<(Effects, bool)> {
+        if self.has_tail() { self.take_from_tail(pipe) } else { None }
+    }
+
+    #[inline(never)]
+    fn take_from_tail(&mut self, pipe: &mut Pipe) -> Option<(Effects, bool)> {
         let tail = self.0.as_mut()?;
         let chunk = &pipe.rest()[..tail.left.min(pipe.rest().len())];
         if let Some((scanner, _)) = &mut tail.scan {

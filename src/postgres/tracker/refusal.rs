@@ -21,11 +21,13 @@ pub struct RefusedRequest {
     kind: RequestKind,
     is_reported: bool,
     begins_transaction: bool,
+    /// It has a statement that is not a BEGIN.
+    has_statement: bool,
 }
 
 impl RefusedRequest {
     pub fn new(error: PgError) -> Self {
-        Self { error, kind: RequestKind::Unknown, is_reported: false, begins_transaction: false }
+        Self { error, kind: RequestKind::Unknown, is_reported: false, begins_transaction: false, has_statement: false }
     }
 
     pub fn is_simple(&self) -> bool {
@@ -39,14 +41,14 @@ impl RefusedRequest {
 
     pub fn note_sql(&mut self, flags: Flags) {
         self.begins_transaction |= flags.contains(Flags::BEGINS);
+        self.has_statement |= flags.contains(Flags::PLANNABLE) || !flags.contains(Flags::BEGINS);
     }
 
     /// Writes the error, unless that has been done. Returns whether the request has a BEGIN.
-    ///
-    /// Where a lone BEGIN is deferred, this one came with a statement, and it is that statement which seems to fail.
     pub fn report(&mut self, to_client: &mut Vec<u8>, defers_begin: bool) -> Result<bool, PgError> {
-        // A client does not expect an error for a lone BEGIN to leave it in a failed transaction.
-        if self.begins_transaction && !defers_begin && self.error.code != sqlstate::QUERY_CANCELED {
+        // A client rolls back after a statement has failed, but not after a lone BEGIN has.
+        let may_fail_transaction = defers_begin && self.has_statement;
+        if self.begins_transaction && !may_fail_transaction && self.error.code != sqlstate::QUERY_CANCELED {
             return Err(self.error.clone());
         }
         if !std::mem::replace(&mut self.is_reported, true) {

@@ -99,7 +99,7 @@ fn reply(cx: &mut Context, message: &Message) -> Result<bool, Violation> {
         (b'A' | b'S', _) => return unsolicited(cx, message),
         (_, Expected::Script { .. }) => return script_reply(cx, message).map(|()| false),
         (_, Expected::Resync { .. }) => return resync_reply(cx, message),
-        (b'N', _) | (b'T' | b'I', Expected::Query) | (b'V', Expected::FunctionCall) => {}
+        (b'N', _) | (b'I', Expected::Query) | (b'V', Expected::FunctionCall) => {}
         (b'H' | b'c', Expected::Query | Expected::Execute) => {}
         (b'G', Expected::Query | Expected::Execute) => cx.server.replies.is_copying_in = true,
         (b'C', Expected::Query | Expected::Execute) => command_complete(cx, message.body),

@@ -117,14 +117,16 @@ impl ReplyQueue {
         }
     }
 
-    /// Moves past rows and COPY data by their headers alone. Returns whether another kind of message is next.
+    /// Moves past rows, a Query's description of them, and COPY data by their headers alone. Returns whether another kind of message is next.
     #[inline]
     pub fn stream_rows(&mut self, pipe: &mut Pipe) -> Result<bool, Violation> {
-        let forwards_rows = matches!(self.front(), Some(Expected::Query | Expected::Execute));
+        let is_query = matches!(self.front(), Some(Expected::Query));
+        let forwards_rows = is_query || matches!(self.front(), Some(Expected::Execute));
         loop {
             self.finish_tail(pipe);
             match header(pipe.rest())? {
                 Some((b'D' | b'd', size)) => (self.tail_bytes, self.is_tail_forwarded) = (HEADER + size, forwards_rows),
+                Some((b'T', size)) if is_query => (self.tail_bytes, self.is_tail_forwarded) = (HEADER + size, true),
                 next => return Ok(next.is_some()),
             }
         }

@@ -9,7 +9,7 @@ use super::{
     unnamed::UnnamedStatement,
 };
 use crate::postgres::{
-    sql::{Effects, Flags, Key, SequenceName, Use},
+    sql::{self, Effects, Flags, Key, SequenceName, Use},
     wire::{Fields, MAX_INSPECTED_BYTES, Message, write},
 };
 
@@ -120,29 +120,40 @@ fn copy(cx: &mut Context, message: &Message) {
     cx.client.framer.forward(message, cx.pipe);
 }
 
+#[inline]
 fn query(cx: &mut Context, message: &Message) -> Result<(), NotSent> {
+    let flags = if message.uninspected == 0 && sql::is_ordinary_query(message.body, cx.client.suspects.as_ref()) {
+        cx.server.loan.transaction.note_sql(Flags::PLANNABLE);
+        Flags::PLANNABLE
+    } else {
+        stage_query(cx, message)?
+    };
+    cx.server.note_statement(message.body, cx.client.parameters.dialect);
+    cx.client.framer.forward(message, cx.pipe);
+    cx.client.scan_tail(message.body, true);
+    cx.server.loan.unnamed.note_query();
+    cx.server.loan.transaction.note_query(flags, cx.server.loan.batch.has_execute);
+    cx.server.end_request(Expected::Query);
+    Ok(())
+}
+
+/// Scans a Query, and sends what must go before it. Returns its flags if they describe all of its text.
+#[inline(never)]
+fn stage_query(cx: &mut Context, message: &Message) -> Result<Flags, NotSent> {
     let is_whole = message.uninspected == 0;
     if !is_whole {
         cx.server.replies.require_settled()?;
         sequences::stage_streamed(cx, true)?;
     }
-    let dialect = cx.client.parameters.dialect;
     let effects = cx.client.statements.expand(cx.server.scan(message.body, cx.client));
     if !effects.is_ordinary() {
         staging::stage(cx, &effects, true)?;
     }
-    cx.server.note_statement(message.body, dialect);
     if is_whole {
         note_query(cx, &effects);
     }
-    cx.client.framer.forward(message, cx.pipe);
-    cx.client.scan_tail(message.body, true);
-    cx.server.loan.unnamed.note_query();
-    // SQL's EXECUTE brings the flags of other statements, so they no longer describe the whole text.
-    let flags = if effects.is_ordinary() { effects.flags } else { Flags::empty() };
-    cx.server.loan.transaction.note_query(flags, cx.server.loan.batch.has_execute);
-    cx.server.end_request(Expected::Query);
-    Ok(())
+    // SQL's EXECUTE brings the flags of other statements.
+    Ok(if effects.is_ordinary() { effects.flags } else { Flags::empty() })
 }
 
 fn note_query(cx: &mut Context, effects: &Effects) {

@@ -83,8 +83,11 @@ pub struct Fields<'a>(pub &'a [u8]);
 impl<'a> Fields<'a> {
     const TOO_SHORT: Violation = Violation("a message is shorter than its fields");
 
+    #[inline]
     pub fn text(&mut self) -> Result<&'a [u8], Violation> {
-        let end = memchr::memchr(0, self.0).ok_or(Violation("a string in a message has no end"))?;
+        // Most names of statements and portals are empty.
+        let end = if self.0.first() == Some(&0) { Some(0) } else { memchr::memchr(0, self.0) };
+        let end = end.ok_or(Violation("a string in a message has no end"))?;
         let text = &self.0[..end];
         self.0 = &self.0[end + 1..];
         Ok(text)

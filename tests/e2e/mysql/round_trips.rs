@@ -66,7 +66,6 @@ fn a_deferred_begin_gives_the_packets_of_a_direct_connection() {
                 "not sql",
                 "",
                 "/* nothing */",
-                "BEGIN",
                 "COMMIT",
             ] {
                 for begin in ["BEGIN", "start transaction read only"] {
@@ -106,6 +105,22 @@ fn a_first_statement_never_runs_without_its_begin() {
     client.sql("ROLLBACK");
     assert_eq!(server.sql("SELECT COUNT(*) FROM shop.t"), "0");
 
+    // The server trims this byte as white space in latin1, and the scan does not.
+    let mut odd = pooler.try_mysql(Login { collation: 8, ..Login::APP }).unwrap();
+    odd.sql("BEGIN");
+    assert!(odd.run(COM_QUERY, b"\xA0").error.is_some());
+
     server.crash();
     wait_for("a ping to fail", || client.run(COM_PING, []).error.is_some());
+}
+
+#[test]
+fn a_probe_is_not_put_off_if_the_next_query_depends_on_it() {
+    let server = Mysql::start();
+    let pooler = server.pooler("");
+    for first in ["SELECT 1", "SELECT ROW_COUNT()"] {
+        let mut client = pooler.mysql();
+        client.sql("SET sql_mode = 'NO_BACKSLASH_ESCAPES'");
+        assert!(client.error(&format!(r"{first}, '\'; KILL 4242; -- '")).1.contains("leasepool takes KILL only"));
+    }
 }

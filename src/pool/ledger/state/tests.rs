@@ -214,7 +214,10 @@ impl Simulation {
     fn borrow(&mut self) {
         let waiter = self.waiter_ids.insert(());
         self.waiting.push((waiter, self.now));
-        self.ledger.handle_borrow(waiter, None, self.now);
+        match self.ledger.lend_if_ready(None, self.now) {
+            Some(slot) => self.ledger.actions.push_back(Action::Lend { slot, waiter, waited: Duration::ZERO }),
+            None => self.ledger.handle_borrow(waiter, None, self.now),
+        }
         self.run_actions();
     }
 }

@@ -93,9 +93,11 @@ impl App {
         let holders = snapshot.connections.iter().filter_map(|open| Some((open.borrower.as_ref()?.id, open.pin)));
         let pins: HashMap<_, _> = holders.collect();
         for client in self.frontend.clients.of_route(route) {
+            let activity = client.activity(snapshot.taken_at);
             match pins.get(&client.id) {
                 Some(pin) if is_session || pin.is_some() => {}
-                None if client.activity(snapshot.taken_at).state == ClientState::Waiting => {
+                // A transaction may end, even if its BEGIN was deferred and it has no backend yet.
+                None if activity.state == ClientState::Waiting && activity.transaction.is_none() => {
                     client.signals.send(Signal::DRAIN | Signal::KILL);
                 }
                 _ => client.signals.send(Signal::DRAIN),

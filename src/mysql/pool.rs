@@ -1,6 +1,6 @@
 //! One pool as the clients of MariaDB and MySQL see it.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -89,15 +89,13 @@ impl MyPool {
 impl WarmUp<Backend> for MyPool {
     fn warm_up<'a>(&'a self, backend: &'a mut Backend) -> BoxFuture<'a, Result<(), String>> {
         Box::pin(async {
-            // Sessions that never move need no catalog.
-            let rules = self.rules();
-            if rules.mode == Mode::Session && !rules.move_sessions {
-                return Ok(());
+            let settings = backend.server.settings.clone();
+            self.routines.keep_fresh(self.name(), backend).await.map_err(|error| error.to_string())?;
+            // A poll changes some settings, and the last client is likely to be the next.
+            if backend.server.settings != settings {
+                backend.apply(settings).await.map_err(|error| error.to_string())?;
             }
-            self.routines
-                .refresh_within(Duration::ZERO, self.name(), backend, 0)
-                .await
-                .map_err(|error| error.to_string())
+            Ok(())
         })
     }
 }

@@ -134,3 +134,20 @@ fn pgbench_prepares_its_statements_with_more_clients_than_backends() {
     let report = run(tool("pgbench").args(["-n", "-Mprepared", "-c16", "-t20", &pooler.url("shop"), "-f"]).arg(script));
     assert!(report.contains("processed: 320/320"), "{report}");
 }
+
+#[test]
+fn a_stop_that_waits_for_servers_lets_a_begun_transaction_queue_and_end() {
+    let postgres = Postgres::start();
+    let mut pooler = Pooler::with_admin(&postgres, "max_size = 1\nacquire_timeout = '60s'");
+    let [mut holder, mut begun, mut queued] = [(); 3].map(|()| pooler.connect("shop"));
+    holder.hold_backend();
+    begun.value("BEGIN");
+    [&mut begun, &mut queued].into_iter().for_each(|client| client.send(&[&query("SELECT 1")]));
+    pooler.wait_for_metric("pool_waiting_clients", &[], 2);
+    pooler.console().sql("SHUTDOWN WAIT_FOR_SERVERS");
+    queued.receive().assert_error("FATAL", "57P01", "");
+    holder.value("COMMIT");
+    assert_eq!(first_column(begun.until(b'Z')).unwrap(), "1");
+    begun.value("COMMIT");
+    assert!(pooler.exit_status().success());
+}

@@ -132,8 +132,12 @@ impl Routines {
         self.refresh_within(wait, pool, backend, logged_in_at).await
     }
 
-    /// Like [`refresh`](Self::refresh), but waits only this long for another backend's poll.
-    pub async fn refresh_within(
+    /// Polls on an idle backend if that is due, unless another is polling or no client has needed the catalog yet.
+    pub async fn keep_fresh(&self, pool: &str, backend: &mut Backend) -> Result<(), QueryError> {
+        if self.clock.polled_at() == 0 { Ok(()) } else { self.refresh_within(Duration::ZERO, pool, backend, 0).await }
+    }
+
+    async fn refresh_within(
         &self,
         wait: Duration,
         pool: &str,

@@ -1,6 +1,8 @@
 //! Reads the head of a command, and decides whether it needs a backend.
 
-use super::{ClientSession, HEAD_BYTES, Interrupt, Kind, Request, ServerSession, begin, client::Answer, parameters};
+use super::{
+    ClientSession, HEAD_BYTES, Interrupt, Kind, Linger, Request, ServerSession, begin, client::Answer, parameters,
+};
 use crate::{
     frontend::Words,
     mysql::{
@@ -75,7 +77,12 @@ pub fn plan(
             plan_statement(client, server, arrived, length)
         }
         command::QUIT => Ok(Plan::Quit),
-        command::PING if is_held || !is_healthy() => Ok(other(Effects::empty())),
+        // A client that only lingers for a probe would have no backend by now.
+        command::PING
+            if is_held && !server.is_some_and(|server| server.linger == Some(Linger::Briefly)) || !is_healthy() =>
+        {
+            Ok(other(Effects::empty()))
+        }
         command::PING => {
             client.leftovers.handle_own_ok();
             Ok(Plan::Answer(Answer::Ok))

@@ -312,7 +312,10 @@ impl Turn<'_, '_> {
         if payload[0] == marker::EOF && !client.contains(Capabilities::CLIENT_DEPRECATE_EOF) {
             self.skip(header);
             write_eof(self.pipe.inject(), &mut self.client.sequence, ok.status, ok.warnings);
-        } else if is_marked && !self.wants_marks() {
+        } else if is_marked
+            && !self.wants_marks()
+            && (ok.marks_change() || !client.contains(Capabilities::CLIENT_SESSION_TRACK))
+        {
             self.skip(header);
             ok.write_without_mark(self.pipe.inject(), &mut self.client.sequence, client);
         } else {

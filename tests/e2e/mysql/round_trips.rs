@@ -33,6 +33,10 @@ fn a_client_waits_for_no_more_round_trips_than_it_would_directly() {
         link.assert_count(&format!("{steps:?}"), expected, || steps.iter().for_each(|sql| drop(client.sql(sql))));
     }
     link.assert_count("a ping", 0, || assert_eq!(client.run(COM_PING, []).error, None));
+    link.assert_count("a SET and a ping", 1, || {
+        client.sql("SET @a = 3");
+        assert_eq!(client.run(COM_PING, []).error, None);
+    });
     // Nothing would keep a prepared write from running after a BEGIN that has failed, so it waits for the OK.
     for (sql, expected) in [("SELECT n FROM t", 2), ("UPDATE t SET n = 1", 3)] {
         let id = client.prepare(sql).unwrap();
@@ -66,6 +70,7 @@ fn a_deferred_begin_gives_the_packets_of_a_direct_connection() {
                 "not sql",
                 "",
                 "/* nothing */",
+                "BEGIN",
                 "COMMIT",
             ] {
                 for begin in ["BEGIN", "start transaction read only"] {

@@ -90,13 +90,14 @@ impl SetUp {
         let is_eager = client.rules.mode == Mode::Session
             || client.leftovers.reads_counts_in_place() && !effects.intersects(Effects::READS_LEFTOVERS);
         let wants_id = effects.contains(Effects::INSERT_ID) && !matches!(reading, Reading::FromCopy(_));
-        if (wants_id || is_eager) && client.insert_id != 0 && !server.has_clients_insert_id {
-            let may_be_answered = scan.question.is_some() && server.unread.has(Topics::INSERT_ID);
-            return Some(if may_be_answered {
-                Self::Probe(Topics::INSERT_ID)
-            } else {
-                Self::InsertId(client.insert_id)
-            });
+        let lacks_id = (wants_id || is_eager) && client.insert_id != 0 && !server.has_clients_insert_id;
+        // Once the id has been read, the whole question can be answered from copies.
+        let may_be_answered = scan.question.is_some() && server.unread.has(Topics::INSERT_ID);
+        if may_be_answered && (lacks_id || matches!(reading, Reading::Lost(_))) {
+            return Some(Self::Probe(Topics::INSERT_ID));
+        }
+        if lacks_id {
+            return Some(Self::InsertId(client.insert_id));
         }
         if !server.shown.contains(effects & client.hidden) {
             return Some(Self::Show(effects & client.hidden));

@@ -77,3 +77,13 @@ fn a_newcomer_finds_nothing_of_a_stranger() {
         pooler.wait_until_released();
     }
 }
+
+#[test]
+fn a_count_and_an_unread_insert_id_are_answered_together_after_a_probe() {
+    let server = Mysql::start();
+    let pooler = server.pooler("");
+    let mut client = pooler.mysql();
+    client.sql("CREATE TEMPORARY TABLE t (id INT AUTO_INCREMENT PRIMARY KEY); INSERT INTO t VALUES (), ()");
+    pooler.wait_for_metric("pinned_connections", &["temp"], 1);
+    assert_eq!(client.sql("SELECT ROW_COUNT(), LAST_INSERT_ID()"), "2|1");
+}

@@ -194,7 +194,7 @@ class Bench:
         time.sleep(2)
         before = proxy.wakeups()
         time.sleep(10)
-        figures["Wake-ups a second, at rest"] = f"{(proxy.wakeups() - before) / 10:.1f}"
+        figures["Wake-ups a second, just after a load"] = f"{(proxy.wakeups() - before) / 10:.1f}"
         figures["MiB resident, at rest"] = f"{proxy.resident_kib() / 1024:.1f}"
         figures["Of that, not the program's own files"] = f"{proxy.resident_kib('RssAnon') / 1024:.1f}"
         subprocess.run([TOOLS / "psql", "-Xo/dev/null", url, "-c", BULK.format(megabytes=1000)], check=True)
@@ -226,7 +226,7 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binaries", type=Path, help="the folder of the release build")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=int, default=2, help="of each run")
     parser.add_argument("--only", default="", help="a regular expression for the rows to measure")
     parser.add_argument("--mysql-server", choices=["mysql", "mariadb"], default="mysql", help="for the rows named MySQL")

@@ -51,7 +51,12 @@ impl Slapd {
             + &people.map(person).concat();
         fs::write(folder.join("slapd.conf"), config).unwrap();
         fs::write(folder.join("people.ldif"), entries).unwrap();
-        let slapd = || Command::new(format!("{root}/usr/sbin/slapd"));
+        let slapd = || {
+            let mut command = Command::new(format!("{root}/usr/sbin/slapd"));
+            // The package has a library of its own, which the loader does not find in an unpacked copy.
+            command.env("LD_LIBRARY_PATH", format!("{root}/usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+            command
+        };
         run(slapd().args(["-T", "add", "-f", "slapd.conf", "-l", "people.ldif"]).current_dir(folder));
         let addresses = format!("ldap://127.0.0.1:{} ldaps://127.0.0.1:{}", ports[0], ports[1]);
         let process = Process::spawn(

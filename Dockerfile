@@ -3,11 +3,15 @@ ARG BUILD_IMAGE=docker.io/library/rust:1-slim-bookworm
 ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
 
 FROM ${BUILD_IMAGE} AS build
+# Profile-guided optimisation builds twice, and fetches the databases that it trains on from conda-forge.
+ARG PGO=true
 # jemalloc is built with make.
 RUN command -v make || (apt-get update && apt-get install --yes --no-install-recommends make)
+RUN [ "$PGO" = false ] || (apt-get update && apt-get install --yes --no-install-recommends python3-pip sysbench)
 WORKDIR /src
 COPY . .
-RUN CARGO_PROFILE_RELEASE_STRIP=debuginfo cargo build --release --locked --bin leasepool
+ENV CARGO_PROFILE_RELEASE_STRIP=debuginfo
+RUN if [ "$PGO" = false ]; then cargo build --release --locked --bin leasepool; else scripts/release.sh target/release; fi
 
 FROM ${RUNTIME_IMAGE}
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/

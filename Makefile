@@ -4,13 +4,22 @@ export PGJDBC_JAR ?= /usr/share/java/postgresql.jar
 export MARIADB_JAR ?= /usr/share/java/mariadb-java-client.jar
 # The demo's database: postgres, mysql or mariadb.
 DB ?= postgres
+# With PGO=false, `make bench` measures the plain build, which is quicker to make.
+PGO ?= true
+TARGET := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: demo check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-pgbouncer test-identity test-scale soak bench bench-fleet bench-sessions bench-pools bench-mysql-catalog lint fuzz
+.PHONY: demo release check test test-workers test-versions test-mysql-versions test-mariadb test-drivers test-monitoring test-pgbouncer test-identity test-scale soak bench bench-fleet bench-sessions bench-pools bench-mysql-catalog lint fuzz
 
 demo:
 	cargo build --release --locked
 	exec "$$(scripts/tools.sh)/python" -B scripts/$(if $(filter postgres,$(DB)),demo,demo_mysql).py \
-	    "$${CARGO_TARGET_DIR:-target}/release/leasepool" "$(DB)"
+	    "$(TARGET)/release/leasepool" "$(DB)"
+
+# The build for production, with profile-guided optimisation. Needs sysbench.
+release: $(TARGET)/pgo/leasepool
+
+$(TARGET)/pgo/leasepool: Cargo.toml Cargo.lock scripts/release.sh scripts/train.py $(shell find src -type f)
+	scripts/release.sh "$(@D)"
 
 # Lints and unit tests. It starts no server, and leaves the longest simulations to `make test`.
 check: lint
@@ -70,26 +79,28 @@ soak:
 	    SOAK_SECONDS=$${SOAK_SECONDS:-600} cargo test --locked --test e2e -- --nocapture soak::
 
 # Needs pgbouncer, sysbench and valgrind. BENCH passes options, such as BENCH="--only '64 clients' --rounds 9".
-bench:
+bench: $(if $(filter false,$(PGO)),,release)
 	cargo build --release --locked --bins --examples
-	PATH="$$PATH:/usr/sbin" "$$(scripts/tools.sh)/python" -B scripts/bench.py "$${CARGO_TARGET_DIR:-target}/release" $(BENCH)
+	mkdir -p "$(TARGET)/pgo" && ln -sfn ../release/examples "$(TARGET)/pgo/examples"
+	PATH="$$PATH:/usr/sbin" "$$(scripts/tools.sh)/python" -B scripts/bench.py \
+	    "$(TARGET)/$(if $(filter false,$(PGO)),release,pgo)" $(BENCH)
 
 bench-fleet:
 	cargo build --release --locked
-	"$$(scripts/tools.sh)/python" -B scripts/fleet.py "$${CARGO_TARGET_DIR:-target}/release"
+	"$$(scripts/tools.sh)/python" -B scripts/fleet.py "$(TARGET)/release"
 
 bench-sessions:
 	cargo build --release --locked
-	"$$(scripts/tools.sh)/python" -B scripts/sessions.py "$${CARGO_TARGET_DIR:-target}/release"
+	"$$(scripts/tools.sh)/python" -B scripts/sessions.py "$(TARGET)/release"
 
 bench-pools:
 	cargo build --release --locked
-	"$$(scripts/tools.sh)/python" -B scripts/many_pools.py "$${CARGO_TARGET_DIR:-target}/release"
+	"$$(scripts/tools.sh)/python" -B scripts/many_pools.py "$(TARGET)/release"
 
 # DB=mariadb measures MariaDB in the place of MySQL.
 bench-mysql-catalog:
 	cargo build --release --locked
-	"$$(scripts/tools.sh)/python" -B scripts/catalog_mysql.py "$${CARGO_TARGET_DIR:-target}/release" \
+	"$$(scripts/tools.sh)/python" -B scripts/catalog_mysql.py "$(TARGET)/release" \
 	    $(if $(filter mariadb,$(DB)),mariadb,mysql)
 
 lint:

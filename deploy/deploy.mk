@@ -5,4 +5,4 @@ test-deploy:
 	cargo build --locked
 	tools=$$(scripts/tools.sh) && deploy_tools=$$(scripts/tools.sh scripts/deploy/conda-packages.txt) && \
 	    PYTHONPATH=scripts "$$tools/python" -B scripts/deploy/run.py \
-	    "$${CARGO_TARGET_DIR:-target}/debug/leasepool" "$$deploy_tools"
+	    "$(TARGET)/debug/leasepool" "$$deploy_tools"

@@ -49,12 +49,16 @@ def start_leasepool(cleanup: ExitStack, contenders: Contenders) -> Proxy:
     return contenders.launch(cleanup, port, [contenders.binaries / "leasepool", "run", "--config", config])
 
 
+def hold_idle_clients(cleanup: ExitStack, proxy: Proxy, count: int) -> None:
+    for _ in range(count):
+        client = pymysql.connect(host="127.0.0.1", port=proxy.port, database="bench", ssl_disabled=True)
+        cleanup.enter_context(client).query("SELECT 1")
+
+
 def kib_for_each_idle_client(proxy: Proxy) -> float:
     with ExitStack() as cleanup:
         before = proxy.resident_kib()
-        for _ in range(IDLE_CLIENTS):
-            client = pymysql.connect(host="127.0.0.1", port=proxy.port, database="bench", ssl_disabled=True)
-            cleanup.enter_context(client).query("SELECT 1")
+        hold_idle_clients(cleanup, proxy, IDLE_CLIENTS)
         return (proxy.resident_kib() - before) / IDLE_CLIENTS
 
 

@@ -48,7 +48,11 @@ services:
       vault: { condition: service_healthy }
 
   leasepool:
-    build: ../..
+    build:
+      context: ../..
+      # A trial is not worth the time that a profile-guided build takes.
+      args:
+        PGO: "false"
     environment:
       LEASEPOOL__LISTEN__ADDRESS: 0.0.0.0:6432
       # A published port is not loopback to the container, and the status page should still open.

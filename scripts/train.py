@@ -1,0 +1,54 @@
+"""Runs the loads from which a profile-guided build learns. What they never reach is compiled for size."""
+
+import argparse
+from contextlib import ExitStack
+from pathlib import Path
+
+import bench_mysql
+from bench import RIVALRIES, TRANSACTION, Bench, Load
+from contenders import Contenders, Setup
+from servers import scratch_folder, start_mysql, start_postgres
+
+SECONDS = 2
+POSTGRES_LOADS = [
+    *RIVALRIES.values(),
+    *((Setup(), Load(16, TRANSACTION, protocol)) for protocol in ("simple", "extended", "prepared")),
+    (Setup(workers=2), Load(64)),
+    (Setup(isolation="strict"), Load(16)),
+    (Setup(audit="transactions"), Load(16)),
+]
+MYSQL_LOADS = [*bench_mysql.WORKLOADS.values(), ["oltp_read_write", "--threads=8", bench_mysql.TEXT]]
+
+
+def train_on_postgres(options: argparse.Namespace) -> None:
+    with ExitStack() as cleanup:
+        folder = scratch_folder(cleanup)
+        port, _ = start_postgres(cleanup, folder, "trust")
+        contenders = Contenders(folder, options.binaries.resolve(), port)
+        for setup, load in POSTGRES_LOADS:
+            with ExitStack() as process:
+                Bench(folder, contenders, options).run(contenders.leasepool(process, setup), load, SECONDS)
+
+
+def train_on_mysql(options: argparse.Namespace) -> None:
+    with ExitStack() as cleanup:
+        folder = scratch_folder(cleanup)
+        port = start_mysql(cleanup, folder, "mysql", bench_mysql.SETUP)
+        bench_mysql.sysbench(port, ["oltp_read_write", "prepare"])
+        proxy = bench_mysql.start_leasepool(cleanup, Contenders(folder, options.binaries.resolve(), port))
+        for load in MYSQL_LOADS:
+            bench_mysql.measure(proxy, load, SECONDS)
+        with ExitStack() as clients:
+            bench_mysql.hold_idle_clients(clients, proxy, 500)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binaries", type=Path, help="the folder of the instrumented build")
+    options = parser.parse_args()
+    train_on_postgres(options)
+    train_on_mysql(options)
+
+
+if __name__ == "__main__":
+    main()

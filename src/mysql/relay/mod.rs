@@ -62,8 +62,8 @@ pub struct Relay<'r> {
     polled_before: u64,
     idle: Option<Box<IdleTimer>>,
     /// These run while the client lingers on its backend, and while it stays on one that has been recalled.
-    linger: Option<Ticker>,
-    retirement: Option<Ticker>,
+    linger: Option<Box<Ticker>>,
+    retirement: Option<Box<Ticker>>,
     leak: LeakWatch,
     stall: StallTimer,
 }

@@ -30,12 +30,13 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Ticker(Pin<Box<Sleep>>, Instant);
 
 impl Ticker {
-    pub fn start() -> Self {
+    /// It is boxed, since an idle client has none and should not pay for its size.
+    pub fn start() -> Box<Self> {
         Self::with_first_tick(LINGER_TICK)
     }
 
-    fn with_first_tick(delay: Duration) -> Self {
-        Self(Box::pin(sleep(delay)), Instant::now())
+    fn with_first_tick(delay: Duration) -> Box<Self> {
+        Box::new(Self(Box::pin(sleep(delay)), Instant::now()))
     }
 
     /// Sets the next tick, and returns when the ticker was started.
@@ -48,8 +49,9 @@ impl Ticker {
 impl<'r> Relay<'r> {
     #[inline]
     pub(super) fn poll_tickers(&mut self, cx: &mut Context<'_>) -> Option<Event> {
-        let mut is_due =
-            |ticker: &mut Option<Ticker>| ticker.as_mut().is_some_and(|ticker| ticker.0.as_mut().poll(cx).is_ready());
+        let mut is_due = |ticker: &mut Option<Box<Ticker>>| {
+            ticker.as_mut().is_some_and(|ticker| ticker.0.as_mut().poll(cx).is_ready())
+        };
         is_due(&mut self.linger)
             .then_some(Event::LingerTick)
             .or(is_due(&mut self.retirement).then_some(Event::RetirementTick))

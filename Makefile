@@ -18,7 +18,7 @@ demo:
 # The build for production, with profile-guided optimisation. Needs sysbench.
 release: $(TARGET)/pgo/leasepool
 
-$(TARGET)/pgo/leasepool: Cargo.toml Cargo.lock scripts/release.sh scripts/train.py $(shell find src -type f)
+$(TARGET)/pgo/leasepool: Cargo.toml Cargo.lock scripts/release.sh $(wildcard scripts/*.py) $(shell find src -type f)
 	scripts/release.sh "$(@D)"
 
 # Lints and unit tests. It starts no server, and leaves the longest simulations to `make test`.

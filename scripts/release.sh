@@ -4,19 +4,19 @@ set -euo pipefail
 scripts=$(cd "$(dirname "$0")" && pwd)
 output=${1:?name the folder for the binary}
 
-if ! command -v sysbench >/dev/null; then
-  echo "sysbench is not on the PATH: install Debian's package" >&2
-  exit 1
-fi
+for program in cargo rustc cc make python3 sysbench; do
+  command -v "$program" >/dev/null || { echo "the optimised build needs $program on the PATH" >&2; exit 1; }
+done
 # Cargo does not rebuild a dependency when the profile changes, so each build starts from nothing.
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 # The format of a profile belongs to one release of LLVM.
-rustc -vV | sed -n 's/^LLVM version: \([0-9]*\).*/llvm-tools \1.*/p' >"$work/llvm.txt"
-llvm=$("$scripts/tools.sh" "$work/llvm.txt")
+rustc -vV | sed -n 's/^LLVM version: \([0-9]*\).*/llvm-tools \1.*/p' >"$work/llvm-tools.txt"
+llvm=$("$scripts/tools.sh" "$work/llvm-tools.txt")
 tools=$("$scripts/tools.sh")
-"$scripts/tools.sh" "$scripts/mysql-8.4.txt" >/dev/null
+# Whatever keeps the databases from starting should show before the long build.
+"$tools/python" -B "$scripts/train.py"
 
 host=$(rustc --print host-tuple)
 binaries=$work/$host/release

@@ -42,10 +42,20 @@ def train_on_mysql(options: argparse.Namespace) -> None:
             bench_mysql.hold_idle_clients(clients, proxy, 500)
 
 
+def try_servers() -> None:
+    with ExitStack() as cleanup:
+        folder = scratch_folder(cleanup)
+        start_postgres(cleanup, folder, "trust")
+        bench_mysql.sysbench(start_mysql(cleanup, folder, "mysql", bench_mysql.SETUP), ["oltp_read_write", "prepare"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binaries", type=Path, help="the folder of the instrumented build")
+    parser.add_argument("binaries", type=Path, nargs="?", help="the instrumented build's folder; omit it to try the servers")
     options = parser.parse_args()
+    if not options.binaries:
+        return try_servers()
+    print("Training on PostgreSQL and MySQL for about a minute.", flush=True)
     train_on_postgres(options)
     train_on_mysql(options)
 

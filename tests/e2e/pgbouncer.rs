@@ -81,7 +81,7 @@ impl Site {
         }
         let log = File::create(self.files.path().join("pgbouncer.log")).unwrap();
         let process =
-            Process::spawn(command.arg("pgbouncer.ini").current_dir(self.files.path()).stderr(log), Signal::QUIT);
+            Process::spawn(command.arg("pgbouncer.ini").current_dir(self.files.path()).stderr(log), Signal::KILL);
         wait_for("PgBouncer to listen", || {
             Client::open(port).is_ok() && self.files.path().join(format!(".s.PGSQL.{port}")).exists()
         });

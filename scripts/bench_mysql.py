@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import median
 
 import pymysql
@@ -30,6 +31,13 @@ IDLE_CLIENTS = 5000
 def sysbench(port: int, arguments: list[str]) -> str:
     place = ["--mysql-host=127.0.0.1", f"--mysql-port={port}", "--mysql-user=bench", "--mysql-db=bench"]
     return subprocess.check_output(["sysbench", *place, "--rand-type=uniform", *arguments], env=ENVIRONMENT, text=True)
+
+
+def start_server(cleanup: ExitStack, folder: Path, product: str) -> int:
+    """Starts a server that has sysbench's table, and returns its port."""
+    port = start_mysql(cleanup, folder, product, SETUP)
+    sysbench(port, ["oltp_read_write", "prepare"])
+    return port
 
 
 def measure(proxy: Proxy, arguments: list[str], seconds: int) -> tuple[float, float]:
@@ -78,8 +86,7 @@ def run(options: argparse.Namespace) -> None:
         sys.exit("sysbench is not on the PATH: install Debian's package")
     with ExitStack() as cleanup:
         folder = scratch_folder(cleanup)
-        port = start_mysql(cleanup, folder, options.mysql_server, SETUP)
-        sysbench(port, ["oltp_read_write", "prepare"])
+        port = start_server(cleanup, folder, options.mysql_server)
         contenders = Contenders(folder, options.binaries.resolve(), port)
         proxies = [start_leasepool(cleanup, contenders), contenders.bare_relay(cleanup)]
         print(f"\n| On {options.mysql_server} | CPU ratio to a bare relay | CPU, µs | Queries a second |\n|---|---|---|---|")

@@ -7,7 +7,7 @@ from pathlib import Path
 import bench_mysql
 from bench import RIVALRIES, TRANSACTION, Bench, Load
 from contenders import Contenders, Setup
-from servers import scratch_folder, start_mysql, start_postgres
+from servers import scratch_folder, start_postgres
 
 SECONDS = 2
 POSTGRES_LOADS = [
@@ -33,8 +33,7 @@ def train_on_postgres(options: argparse.Namespace) -> None:
 def train_on_mysql(options: argparse.Namespace) -> None:
     with ExitStack() as cleanup:
         folder = scratch_folder(cleanup)
-        port = start_mysql(cleanup, folder, "mysql", bench_mysql.SETUP)
-        bench_mysql.sysbench(port, ["oltp_read_write", "prepare"])
+        port = bench_mysql.start_server(cleanup, folder, "mysql")
         proxy = bench_mysql.start_leasepool(cleanup, Contenders(folder, options.binaries.resolve(), port))
         for load in MYSQL_LOADS:
             bench_mysql.measure(proxy, load, SECONDS)
@@ -46,7 +45,7 @@ def try_servers() -> None:
     with ExitStack() as cleanup:
         folder = scratch_folder(cleanup)
         start_postgres(cleanup, folder, "trust")
-        bench_mysql.sysbench(start_mysql(cleanup, folder, "mysql", bench_mysql.SETUP), ["oltp_read_write", "prepare"])
+        bench_mysql.start_server(cleanup, folder, "mysql")
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ mod mysql;
 mod net;
 mod pool;
 mod postgres;
+mod replicas;
 mod supervisor;
 mod telemetry;
 mod text;

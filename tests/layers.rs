@@ -10,6 +10,7 @@ const LAYERS: &[&[&str]] = &[
     &["config"],
     &["postgres", "mysql", "admin"],
     &["frontend"],
+    &["replicas"],
     &["pool"],
     &["budget", "hosts"],
     &["credentials"],

@@ -14,6 +14,7 @@ use crate::{
     credentials::GenerationRecord,
     frontend::Route,
     pool::{Borrower, ConnectionSnapshot, HistoryPoint, Phase},
+    replicas::ReplicasStatus,
 };
 
 /// The upper bounds of all but the last of the buckets in `connections_by_age`, in seconds.
@@ -84,6 +85,7 @@ pub fn headline(view: &View, pool: &PoolView, adviser: &Adviser<impl PoolerHandl
     json!({
         "name": pool.name(),
         "database": route.database,
+        "replica_of": route.primary.as_ref().map(|primary| primary.pool.name()),
         "mode": route.protocol.mode().label(),
         "paused": snapshot.is_paused,
         "disabled": snapshot.is_disabled,
@@ -119,6 +121,7 @@ fn details(view: &View, PoolView { route, snapshot, .. }: &PoolView, limit: Opti
     }
     json!({
         "budget": snapshot.budget,
+        "replicas": route.protocol.replicas().and_then(|all| replicas(&all.status())),
         "listening_clients": route.protocol.listening_clients(),
         "usual_query_seconds": snapshot.usual_query_time.map(|usual| usual.as_secs_f64()),
         "connections_by_age": by_age,
@@ -126,6 +129,29 @@ fn details(view: &View, PoolView { route, snapshot, .. }: &PoolView, limit: Opti
         "connections": connections.into_iter().map(|open| connection(view, open)).collect::<Value>(),
         "generations": generations,
         "credentials": credentials.iter().map(|record| generation(view, record)).collect::<Value>(),
+    })
+}
+
+fn replicas(status: &ReplicasStatus) -> Option<Value> {
+    let servers = status.replicas.iter().map(|replica| {
+        json!({
+            "pool": replica.name,
+            "server": replica.server,
+            "state": replica.state(),
+            "detail": replica.trouble.as_ref().map(|(_, text)| text),
+            "lag_seconds": replica.lag.map(|lag| lag.as_secs_f64()),
+            "reads": replica.reads,
+            "share": status.share_of(replica.reads),
+        })
+    });
+    (!status.replicas.is_empty()).then(|| {
+        json!({
+            "reads": status.rules.reads.label(),
+            "max_lag_seconds": status.rules.max_lag.as_secs_f64(),
+            "servers": servers.collect::<Value>(),
+            "fallbacks": status.fallbacks.iter().collect::<Value>(),
+            "fallback_share": status.share_of(status.reads_on_primary()),
+        })
     })
 }
 

@@ -19,7 +19,10 @@ fn for_pool(max_size: usize) -> usize {
 
 pub fn raise_limit(config: &Config) {
     let rules = &config.listen.rules;
-    let backends: usize = config.pools.iter().map(|pool| for_pool(pool.settings.limits.max_size)).sum();
+    let replicas = config.pools.iter().flat_map(|pool| &pool.replicas).map(|replicas| &replicas.pool);
+    let of_replicas = replicas.flat_map(|pool| std::iter::repeat_n(pool, pool.url.servers().len()));
+    let backends: usize =
+        config.pools.iter().chain(of_replicas).map(|pool| for_pool(pool.settings.limits.max_size)).sum();
     let needed =
         (rules.max_clients + rules.max_pending_logins + backends + FIXED + FOR_VAULT * (1 + config.vaults.len()))
             as u64;

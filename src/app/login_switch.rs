@@ -114,6 +114,7 @@ impl LoginSwitch {
             Some(broker) => pool.switch_credentials(broker).close(),
             None => pool.reconnect(),
         }
+        self.pool.get().replicas().inspect(|replicas| replicas.follow_credentials());
         info!(pool = pool.name(), "moving to the new login");
     }
 }

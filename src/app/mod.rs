@@ -15,6 +15,7 @@ mod pools;
 mod protocols;
 mod read_limiter;
 mod reload;
+mod replicas;
 mod sampler;
 mod state;
 mod stop;

@@ -12,6 +12,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     login_switch::{BackendLogin, LoginSwitch, PendingSwitch},
     protocols::AnyPool,
+    replicas::ReplicaLogin,
 };
 use crate::{
     clock::Timers,
@@ -57,6 +58,13 @@ struct RunningPool {
     in_force: Arc<Mutex<BackendLogin>>,
     pending: Option<PendingSwitch>,
     client: Option<Arc<ClientLogin>>,
+    replicas: Option<ReplicaLogin>,
+}
+
+/// The logins to Vault that a pool's credentials come from, and those of its replicas.
+pub struct PoolVaults {
+    pub own: Option<Arc<Vault>>,
+    pub of_replicas: Option<Arc<Vault>>,
 }
 
 impl Pools {
@@ -89,14 +97,18 @@ impl Pools {
     pub fn start(
         &self,
         config: &PoolConfig,
-        vault: Option<&Arc<Vault>>,
+        vaults: &PoolVaults,
         client: Option<Arc<ClientLogin>>,
     ) -> Arc<dyn ProtocolPool> {
+        let (vault, mut replicas) = (vaults.own.as_ref(), None);
         let pool = AnyPool::start(self, config, self.start_broker(config, vault, client.as_ref()));
         let protocol = pool.get();
         protocol.set_rules(config.rules, &config.harmless_routines);
+        pool.configure_replicas(self, config, vaults.of_replicas.as_ref(), &mut replicas);
         let in_force = Arc::new(Mutex::new(BackendLogin::of(config, vault)));
-        self.by_name.lock().insert(config.name.clone(), RunningPool { pool, in_force, pending: None, client });
+        self.by_name
+            .lock()
+            .insert(config.name.clone(), RunningPool { pool, in_force, pending: None, client, replicas });
         protocol
     }
 
@@ -118,8 +130,13 @@ impl Pools {
             housekeeper::run(kept.clone(), timers).await;
             kept.credentials().close();
         };
-        self.running.spawn_on(supervisor.watch(life), &self.runtimes.relay);
+        self.spawn_on_relay(life);
         pool
+    }
+
+    /// A stop waits for the task.
+    pub fn spawn_on_relay(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.running.spawn_on(self.supervisor.watch(task), &self.runtimes.relay);
     }
 
     pub fn protocol_of(&self, pool: &str) -> Option<Protocol> {
@@ -134,7 +151,7 @@ impl Pools {
             .is_some_and(|running| *running.in_force.lock() != BackendLogin::of(config, vault))
     }
 
-    fn start_broker(
+    pub(super) fn start_broker(
         &self,
         config: &PoolConfig,
         vault: Option<&Arc<Vault>>,
@@ -154,12 +171,16 @@ impl Pools {
     }
 
     /// Keeps the lease unless its source has changed, and keeps the connections unless their login has changed.
-    pub fn reconfigure(&self, route: &Route, new: &PoolConfig, vault: Option<&Arc<Vault>>) {
+    pub fn reconfigure(&self, route: &Route, new: &PoolConfig, vaults: &PoolVaults) {
+        let vault = vaults.own.as_ref();
         route.pool.reconfigure(new.settings.clone());
         let mut by_name = self.by_name.lock();
-        let Some(RunningPool { pool, in_force, pending, client }) = by_name.get_mut(&new.name) else { return };
+        let Some(RunningPool { pool, in_force, pending, client, replicas }) = by_name.get_mut(&new.name) else {
+            return;
+        };
         pool.join_caps(&self.caps);
         route.protocol.set_rules(new.rules, &new.harmless_routines);
+        pool.configure_replicas(self, new, vaults.of_replicas.as_ref(), replicas);
         let (old, wanted, mut rules) =
             (in_force.lock().clone(), BackendLogin::of(new, vault), new.credential_rules.clone());
         (rules.per_connection, rules.is_from_vault) = (old.per_connection, route.pool.credentials().broker.is_vault());

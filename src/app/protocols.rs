@@ -2,14 +2,18 @@
 
 use std::{any::TypeId, sync::Arc};
 
-use super::pools::Pools;
+use super::{
+    pools::Pools,
+    replicas::{Primary, ReplicaLogin},
+};
 use crate::{
-    config::{PoolConfig, Protocol},
-    credentials::Subscription,
+    config::{PoolConfig, Protocol, ReplicasConfig},
+    credentials::{Subscription, vault::Vault},
     frontend::{BackendProfile, ProtocolPool},
     mysql::{MyConnector, MyPool},
     pool::{self, CapKeeper},
     postgres::{PgConnector, PgPool},
+    replicas::Replicas,
 };
 
 #[derive(Clone)]
@@ -63,6 +67,19 @@ impl AnyPool {
         }
     }
 
+    pub fn configure_replicas(
+        &self,
+        pools: &Pools,
+        config: &PoolConfig,
+        vault: Option<&Arc<Vault>>,
+        in_force: &mut Option<ReplicaLogin>,
+    ) {
+        match self {
+            Self::Postgres(pool) => pools.configure_replicas(&**pool, config, vault, in_force),
+            Self::Mysql(pool) => pools.configure_replicas(&**pool, config, vault, in_force),
+        }
+    }
+
     /// See [`pool::try_login`].
     pub async fn try_login(
         &self,
@@ -76,5 +93,46 @@ impl AnyPool {
             }
             Self::Mysql(own) => pool::try_login(&own.backends, &MyConnector::new(profile), credentials, reserves).await,
         }
+    }
+}
+
+impl Primary for PgPool {
+    type Connector = PgConnector;
+
+    fn replicas(&self) -> Option<&Arc<Replicas<PgConnector>>> {
+        self.replicas.get()
+    }
+
+    fn start_replicas(&self, config: &ReplicasConfig) -> &Arc<Replicas<PgConnector>> {
+        self.scan_for_reads();
+        self.replicas.get_or_init(|| Replicas::new(self.backends.clone(), config.rules))
+    }
+
+    fn replica_connector(&self, profile: BackendProfile, pools: &Pools) -> PgConnector {
+        PgConnector::new(profile).sharing(&pools.roots).for_replica_of(&self.backends.connector)
+    }
+
+    fn set_profile(connector: &PgConnector, profile: BackendProfile) {
+        connector.set_profile(profile);
+    }
+}
+
+impl Primary for MyPool {
+    type Connector = MyConnector;
+
+    fn replicas(&self) -> Option<&Arc<Replicas<MyConnector>>> {
+        self.replicas.get()
+    }
+
+    fn start_replicas(&self, config: &ReplicasConfig) -> &Arc<Replicas<MyConnector>> {
+        self.replicas.get_or_init(|| Replicas::new(self.backends.clone(), config.rules))
+    }
+
+    fn replica_connector(&self, profile: BackendProfile, pools: &Pools) -> MyConnector {
+        MyConnector::new(profile).sharing(&pools.roots).for_replica()
+    }
+
+    fn set_profile(connector: &MyConnector, profile: BackendProfile) {
+        connector.set_profile(profile);
     }
 }

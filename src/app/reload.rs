@@ -116,11 +116,10 @@ impl App {
 
     /// Starts or changes the pool, unless it is one that is made on demand.
     fn entry_for(&self, pool: &PoolConfig, running: Option<&Arc<Route>>) -> PoolEntry {
-        let vault = self.vaults.of_pool(pool);
-        let (database, vault) = (pool.profile.database.clone(), vault.as_ref());
-        running.inspect(|route| self.pools.reconfigure(route, pool, vault));
+        let (database, vaults) = (pool.profile.database.clone(), &self.vaults.of_pool(pool));
+        running.inspect(|route| self.pools.reconfigure(route, pool, vaults));
         let start =
-            || (!pool.settings.is_on_demand).then(|| Route::new(&database, self.pools.start(pool, vault, None)));
+            || (!pool.settings.is_on_demand).then(|| Route::new(&database, self.pools.start(pool, vaults, None)));
         let (route, protocol) = (running.cloned().or_else(start), pool_type(pool.protocol));
         PoolEntry { name: pool.name.clone(), database, protocol, route, rules: pool.entry.clone() }
     }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
+use super::pools::PoolVaults;
 use crate::{
     config::{Config, PoolConfig},
     credentials::vault::Vault,
@@ -55,9 +56,9 @@ impl Vaults {
         self.configured.lock().get(name).cloned()
     }
 
-    /// Returns `None` if the pool's credentials do not come from Vault.
-    pub fn of_pool(&self, pool: &PoolConfig) -> Option<Arc<Vault>> {
-        self.get(pool.credentials.vault()?)
+    pub fn of_pool(&self, pool: &PoolConfig) -> PoolVaults {
+        let of = |pool: &PoolConfig| self.get(pool.credentials.vault()?);
+        PoolVaults { own: of(pool), of_replicas: pool.replicas.as_ref().and_then(|replicas| of(&replicas.pool)) }
     }
 
     pub fn running(&self) -> Vec<Arc<Vault>> {

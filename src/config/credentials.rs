@@ -68,6 +68,13 @@ enum LeaseMode {
 }
 
 impl CredentialsTable {
+    pub(super) fn of_client() -> Self {
+        let (path, vault, command, timeout, lease, login_only, rotate_before, expired_grace, check_interval) =
+            Default::default();
+        let source = Keyword(SourceKind::Client);
+        Self { source, path, vault, command, timeout, lease, login_only, rotate_before, expired_grace, check_interval }
+    }
+
     /// Refuses a key that means nothing for this source.
     fn check_keys(&self) -> Result<(), KeyError> {
         let source = self.source.0;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Config, CredentialsConfig, Overrides, PoolConfig, reload::RESTART_KEYS};
+use super::{Config, CredentialsConfig, Overrides, PoolConfig, ReplicasConfig, reload::RESTART_KEYS};
 use crate::{
     admin::ConfigEntry,
     frontend::Isolation,
@@ -58,6 +58,7 @@ impl Config {
             let prefix = format!("pools.{}.", pool.name);
             add(&prefix, vec![("database", pool.profile.database.clone()), ("url", pool.url.redacted())], None);
             add(&prefix, pool.pairs(), plain.as_ref().and_then(|plain| plain.pools.first()).map(PoolConfig::pairs));
+            add(&prefix, pool.replicas.iter().flat_map(|replicas| replicas.pairs()).collect(), None);
         }
         settings
     }
@@ -96,20 +97,40 @@ impl Config {
     }
 }
 
+impl CredentialsConfig {
+    fn describe(&self) -> String {
+        match self {
+            Self::InUrl => String::new(),
+            Self::File(path) => format!("file {}", path.display()),
+            Self::Vault { path, .. } => format!("vault {path}"),
+            Self::Command(command) => format!("command {}", command.program.display()),
+            Self::Client => "client".to_owned(),
+        }
+    }
+}
+
+impl ReplicasConfig {
+    fn pairs(&self) -> Pairs {
+        let Self { rules, shares_credentials, pool } = self;
+        vec![
+            ("replicas.url", pool.url.redacted()),
+            ("replicas.max_lag", span(rules.max_lag)),
+            ("replicas.reads", rules.reads.label().to_owned()),
+            ("replicas.consistency", rules.consistency.label().to_owned()),
+            ("replicas.credentials", if *shares_credentials { String::new() } else { pool.credentials.describe() }),
+            ("replicas.role", pool.profile.role.clone().unwrap_or_default()),
+            ("replicas.max_size", pool.settings.limits.max_size.to_string()),
+        ]
+    }
+}
+
 impl PoolConfig {
     fn pairs(&self) -> Pairs {
         let (limits, timeouts, rules) = (&self.settings.limits, &self.settings.timeouts, &self.rules);
         let budget = self.settings.budget.as_ref();
-        let credentials = match &self.credentials {
-            CredentialsConfig::InUrl => String::new(),
-            CredentialsConfig::File(path) => format!("file {}", path.display()),
-            CredentialsConfig::Vault { path, .. } => format!("vault {path}"),
-            CredentialsConfig::Command(command) => format!("command {}", command.program.display()),
-            CredentialsConfig::Client => "client".to_owned(),
-        };
         let limit = |most: Option<usize>| most.unwrap_or(0).to_string();
         vec![
-            ("credentials", credentials),
+            ("credentials", self.credentials.describe()),
             ("credentials.vault", self.credentials.vault().cloned().flatten().unwrap_or_default()),
             ("credentials.login_only", self.url.takes_only_login().to_string()),
             ("credentials.rotate_before", self.credential_rules.rotate_before.map(span).unwrap_or_default()),

@@ -24,6 +24,7 @@ mod on_demand;
 mod pools;
 mod protocol;
 mod reload;
+mod replicas;
 #[cfg(test)]
 mod tests;
 mod users;
@@ -44,6 +45,7 @@ use include::Includes;
 pub use listen::{DEFAULT_HTTP, HttpConfig, ListenConfig};
 pub use pools::PoolConfig;
 pub use protocol::Protocol;
+pub use replicas::ReplicasConfig;
 use serde::{Deserialize, de::DeserializeOwned};
 pub use users::{PasswordSource, UserConfig};
 use values::Strings;

@@ -158,6 +158,9 @@ impl PoolConfig {
             }
             CredentialsConfig::InUrl | CredentialsConfig::Client => {}
         }
+        if let Some(replicas) = &mut self.replicas {
+            replicas.pool = replicas.pool.clone().bind(database, client).map_err(|_| "replicas")?;
+        }
         database.clone_into(&mut self.profile.database);
         self.settings.caps = self.caps_for(client.filter(|_| self.entry.is_per_user));
         Ok(self)

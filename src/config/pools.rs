@@ -16,6 +16,7 @@ use super::{
     budget::BudgetTable,
     credentials::CredentialsTable,
     on_demand::{CapLimits, DATABASE, PoolUserTable},
+    replicas::{ReplicasConfig, ReplicasTable},
     values::{Keyword, TimeSpan, identifier, in_range, sql},
 };
 use crate::{
@@ -44,6 +45,7 @@ pub struct PoolConfig {
     pub rules: SessionRules,
     pub harmless_routines: Vec<String>,
     pub entry: EntryRules,
+    pub replicas: Option<Box<ReplicasConfig>>,
     pub(super) caps: CapLimits,
     /// The same pool, as it is for each user that has settings of its own.
     pub(super) users: Arc<BTreeMap<String, PoolConfig>>,
@@ -101,6 +103,7 @@ pool_table! {
     statement_bytes_per_client: usize,
     harmless_routines: Vec<String>,
     budget: BudgetTable,
+    replicas: ReplicasTable,
     max_pools: usize,
     remove_after: TimeSpan,
     max_total_connections: usize,
@@ -110,11 +113,18 @@ pool_table! {
     users: BTreeMap<String, PoolUserTable>,
 }
 
-/// The folders at which the relative paths in `url` and in `credentials` start.
+/// The folders at which the relative paths in `url`, `credentials` and `replicas` start.
 #[derive(Clone, Copy)]
 pub(super) struct Folders<'a> {
     url: &'a Path,
     credentials: &'a Path,
+    replicas: &'a Path,
+}
+
+impl Folders<'_> {
+    pub(super) fn of_replicas(self) -> Self {
+        Self { url: self.replicas, credentials: self.replicas, ..self }
+    }
 }
 
 /// Resolves every pool. With no users, a client's database name chooses its pool, so no two pools may share one.
@@ -136,7 +146,8 @@ pub(super) fn resolve_all(
             }),
             false => KeyError::within("pools")(KeyError::within(&name)(error)),
         };
-        let folders = Folders { url: folder_of("url"), credentials: folder_of("credentials") };
+        let folders =
+            Folders { url: folder_of("url"), credentials: folder_of("credentials"), replicas: folder_of("replicas") };
         let pool = table.resolve_with_users(&name, folders).map_err(place)?;
         if !has_users && (pool.entry.is_per_user || !pool.users.is_empty()) {
             let key = if pool.entry.is_per_user { "credentials" } else { "users" };
@@ -162,13 +173,18 @@ impl PoolTable {
         Self { url: Some(url.into()), ..Self::default() }
     }
 
-    fn url(&self, folder: &Path) -> Result<(Protocol, Conninfo), KeyError> {
+    pub(super) fn parse_url(&self, folders: Folders) -> Result<(Protocol, Conninfo), KeyError> {
         let url =
             self.url.as_ref().ok_or_else(|| KeyError::at("url", "is required: url = \"postgres://HOST/DATABASE\""))?;
         let protocol = Protocol::of_url(url.expose_secret());
         let mut url =
             Conninfo::parse(protocol.syntax(), url.expose_secret()).map_err(|error| KeyError::at("url", error))?;
-        url.anchor_paths(folder);
+        url.anchor_paths(folders.url);
+        Ok((protocol, url))
+    }
+
+    fn url(&self, folders: Folders) -> Result<(Protocol, Conninfo), KeyError> {
+        let (protocol, mut url) = self.parse_url(folders)?;
         // A secret may add TLS options that the URL lacks, but cannot fix a bad file that the URL
         // names, so that is checked now.
         let has_placeholder = url.values_mut().any(|(key, value)| key.starts_with("ssl") && value.contains(DATABASE));
@@ -216,7 +232,7 @@ impl PoolTable {
 
     /// `is_for_user` says that the result is one user's own pool, which is always made on demand.
     pub(super) fn resolve(&self, name: &str, folders: Folders, is_for_user: bool) -> Result<PoolConfig, KeyError> {
-        let (protocol, mut url) = self.url(folders.url)?;
+        let (protocol, mut url) = self.url(folders)?;
         if protocol == Protocol::Mysql {
             self.check_for_mysql()?;
         }
@@ -243,12 +259,13 @@ impl PoolTable {
         };
         let budget = self.budget.as_ref().map(|table| table.resolve(&url));
         let budget = budget.transpose().map_err(KeyError::within("budget"))?;
-        Ok(PoolConfig {
+        let mut pool = PoolConfig {
             name: name.to_owned(),
             protocol,
             profile,
             entry: self.entry_rules(is_per_user, limits.idle_timeout)?,
             caps: self.cap_limits()?,
+            replicas: None,
             users: Arc::default(),
             settings: PoolSettings {
                 limits,
@@ -263,7 +280,11 @@ impl PoolTable {
             url,
             credentials,
             credential_rules,
-        })
+        };
+        let replicas = self.replicas.as_ref().filter(|_| !(is_for_user && pool.rules.mode == Mode::Session));
+        let replicas = replicas.map(|replicas| replicas.resolve(self, &pool, folders).map(Box::new));
+        pool.replicas = replicas.transpose().map_err(KeyError::within("replicas"))?;
+        Ok(pool)
     }
 
     fn session_rules(&self) -> Result<SessionRules, KeyError> {
@@ -318,6 +339,7 @@ impl PoolTable {
             max_lifetime: span(self.max_lifetime, 1800).unless_zero(),
             check_after: span(self.check_after, 5).0,
             validation_interval: span(self.validation_interval, 30).not_zero("validation_interval")?,
+            is_replica: false,
         })
     }
 }

@@ -12,15 +12,19 @@ pub(super) fn resolve_all(
     environment: &Environment,
     includes: &Includes,
 ) -> Result<(Option<VaultSettings>, Vec<VaultSettings>), KeyError> {
+    // Only a pool that is made on demand still has the placeholder.
     let of_pools = pools.iter().filter_map(|pool| {
-        // Only a pool that is made on demand still has the placeholder.
-        Some((["pools", &pool.name, "credentials"], pool.credentials.vault()?, pool.settings.is_on_demand))
+        Some((vec!["pools", &pool.name, "credentials"], pool.credentials.vault()?, pool.settings.is_on_demand))
+    });
+    let of_replicas = pools.iter().filter_map(|pool| {
+        let vault = pool.replicas.as_ref()?.pool.credentials.vault()?;
+        Some((vec!["pools", &pool.name, "replicas", "credentials"], vault, pool.settings.is_on_demand))
     });
     let of_users = users.iter().filter_map(|user| {
-        Some((["users", &user.rules.name, "password_vault"], user.password.as_ref()?.vault()?, false))
+        Some((vec!["users", &user.rules.name, "password_vault"], user.password.as_ref()?.vault()?, false))
     });
     let (mut needs_main, mut needed) = (false, BTreeSet::new());
-    for (place, wanted, is_on_demand) in of_pools.chain(of_users) {
+    for (place, wanted, is_on_demand) in of_pools.chain(of_replicas).chain(of_users) {
         let Some(wanted) = wanted else {
             needs_main = true;
             continue;

@@ -60,6 +60,7 @@ pub struct Credential {
     generation: GenerationId,
     conninfo: Arc<Conninfo>,
     pub lease_id: Option<Arc<str>>,
+    pub(super) is_for_replica: bool,
 }
 
 impl BrokerState {
@@ -256,6 +257,7 @@ impl Broker {
                 generation,
                 conninfo,
                 lease_id,
+                is_for_replica: false,
             });
             if let Some(waiter) = waiter {
                 drop(waiter.send(answer));
@@ -378,6 +380,9 @@ impl Credential {
 
     /// Reports that the database refused a login with this credential.
     pub fn report_refused(&self, error: &str) {
+        if self.is_for_replica {
+            return;
+        }
         self.broker.update(|state, now| {
             if state.generations.is_candidate(self.generation) {
                 state.failures.first_logins.fail(error.to_owned(), now);
@@ -388,7 +393,9 @@ impl Credential {
 
     /// Reports that the connection broke, which may mean that its lease is being revoked.
     pub fn report_broken(&self) {
-        self.broker.update(|state, now| state.generations.handle_broken(self.generation, now));
+        if !self.is_for_replica {
+            self.broker.update(|state, now| state.generations.handle_broken(self.generation, now));
+        }
     }
 
     pub fn report_role_dropped(&self) {

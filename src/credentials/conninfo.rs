@@ -22,6 +22,8 @@ pub const MAX_POOL_SIZE: usize = 10_000;
 const ENCODING_ADVICE: &str =
     "if a password or a name has `@`, `/` or `?`, percent-encode it: `@` is %40, `/` is %2F and `?` is %3F";
 const COMMON_KEYS: [&str; 6] = ["host", "port", "dbname", "user", "password", "pool_size"];
+/// These keys choose among several hosts.
+const OF_SEARCH: [&str; 2] = ["target_session_attrs", "load_balance_hosts"];
 const ALIASES: &[(&str, &str)] = &[("database", "dbname"), ("username", "user")];
 /// Fields of a secret that hold a whole connection string.
 const STRING_FIELDS: &[&str] = &["url", "dsn", "conninfo", "connection_string"];
@@ -186,6 +188,25 @@ impl Conninfo {
 
     pub fn takes_only_login(&self) -> bool {
         self.takes_only_login
+    }
+
+    /// Takes the keys that it lacks from `base`, other than those that choose a server or a login.
+    pub fn inherit_from(&mut self, base: &Self) {
+        let is_own = |key| ["host", "port", "socket", "user", "pool_size"].contains(key) || OF_SEARCH.contains(key);
+        for (key, value) in base.fields.iter().filter(|(key, _)| !is_own(key)) {
+            self.fields.entry(key).or_insert_with(|| value.clone());
+        }
+    }
+
+    /// Returns a copy for each of its hosts, which names no other.
+    pub fn for_each_server(&self) -> Vec<Self> {
+        let only = |(host, port): (&str, u16)| {
+            let mut info = self.clone();
+            info.fields.retain(|key, _| !OF_SEARCH.contains(key));
+            info.fields.extend([("host", host.to_owned()), ("port", port.to_string())]);
+            info
+        };
+        self.servers().into_iter().map(only).collect()
     }
 
     /// Returns which of this URL's host, port and database have another value in `merged`.

@@ -12,13 +12,23 @@ pub struct Subscription {
     pub broker: Arc<Broker>,
     /// The pool's `url`.
     pub url: Conninfo,
+    is_for_replica: bool,
     is_closed: AtomicBool,
 }
 
 impl Subscription {
     pub fn new(broker: Arc<Broker>, url: Conninfo) -> Arc<Self> {
+        Self::with(broker, url, false)
+    }
+
+    /// A replica that lags or fails says nothing about a lease, so the broker is not told of either.
+    pub fn for_replica(broker: Arc<Broker>, url: Conninfo) -> Arc<Self> {
+        Self::with(broker, url, true)
+    }
+
+    fn with(broker: Arc<Broker>, url: Conninfo, is_for_replica: bool) -> Arc<Self> {
         broker.add_subscriber();
-        Arc::new(Self { broker, url, is_closed: AtomicBool::new(false) })
+        Arc::new(Self { broker, url, is_for_replica, is_closed: AtomicBool::new(false) })
     }
 
     /// Returns the credential for one new connection.
@@ -26,7 +36,8 @@ impl Subscription {
     /// A secret's host belongs with the URL that the broker was made for. So a pool with another URL, such as a
     /// replica's, takes only the user and the password.
     pub async fn issue(&self) -> Result<Credential, CredentialError> {
-        let credential = self.broker.issue().await?;
+        let mut credential = self.broker.issue().await?;
+        credential.is_for_replica = self.is_for_replica;
         Ok(if self.url == self.broker.url { credential } else { credential.for_url(self.url.clone()) })
     }
 

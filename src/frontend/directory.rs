@@ -108,8 +108,12 @@ impl Directory {
 
     /// Returns a pool that is listed.
     pub fn get(&self, pool: &str) -> Option<Arc<Route>> {
-        let configured = self.entry(pool).and_then(|entry| entry.route.clone());
-        configured.or_else(|| self.on_demand.get(pool).filter(|route| route.is_listed()))
+        let listed = |name| {
+            let configured = self.entry(name).and_then(|entry| entry.route.clone());
+            configured.or_else(|| self.on_demand.get(name).filter(|route| route.is_listed()))
+        };
+        let of_replica = || listed(pool.rsplit_once('@')?.0)?.with_replicas().find(|route| route.pool.name() == pool);
+        listed(pool).or_else(of_replica)
     }
 
     /// Returns the pools that operators see, in the order of their names.
@@ -120,9 +124,10 @@ impl Directory {
         routes
     }
 
-    /// Returns every pool, even those that have not had a backend yet.
+    /// Returns every pool, even those of replicas and those that have not had a backend yet.
     pub fn all_routes(&self) -> Vec<Arc<Route>> {
-        self.entries().filter_map(|entry| entry.route.clone()).chain(self.on_demand.routes(|_| true)).collect()
+        let routes = self.entries().filter_map(|entry| entry.route.clone()).chain(self.on_demand.routes(|_| true));
+        routes.flat_map(Route::with_replicas).collect()
     }
 
     pub(super) fn routes_of_database(&self, database: &str) -> Vec<Arc<Route>> {

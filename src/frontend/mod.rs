@@ -32,6 +32,7 @@ mod profile;
 pub mod pump;
 mod registry;
 mod relayed;
+mod replica_route;
 mod route;
 mod rules;
 pub mod scram;
@@ -46,6 +47,7 @@ mod vacate;
 mod words;
 
 use std::{
+    collections::HashSet,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -71,6 +73,7 @@ pub use on_demand::{OnDemandPools, PoolClaim, PoolFactory, PoolKey, Restriction}
 use parking_lot::Mutex;
 pub use profile::BackendProfile;
 pub use registry::{RegisteredClient, Registration, Registry};
+pub use replica_route::replica_name;
 pub use route::{LookupResult, ProtocolPool, Route, SuspectRoutine};
 pub use rules::SessionRules;
 pub use stall::StallTimer;
@@ -221,9 +224,15 @@ impl Frontend {
             let age = directory.users.age_of_keys().map_or(f64::INFINITY, |age| age.as_secs_f64());
             scrape.gauge("token_keys_age_seconds", "Time since the least fresh keys for tokens were read.", &[], age);
         }
+        let mut brokers = HashSet::new();
         for route in &directory.routes() {
             route.protocol.report(scrape, &self.clients.of_route(route));
-            route.pool.credentials().broker.report(scrape, route.pool.name());
+            route.protocol.replicas().inspect(|replicas| replicas.status().report(scrape, route.pool.name()));
+            // Replicas share a broker, whose leases must be counted once.
+            let broker = route.pool.credentials().broker.clone();
+            if brokers.insert(Arc::as_ptr(&broker)) {
+                broker.report(scrape, route.pool.name());
+            }
         }
     }
 }

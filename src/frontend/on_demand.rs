@@ -108,7 +108,7 @@ impl OnDemandPools {
         secret.into_iter().for_each(|secret| login.set_secret(secret));
         let protocol = factory.start(key, &name, &login)?;
         let (database, origin) = (key.database.clone(), Some(key.clone()));
-        let route = Arc::new(Route { database, shown_name, origin, pool: protocol.handle(), protocol });
+        let route = Arc::new(Route { database, shown_name, origin, primary: None, pool: protocol.handle(), protocol });
         if state.is_restricted(Restriction::Paused, &route) {
             route.pool.pause();
         }

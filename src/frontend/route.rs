@@ -5,6 +5,7 @@ use std::{any::Any, pin::Pin, sync::Arc};
 use super::{BackendProfile, LookupError, Mode, PoolKey, SessionRules};
 use crate::{
     pool::{Borrower, PoolHandle},
+    replicas::ReplicasHandle,
     telemetry::Scrape,
 };
 
@@ -15,6 +16,8 @@ pub struct Route {
     pub shown_name: String,
     /// This is `None` unless the pool was made on demand.
     pub origin: Option<PoolKey>,
+    /// This is `None` unless the pool is a replica's.
+    pub primary: Option<Arc<Route>>,
     pub pool: Arc<dyn PoolHandle>,
     pub protocol: Arc<dyn ProtocolPool>,
 }
@@ -32,6 +35,11 @@ pub trait ProtocolPool: Any + Send + Sync {
     fn listening_clients(&self) -> usize;
     fn suspect_routines(&self) -> Vec<SuspectRoutine>;
     fn report(&self, scrape: &mut Scrape, clients: &[Arc<Borrower>]);
+
+    /// Returns `None` if the pool has never had replicas.
+    fn replicas(&self) -> Option<Arc<dyn ReplicasHandle>> {
+        None
+    }
 
     /// Runs an `auth_query`.
     fn look_up<'a>(&'a self, _sql: &'a str, _user: &'a str) -> Pin<Box<dyn Future<Output = LookupResult> + Send + 'a>> {
@@ -53,7 +61,8 @@ pub struct SuspectRoutine {
 impl Route {
     pub fn new(database: &str, protocol: Arc<dyn ProtocolPool>) -> Arc<Self> {
         let pool = protocol.handle();
-        Arc::new(Self { database: database.into(), shown_name: pool.name().into(), origin: None, pool, protocol })
+        let (database, shown_name) = (database.into(), pool.name().into());
+        Arc::new(Self { database, shown_name, origin: None, primary: None, pool, protocol })
     }
 
     /// The name of its table in the config.
@@ -64,11 +73,12 @@ impl Route {
     /// Whether an operator's command for `name` may mean this pool.
     pub fn answers_to(&self, name: &str) -> bool {
         [self.pool.name(), &self.shown_name, self.entry_name(), &self.database].contains(&name)
+            || self.primary.as_ref().is_some_and(|primary| primary.answers_to(name))
     }
 
     /// A name that a client chose is shown to nobody until a backend has logged in with it.
     pub fn is_listed(&self) -> bool {
-        self.origin.is_none() || self.pool.has_connected()
+        self.origin.is_none() || self.primary.as_deref().unwrap_or(self).pool.has_connected()
     }
 
     /// Returns `None` if the pool speaks another protocol.

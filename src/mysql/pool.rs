@@ -1,6 +1,9 @@
 //! One pool as the clients of MariaDB and MySQL see it.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, OnceLock},
+};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -16,6 +19,7 @@ use super::{
 use crate::{
     frontend::{BackendProfile, Mode, ProtocolPool, SessionMoves, SessionRules, SuspectRoutine},
     pool::{Borrower, Pool, PoolHandle, WarmUp},
+    replicas::{Replicas, ReplicasHandle},
     telemetry::Scrape,
 };
 
@@ -23,6 +27,8 @@ const SETTINGS_KEPT: usize = 16;
 
 pub struct MyPool {
     pub backends: Arc<Pool<MyConnector>>,
+    /// This is empty until the config has replicas.
+    pub replicas: OnceLock<Arc<Replicas<MyConnector>>>,
     pub(super) moves: SessionMoves,
     pub(super) routines: Routines,
     rules: Mutex<SessionRules>,
@@ -33,6 +39,7 @@ impl MyPool {
     pub fn new(backends: Arc<Pool<MyConnector>>, rules: SessionRules) -> Arc<Self> {
         let pool = Arc::new(Self {
             backends,
+            replicas: OnceLock::new(),
             moves: SessionMoves::default(),
             rules: Mutex::new(rules),
             routines: Routines::default(),
@@ -76,6 +83,9 @@ impl MyPool {
     pub(super) async fn defaults(&self, borrower: &Arc<Borrower>) -> Result<Arc<Defaults>, MyError> {
         self.backends.prove_login(borrower).await.map_err(|error| MyError::from(&*error))?;
         self.backends.await_defaults().await;
+        if let Some(replicas) = self.replicas.get() {
+            replicas.await_first_look().await;
+        }
         if let Some(defaults) = self.backends.connector.defaults() {
             return Ok(defaults);
         }
@@ -89,6 +99,9 @@ impl MyPool {
 impl WarmUp<Backend> for MyPool {
     fn warm_up<'a>(&'a self, backend: &'a mut Backend) -> BoxFuture<'a, Result<(), String>> {
         Box::pin(async {
+            if !self.routines.is_in_use() && self.replicas.get().is_none() {
+                return Ok(());
+            }
             let settings = backend.server.settings.clone();
             self.routines.keep_fresh(self.name(), backend).await.map_err(|error| error.to_string())?;
             // A poll changes some settings, and the last client is likely to be the next.
@@ -128,6 +141,10 @@ impl ProtocolPool for MyPool {
 
     fn suspect_routines(&self) -> Vec<SuspectRoutine> {
         self.routines.report()
+    }
+
+    fn replicas(&self) -> Option<Arc<dyn ReplicasHandle>> {
+        Some(self.replicas.get()?.clone())
     }
 
     fn report(&self, scrape: &mut Scrape, clients: &[Arc<Borrower>]) {

@@ -105,6 +105,18 @@ impl<'p, C: Connector> Loan<'p, C> {
         self.pool.carry_out(&mut state, None, now);
     }
 
+    /// Like [`release`](Self::release), for a loan that must not count as a client's in the metrics.
+    pub fn release_unmeasured(mut self) {
+        if let Some(connection) = self.connection.take() {
+            self.pool.update(|state, now| state.take_back_unmeasured(self.slot, connection, Returned::Clean, now));
+        }
+    }
+
+    /// Returns the pool that has lent the connection.
+    pub fn pool(&self) -> &'p Arc<Pool<C>> {
+        self.pool
+    }
+
     pub fn release_for_reset(mut self) {
         self.end(Returned::NeedsReset);
     }

@@ -43,6 +43,7 @@ mod timeouts;
 mod trial;
 mod wait_check;
 mod waiters;
+mod watching;
 
 use std::{
     sync::{Arc, OnceLock, Weak},
@@ -308,7 +309,9 @@ impl<C: Connector> Pool<C> {
                     && state.waiters.lend(waiter, slot, entry)
                 {
                     entry.borrower().filter(|_| caller != Some(waiter)).inspect(|queued| queued.signals.wake());
-                    state.counts.waits.observe(waited);
+                    if !entry.borrower().is_some_and(|borrower| borrower.is_leasepool()) {
+                        state.counts.waits.observe(waited);
+                    }
                     self.audit_loan(state, slot, now);
                 } else {
                     state.ledger.handle_discard(slot, CloseReason::Broken, now);

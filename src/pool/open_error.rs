@@ -9,19 +9,31 @@ use crate::{
     hosts::{ConnectError, ConnectErrorKind},
 };
 
+const LAG_HINT: &str = "; if this server is a standby, the likely cause is replication lag: Vault has made this user on \
+    the primary, and it has not arrived yet";
+
 pub enum OpenError {
     Credentials(CredentialError),
     Server(ConnectError),
 }
 
 /// Tells the broker whether the server accepted `credential`, and passes the result on.
-pub fn report_login<T>(result: Result<T, ConnectError>, credential: &Credential) -> Result<T, OpenError> {
-    match &result {
+pub fn report_login<T>(mut result: Result<T, ConnectError>, credential: &Credential) -> Result<T, OpenError> {
+    match &mut result {
         Ok(_) => credential.report_accepted(),
-        Err(error) if error.kind == ConnectErrorKind::Auth => credential.report_refused(&error.text),
+        Err(error) if error.kind == ConnectErrorKind::Auth => {
+            error.text.extend(may_be_lag(credential).then_some(LAG_HINT));
+            credential.report_refused(&error.text);
+        }
         Err(_) => {}
     }
     result.map_err(OpenError::Server)
+}
+
+/// A server does not say what it is before the login, so only the URL can rule out a standby.
+fn may_be_lag(credential: &Credential) -> bool {
+    let wants_primary = matches!(credential.conninfo().get("target_session_attrs"), Some("read-write" | "primary"));
+    credential.lease_id.is_some() && !wants_primary
 }
 
 impl OpenError {

@@ -67,6 +67,8 @@ pub struct ConnectHistory {
     pub opened: u64,
     /// The last attempt has shown that the database or the login does not exist.
     pub is_refused: bool,
+    /// The server has refused the credentials of the last attempt.
+    pub is_login_refused: bool,
 }
 
 /// What the pool shares with the task that keeps its budget.
@@ -217,6 +219,11 @@ impl<K: PooledConnection> PoolState<K> {
 
     pub fn take_back(&mut self, slot: SlotId, connection: Box<K>, returned: Returned, now: Instant) {
         self.counts.holds.observe(now.saturating_duration_since(self.ledger.slots()[slot].used_at));
+        self.take_back_unmeasured(slot, connection, returned, now);
+    }
+
+    #[inline]
+    pub fn take_back_unmeasured(&mut self, slot: SlotId, connection: Box<K>, returned: Returned, now: Instant) {
         if returned == Returned::Clean && connection.is_on_wrong_server() {
             self.leave_server_of(slot);
         }

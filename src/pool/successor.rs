@@ -27,13 +27,24 @@ impl<C: Connector> Pool<C> {
         self: &'p Arc<Self>,
         borrower: &Arc<Borrower>,
     ) -> Result<Successor<'p, C>, Box<BorrowError>> {
-        let (waiter, is_extra) = self.update(|state, now| {
+        let is_extra = borrower.is_leasepool() && self.state.lock().ledger.shares_outside_max_size();
+        self.acquire_ahead(borrower, if is_extra { Duration::ZERO } else { PATIENCE }).await
+    }
+
+    pub(super) async fn acquire_ahead<'p>(
+        self: &'p Arc<Self>,
+        borrower: &Arc<Borrower>,
+        patience: Duration,
+    ) -> Result<Successor<'p, C>, Box<BorrowError>> {
+        let waiter = self.update(|state, now| {
             let waiter = state.waiters.add(borrower);
             state.ledger.handle_borrow_again(waiter, Duration::ZERO, now);
-            (waiter, borrower.is_leasepool() && state.ledger.shares_outside_max_size())
+            waiter
         });
         let mut answer = pin!(QueueTicket::new(self, waiter).wait(borrower));
-        if !is_extra && let Ok(answer) = timeout(PATIENCE, &mut answer).await {
+        if !patience.is_zero()
+            && let Ok(answer) = timeout(patience, &mut answer).await
+        {
             return Ok((answer?, None));
         }
         self.update(|state, _| state.ledger.handle_overlap());

@@ -1,6 +1,6 @@
 //! The short tasks that open, maintain and close one connection. Each reports its result to the ledger.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
@@ -20,7 +20,10 @@ use crate::{
 
 pub async fn open<C: Connector>(pool: Arc<Pool<C>>, slot: SlotId) {
     let credentials = pool.credentials();
-    let result = match connect(&pool, &credentials).await {
+    let result = connect(&pool, &credentials).await;
+    let is_login_refused = result.as_ref().is_err_and(|error| error.is(ConnectErrorKind::Auth));
+    pool.state.lock().connects.is_login_refused = is_login_refused;
+    let result = match result {
         Ok(opened) => Ok(opened),
         Err(error) => {
             let (is_server_full, refusal) = (error.is(ConnectErrorKind::Full), error.as_refusal(&credentials));
@@ -81,10 +84,7 @@ pub async fn maintain_idle<C: Connector>(
     let is_warm = task == Maintenance::Check && pool.state.lock().ledger.slots()[slot].is_warm;
     let work = async {
         maintain(&pool, slot, &mut connection, task).await?;
-        match pool.warm_up.get().filter(|_| is_warm).and_then(Weak::upgrade) {
-            Some(protocol) => protocol.warm_up(&mut connection).await,
-            None => Ok(()),
-        }
+        if is_warm { pool.warm_up(&mut connection).await } else { Ok(()) }
     };
     let result = abandonment(&pool, slot).run_until_cancelled_owned(work).await;
     let result = result.unwrap_or_else(|| Err("its server is gone".to_owned()));

@@ -3,7 +3,7 @@
 use std::{
     io,
     num::NonZeroUsize,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use futures_util::future::BoxFuture;
@@ -25,6 +25,7 @@ use crate::{
         Frontend, LookupError, LookupResult, Mode, ProtocolPool, SessionMoves, SuspectRoutine, vacate_while_running,
     },
     pool::{BorrowError, BorrowErrorKind, Borrower, CloseReason, Connector as _, Loan, Pool, PoolHandle, WarmUp},
+    replicas::{Replicas, ReplicasHandle},
     telemetry::Scrape,
 };
 
@@ -33,6 +34,8 @@ pub(super) const REPLICATION: &str = "replication";
 
 pub struct PgPool {
     pub backends: Arc<Pool<PgConnector>>,
+    /// This is empty until the config has replicas.
+    pub replicas: OnceLock<Arc<Replicas<PgConnector>>>,
     pub(super) frontend: Weak<Frontend>,
     pub(super) routines: Arc<Routines>,
     pub(super) listeners: Arc<Listeners>,
@@ -79,6 +82,7 @@ impl PgPool {
         let (routines, listeners) = (Routines::new(backends.clone()), Listeners::new(backends.clone()));
         let pool = Arc::new(Self {
             backends,
+            replicas: OnceLock::new(),
             frontend,
             routines,
             listeners,
@@ -93,6 +97,11 @@ impl PgPool {
     #[inline]
     pub fn name(&self) -> &str {
         self.backends.name()
+    }
+
+    /// Has the scan of SQL say from now on whether a replica could run it.
+    pub fn scan_for_reads(&self) {
+        self.routines.judge_reads();
     }
 
     pub fn rules(&self) -> SessionRules {
@@ -164,7 +173,8 @@ impl PgPool {
         let mut others = settings.values().clone();
         others.remove(&b"temp_buffers"[..]);
         loan.apply(&Arc::new(Settings::new(others))).await?;
-        let reopened = loan.reopen(|conninfo| async move { self.backends.connector.connect(&conninfo).await }).await;
+        let connector = &loan.pool().connector;
+        let reopened = loan.reopen(|conninfo| async move { connector.connect(&conninfo).await }).await;
         reopened.map_err(|cause| ScriptError::Broken(io::Error::other(cause)))?;
         loan.apply(settings).await
     }
@@ -249,6 +259,10 @@ impl ProtocolPool for PgPool {
 
     fn suspect_routines(&self) -> Vec<SuspectRoutine> {
         self.routines.report()
+    }
+
+    fn replicas(&self) -> Option<Arc<dyn ReplicasHandle>> {
+        Some(self.replicas.get()?.clone())
     }
 
     fn report(&self, scrape: &mut Scrape, clients: &[Arc<Borrower>]) {

@@ -135,6 +135,20 @@ function holders({ connections, in_use }, now) {
     in_use > lent.length && el("small", {}, `and ${in_use - lent.length} more`));
 }
 
+// The last entry has the reads that the primary has served in place of a replica, and why.
+function replicas({ replicas: status }) {
+  if (!status) return null;
+  const entry = (name, figures, detail) => el("div", { "data-key": name }, el("dt", {}, name), el("dd", {}, figures),
+    detail && el("dd.detail.muted", {}, detail));
+  const replica = ({ server, state, detail, lag_seconds, share }) => entry(server,
+    [el(state === "serving" ? "span" : "span.toned.warn", {}, state === "serving" ? state : `left out: ${state}`),
+      ` · lag ${duration(lag_seconds)} · ${percent(share)} of reads`], detail);
+  const reasons = Object.entries(status.fallbacks).filter(([, count]) => count > 0).sort((a, b) => b[1] - a[1]);
+  return el("div", {}, el("h3", {}, "Replicas"), el("dl.replicas", {}, status.servers.map(replica),
+    entry("Fell back to the primary", `${percent(status.fallback_share)} of reads`,
+      reasons.map(([reason, count]) => `${reason} ${count}`).join(", ") || null)));
+}
+
 const budgetNumbers = budget => budget && {
   [`Budget ${budget.name}`]: budget.connections, Members: budget.members, Demand: budget.demand,
   Share: budget.is_standing_back ? "standing back" : budget.has_control ? budget.share : "not connected" };
@@ -158,5 +172,6 @@ function details(pool, now) {
     "Usual query time": pool.usual_query_seconds == null ? "not known" : duration(pool.usual_query_seconds),
     ...leaseNumbers(pool, now), ...budgetNumbers(pool.budget) };
   const figure = ([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value));
-  return [el("dl", {}, Object.entries(numbers).map(figure)), charts(pool), timeline(pool, now), holders(pool, now)];
+  return [el("dl", {}, Object.entries(numbers).map(figure)), replicas(pool), charts(pool), timeline(pool, now),
+    holders(pool, now)];
 }

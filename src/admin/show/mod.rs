@@ -4,6 +4,7 @@
 
 mod connections;
 mod pools;
+mod replicas;
 
 use std::time::Instant;
 
@@ -29,6 +30,7 @@ pub fn table(topic: ShowTopic, pooler: &impl PoolerHandle) -> Table {
         ShowTopic::Credentials => pools::credentials(&view),
         ShowTopic::Diagnosis => pools::diagnosis(&view, &Adviser::new(pooler)),
         ShowTopic::Budgets => pools::budgets(&view),
+        ShowTopic::Replicas => replicas::table(&view),
         ShowTopic::Routines => pools::routines(&view),
         ShowTopic::Clients => connections::clients(&view, frontend),
         ShowTopic::Servers => connections::servers(&view),

@@ -1,12 +1,14 @@
 //! `leasepool check --connect`: tries each step that a pool depends on, and says how to mend those that fail.
 //!
-//! [`check_connections`] logs in to Vault, and then checks each pool's policy, credentials and lease. `postgres`
-//! and `mysql` check its login and role, and `capacity` adds up what the pools ask of each server. Each step
-//! adds a line to the [`Report`].
+//! [`check_connections`] logs in to Vault, and then goes through the pools. `credentials` checks a pool's policy and
+//! lease, `postgres` and `mysql` its login and role, and `replicas` its replicas. `capacity` adds up what the pools
+//! ask of each server. Each step adds a line to the [`Report`].
 
 mod capacity;
+mod credentials;
 mod mysql;
 mod postgres;
+mod replicas;
 mod report;
 
 use std::{
@@ -17,14 +19,18 @@ use std::{
 };
 
 use capacity::Capacity;
+use credentials::VaultLogin;
 use humantime::format_duration;
 use report::Report;
-use tokio::{sync::Semaphore, task::JoinSet, time::timeout};
+use tokio::{task::JoinSet, time::timeout};
 
-use super::{passwords::read_password, pools};
+use super::passwords::read_password;
 use crate::{
-    config::{Config, CredentialsConfig, PoolConfig, Protocol},
-    credentials::vault::Vault,
+    config::{Config, PoolConfig, Protocol},
+    credentials::{
+        Conninfo,
+        vault::{HeldLease, Vault},
+    },
     frontend::PoolKey,
     telemetry::Audit,
 };
@@ -32,7 +38,7 @@ use crate::{
 const REVOKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Each login to Vault by its name, with its token's TTL. It is `None` if the login has failed.
-type Logins<'v> = HashMap<&'v Option<String>, Option<(&'v Arc<Vault>, Option<Duration>)>>;
+type Logins<'v> = HashMap<&'v Option<String>, Option<VaultLogin<'v>>>;
 
 /// Writes a line for each step, and returns whether all passed. Revokes whatever it made. A pattern is tried
 /// with `database`.
@@ -82,18 +88,9 @@ async fn check_pools(config: &Config, database: Option<&str>, logins: &Logins<'_
             continue;
         }
         let pool = made.as_ref().unwrap_or(pool);
-        let login = pool.credentials.vault().and_then(|name| logins.get(name));
-        if let (Some(Some(name)), None) = (pool.credentials.vault(), login) {
-            report.fail(&step, "its `vault` names no table for this database", format!("add a table [vaults.{name}]"));
-            continue;
-        } else if login.is_some_and(Option::is_none) {
-            // The login's failure has been reported.
-            continue;
-        }
-        let (vault, token_ttl) = login.copied().flatten().unzip();
         let queries = config.users.iter().flat_map(|user| &user.rules.auth_queries);
         let queries = queries.filter(|query| query.pool == pool.name).map(|query| &*query.sql).collect();
-        check_pool(pool, &queries, vault, token_ttl.flatten(), &mut capacity, report).await;
+        check_pool(pool, &queries, logins, &mut capacity, report).await;
     }
     capacity.report(report);
 }
@@ -134,76 +131,47 @@ async fn check_login(vault: &Arc<Vault>, report: &mut Report) -> Option<Option<D
 async fn check_pool(
     pool: &PoolConfig,
     auth_queries: &BTreeSet<&str>,
-    vault: Option<&Arc<Vault>>,
-    token_ttl: Option<Duration>,
+    logins: &Logins<'_>,
     capacity: &mut Capacity,
     report: &mut Report,
 ) {
     let step = |what: &str| format!("pool {}: {what}", pool.name);
-    let in_vault =
-        if let CredentialsConfig::Vault { path, .. } = &pool.credentials { vault.zip(Some(path)) } else { None };
-    if let Some((vault, path)) = in_vault {
-        check_capability(vault, path, "read", &step("policy"), report).await;
-    }
-    let source = pools::source(pool, vault, &Arc::new(Semaphore::new(1)), None);
-    let (conninfo, lease) = match source.read(&pool.url).await {
-        Ok(read) => read,
-        Err(error) => {
-            let fix = "check the path or the command in `credentials`, and that it gives a user name and a password";
-            return report.fail(&step("credential"), error, fix);
-        }
-    };
-    report.ok(&step("credential"), format!("user {} from {source}", conninfo.user().unwrap_or_default()));
-    if let keys @ [_, ..] = &pool.url.overridden_in(&conninfo)[..] {
-        let found = format!("the secret overrides what `url` gives as {}", keys.join(", "));
-        let fix = "to take only its user and password, set login_only = true in `credentials`";
-        report.warn(&step("credential"), found, fix);
-    }
-    if let Some((lease, (vault, path))) = lease.as_ref().zip(in_vault) {
-        for needed in ["sys/leases/renew", "sys/leases/lookup", &format!("sys/leases/revoke/{path}/*")] {
-            check_capability(vault, needed, "update", &step("policy"), report).await;
-        }
-        if let Some(token_ttl) = token_ttl.filter(|ttl| *ttl < lease.ttl()) {
-            let (token, lease) = (format_duration(token_ttl), format_duration(lease.ttl()));
-            let found = format!(
-                "the token's TTL ({token}) is shorter than the lease's ({lease}), and a lease dies with its token"
-            );
-            report.warn(&step("lease"), found, "raise token_ttl and token_max_ttl on the auth role");
-        }
-        if pool.profile.role.is_none() && pool.protocol == Protocol::Postgres {
-            let found =
-                "a dynamic user would own what it creates, which blocks its revocation and locks out its successor";
-            report.warn(&step("role"), found, "set `role` to a stable role, and create users IN ROLE that role");
-        }
-    }
+    let Some((conninfo, lease)) = fetch(pool, &format!("pool {}", pool.name), logins, report).await else { return };
     if pool.protocol == Protocol::Mysql {
         mysql::check_backend(pool, &conninfo, lease.is_some(), capacity, report).await;
     } else if postgres::check_backend(pool, &conninfo, &step, report).await {
         postgres::check_auth_queries(pool, &conninfo, auth_queries, &step("auth_query"), report).await;
         capacity.measure(pool, &conninfo, report).await;
     }
-    let Some(lease) = lease else { return };
-    match lease.revoke().await {
-        Ok(()) => report.ok(&step("revocation"), "the lease was revoked"),
-        Err(cause) => {
-            let fix = "check the policy, and the role's revocation_statements";
-            report.fail(&step("revocation"), format!("Vault did not revoke the lease: {cause}"), fix);
+    match pool.replicas.as_deref() {
+        None => {}
+        Some(wanted) if wanted.shares_credentials => replicas::check(pool, &conninfo, wanted, &conninfo, report).await,
+        Some(wanted) => {
+            let owner = format!("pool {}: replicas", pool.name);
+            if let Some((own, lease)) = fetch(&wanted.pool, &owner, logins, report).await {
+                replicas::check(pool, &conninfo, wanted, &own, report).await;
+                credentials::revoke(lease, &|what| format!("{owner}: {what}"), report).await;
+            }
         }
     }
+    credentials::revoke(lease, &step, report).await;
 }
 
-async fn check_capability(vault: &Arc<Vault>, path: &str, needed: &str, step: &str, report: &mut Report) {
-    let confinement = if path.ends_with('*') { ", allowed_parameters = { \"sync\" = [] }" } else { "" };
-    let fix = format!("add to the policy: path \"{path}\" {{ capabilities = [\"{needed}\"]{confinement} }}");
-    match vault.capabilities(&path.replace('*', "any")).await {
-        Ok(given) if given.iter().any(|given| given == needed || given == "root") => {
-            report.ok(step, format!("may {needed} {path}"))
+/// Finds the login to Vault that `pool` needs, and reads its credentials. `owner` starts each line of the report.
+async fn fetch(
+    pool: &PoolConfig,
+    owner: &str,
+    logins: &Logins<'_>,
+    report: &mut Report,
+) -> Option<(Conninfo, Option<HeldLease>)> {
+    let login = match pool.credentials.vault().map(|name| (name, logins.get(name))) {
+        Some((Some(name), None)) => {
+            report.fail(owner, "its `vault` names no table for this database", format!("add a table [vaults.{name}]"));
+            return None;
         }
-        Ok(_) => report.fail(step, format!("may not {needed} {path}"), fix),
-        Err(error) => report.warn(
-            step,
-            format!("cannot tell whether it may {needed} {path}: {error}"),
-            "give the token the `default` policy",
-        ),
-    }
+        // If the login has failed, that has been reported.
+        Some((_, Some(login))) => Some((*login)?),
+        _ => None,
+    };
+    credentials::fetch(pool, login, &|what| format!("{owner}: {what}"), report).await
 }

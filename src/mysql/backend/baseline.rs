@@ -37,6 +37,8 @@ impl Backend {
             server: ServerSession::new(id, settings, greeting.status),
             defaults: Arc::new(defaults),
             has_served: false,
+            second_try: Default::default(),
+            facts: None,
             way: session.way,
             greeting,
             profile,

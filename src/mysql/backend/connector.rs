@@ -33,6 +33,8 @@ pub struct MyConnector {
     /// The variant that a client has last had to wait for. New backends get it.
     variant: AtomicU32,
     defaults: Mutex<Option<Arc<Defaults>>>,
+    /// Its server is one of a pool's `replicas`.
+    is_for_replica: bool,
 }
 
 impl MyConnector {
@@ -46,11 +48,16 @@ impl MyConnector {
             opened: 0.into(),
             variant,
             defaults: Mutex::new(None),
+            is_for_replica: false,
         }
     }
 
     pub fn sharing(self, roots: &RootCache) -> Self {
         Self { roots: roots.clone(), ..self }
+    }
+
+    pub fn for_replica(self) -> Self {
+        Self { is_for_replica: true, ..self }
     }
 
     pub fn profile(&self) -> BackendProfile {
@@ -89,7 +96,12 @@ impl MyConnector {
         let (found, database) = (search.find().await?, conninfo.database().unwrap_or(&profile.database).to_owned());
         let id = self.opened.fetch_add(1, Ordering::Relaxed) + 1;
         let mut backend = Backend::new(id, found, profile, database, search.rules.is_balanced);
-        if let Err(error) = backend.establish(wants_database).await {
+        let mut outcome = backend.establish(wants_database).await;
+        if outcome.is_ok() && self.is_for_replica {
+            backend.server.is_replica = true;
+            outcome = backend.facts().await.map(drop);
+        }
+        if let Err(error) = outcome {
             let ConnectError { kind, text } = error.into();
             return Err(ConnectError {
                 kind,

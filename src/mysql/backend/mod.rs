@@ -6,6 +6,7 @@
 //! While a client has the backend, the relay uses its `link` directly. In between, leasepool runs SQL of its own
 //! through `query`: `set_up` prepares the backend for a client, and `checks` asks what the pool and its operator want
 //! to know. `probe` reads what a client has changed, which is its `variables`, its `holds` and its `leftovers`.
+//! `positions` compares a replica with its primary.
 
 mod auth;
 mod baseline;
@@ -14,6 +15,7 @@ mod connector;
 mod dial;
 mod holds;
 mod leftovers;
+mod positions;
 mod probe;
 mod query;
 mod set_up;
@@ -38,6 +40,7 @@ use crate::{
     hosts::{LoadToken, ServerRole, Target},
     net::Link,
     pool::{BUSY_CLOSE, ConnectionInfo, PooledConnection, QUIET_CLOSE, Variant},
+    replicas::{SecondTry, ServerFacts},
 };
 
 pub const NO_BUDGETS: &str =
@@ -49,6 +52,9 @@ pub struct Backend {
     pub defaults: Arc<Defaults>,
     /// It has carried out a request, so its loss says nothing about the next backend.
     pub has_served: bool,
+    pub second_try: SecondTry,
+    /// This is `None` until a pool with replicas has asked for it.
+    facts: Option<ServerFacts>,
     way: Way,
     greeting: Greeting,
     profile: BackendProfile,

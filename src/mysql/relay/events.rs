@@ -45,6 +45,7 @@ impl Relay<'_> {
                 let outcome = self.kill(kill).await;
                 self.session.answer(outcome.as_ref().copied(), &mut self.client.link.outbox);
             }
+            Event::CatchUp => self.catch_up().await,
             Event::Cancel => self.cancel().await,
             Event::Overdue => self.handle_overdue().await?,
             Event::LingerTick => self.handle_linger_tick(),
@@ -54,8 +55,8 @@ impl Relay<'_> {
     }
 
     pub(super) async fn reopen(&mut self, wants_database: bool) {
-        let (connector, variant) = (&self.pool.backends.connector, variant_of(self.session.capabilities));
         let Some(loan) = &mut self.loan else { return };
+        let (connector, variant) = (&loan.pool().connector, variant_of(self.session.capabilities));
         // A recall of the old connection is one of its slot, so it holds for the new one too.
         let is_recalled = loan.server.is_recalled;
         match loan
@@ -63,6 +64,10 @@ impl Relay<'_> {
             .await
         {
             Ok(()) => loan.server.is_recalled = is_recalled,
+            Err(_) if loan.server.is_replica => {
+                self.discard(CloseReason::Broken);
+                self.leave_unreachable_replica();
+            }
             Err(cause) => {
                 self.discard(CloseReason::Broken);
                 self.session.refuse(
@@ -126,7 +131,7 @@ impl Relay<'_> {
                     "Unknown thread id: {id}; leasepool takes only the id that a client got at its login"
                 ))
             })?;
-        if (victim.user_id, &victim.borrower.identity.user) != (self.user_id, &self.borrower.identity.user) {
+        if (victim.user_id, &victim.borrower.identity.user) != (self.session.user, &self.borrower.identity.user) {
             return Err(code::KILL_DENIED.with(format!("You are not owner of thread {id}")));
         }
         victim.borrower.signals.send(if is_of_query { Signal::CANCEL } else { Signal::KILL });

@@ -5,13 +5,14 @@
 //!
 //! Anything rarer ends the turn with an [`Event`], which `events` handles in a boxed future. So an idle client's task
 //! stays small. `probes` has the round trips of leasepool's own, `release` decides what becomes of an idle backend,
-//! and `disconnect` ends the client.
+//! `routing` which server a transaction goes to, and `disconnect` ends the client.
 
 mod disconnect;
 mod events;
 mod idle;
 mod probes;
 mod release;
+mod routing;
 
 use std::{
     future::poll_fn,
@@ -23,6 +24,7 @@ use std::{
 pub use disconnect::Disconnect;
 use idle::IdleTimer;
 use release::Ticker;
+use routing::Routing;
 
 use super::{
     MyConnector, MyPool,
@@ -47,7 +49,6 @@ pub struct Relay<'r> {
     frontend: &'r Frontend,
     pool: &'r MyPool,
     borrower: &'r Arc<Borrower>,
-    user_id: u64,
     client: ClientLink,
     session: ClientSession,
     loan: Option<Loan<'r, MyConnector>>,
@@ -64,6 +65,7 @@ pub struct Relay<'r> {
     /// These run while the client lingers on its backend, and while it stays on one that has been recalled.
     linger: Option<Box<Ticker>>,
     retirement: Option<Box<Ticker>>,
+    routing: Option<Box<Routing>>,
     leak: LeakWatch,
     stall: StallTimer,
 }
@@ -81,6 +83,8 @@ pub enum Event {
     Evicted(CloseReason),
     Reset,
     Kill(Kill),
+    /// Give a replica a moment to catch up with the client.
+    CatchUp,
     Cancel,
     Overdue,
     LingerTick,
@@ -100,7 +104,6 @@ impl<'r> Relay<'r> {
             frontend,
             pool,
             borrower: &client.borrower,
-            user_id: client.user_id,
             client: ClientLink::new(link),
             session,
             loan: None,
@@ -112,6 +115,7 @@ impl<'r> Relay<'r> {
             idle: None,
             linger: None,
             retirement: None,
+            routing: None,
             leak: LeakWatch::default(),
             stall: StallTimer::new(frontend.directory().rules.stall_timeout),
         }
@@ -230,13 +234,21 @@ impl<'r> Relay<'r> {
     fn pump_replies(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Result<bool, Event> {
         let (Poll::Ready(()), Some(loan)) = (self.client.link.poll_flush(cx), &mut self.loan) else { return Ok(false) };
         let (backend, mut to_server) = (&mut **loan, Vec::new());
-        let handle =
-            |pipe: &mut Pipe| tracker::handle_server(&mut self.session, &mut backend.server, pipe, &mut to_server);
+        let handle = |pipe: &mut Pipe| {
+            let outcome = tracker::handle_server(&mut self.session, &mut backend.server, pipe, &mut to_server);
+            if let Some(replicas) = self.pool.replicas.get() {
+                let sessions = (&self.session, &backend.server);
+                Routing::follow_reply(&mut self.routing, replicas, sessions, &mut backend.second_try, pipe);
+            }
+            outcome
+        };
         let pumped = pump::replies(&mut backend.link, &mut self.client, cx, scratch, handle);
         backend.link.outbox.append(&mut to_server);
-
         if let Some(error) = backend.server.take_failure() {
-            self.pool.backends.note_failed_request(&error.text);
+            loan.pool().note_failed_request(&error.text);
+        }
+        if loan.second_try.is_refused() {
+            self.try_on_primary();
         }
         self.note_ddl();
         match pumped {
@@ -249,9 +261,10 @@ impl<'r> Relay<'r> {
 
     fn take_answer(&mut self, outcome: BorrowResult<'r, MyConnector>) {
         (self.ticket, self.client.may_resume) = (None, true);
-        match outcome {
-            Ok(loan) => self.loan = Some(loan),
-            Err(error) => self.session.refuse(MyError::from(&*error)),
+        match self.admit(outcome) {
+            None => {}
+            Some(Ok(loan)) => self.loan = Some(loan),
+            Some(Err(error)) => self.session.refuse(MyError::from(&*error)),
         }
     }
 
@@ -316,6 +329,9 @@ impl RequestSink for Relay<'_> {
             if self.loan.as_ref().is_some_and(|loan| loan.variant() != variant) {
                 return Err(Event::Reopen);
             }
+            if self.session.is_routed {
+                self.keep_for_second_try(pipe.rest());
+            }
             let server = self.loan.as_mut().map(|loan| &mut loan.server);
             let (to_client, is_healthy) = (&mut self.client.link.outbox, || self.pool.backends.is_healthy());
             let outcome = tracker::handle_client(&mut self.session, server, pipe, to_client, &is_healthy);
@@ -334,10 +350,14 @@ impl RequestSink for Relay<'_> {
                 Stop::NeedsBackend if self.ticket.is_none() => {}
                 _ => return Ok(()),
             }
-            match self.pool.backends.borrow(self.borrower, Some(variant), now) {
+            let pool = match self.pool.replicas.get() {
+                Some(replicas) => self.route(replicas, pipe.rest(), now)?,
+                None => &self.pool.backends,
+            };
+            match pool.borrow(self.borrower, Some(variant), now) {
                 Borrow::Ready(outcome) => self.take_answer(outcome),
                 Borrow::Queued(ticket) => {
-                    self.pool.backends.connector.prefer(variant);
+                    pool.connector.prefer(variant);
                     self.ticket = Some(ticket);
                     return Ok(());
                 }

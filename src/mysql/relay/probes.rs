@@ -38,7 +38,10 @@ impl Relay<'_> {
     }
 
     async fn poll_catalog(&mut self, newer_than: u64) -> Result<(), QueryError> {
-        let Some(backend) = self.loan.as_deref_mut() else { return Ok(()) };
+        // A replica's catalog may be older than what is known, so only the primary is asked.
+        let Some(backend) = self.loan.as_deref_mut().filter(|backend| !backend.server.is_replica) else {
+            return Ok(());
+        };
         self.pool.routines.refresh(self.pool.name(), backend, newer_than).await?;
         self.keep_up_with_routines(Instant::now());
         Ok(())

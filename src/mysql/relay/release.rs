@@ -110,7 +110,8 @@ impl<'r> Relay<'r> {
     fn may_linger(&self) -> bool {
         self.loan.as_ref().is_some_and(|loan| {
             let is_worth_it = match loan.server.linger {
-                Some(Linger::Briefly) => !loan.is_wanted(),
+                // The next request may be one for a replica, and what the probe finds may decide that.
+                Some(Linger::Briefly) => !loan.is_wanted() && self.routing.is_none(),
                 Some(Linger::Surely) => true,
                 _ => self.linger.is_some() || !self.pool.backends.has_waiters(),
             };
@@ -167,6 +168,7 @@ impl<'r> Relay<'r> {
         let Some(server) = self.loan.as_mut().map(|loan| &mut loan.server) else { return Ok(()) };
         server.is_broken = true;
         if !(server.is_free() && server.unread.is_empty() && (may_move || !server.is_started())) {
+            let cause = if server.is_replica { &format!("{cause} (it was a replica)") } else { cause };
             return Err(Disconnect::lost(cause).into());
         }
         if self.session.rules.mode == Mode::Session {

@@ -120,6 +120,11 @@ impl Routines {
             && (self.is_outdated() || self.clock.is_older_than(POLL_INTERVAL, now) || misses_login())
     }
 
+    /// Whether stored code may have changed since the last poll, beyond the usual window.
+    pub fn is_stale(&self, now: Instant) -> bool {
+        !self.is_off.load(Ordering::Relaxed) && (self.is_outdated() || self.clock.is_older_than(MAX_AGE, now))
+    }
+
     /// Polls if that is still due, on a backend that is outside any transaction. It fails only if the backend is lost.
     pub async fn refresh(&self, pool: &str, backend: &mut Backend, logged_in_at: u64) -> Result<(), QueryError> {
         let wait = match self.is_outdated() {
@@ -132,9 +137,14 @@ impl Routines {
         self.refresh_within(wait, pool, backend, logged_in_at).await
     }
 
-    /// Polls on an idle backend if that is due, unless another is polling or no client has needed the catalog yet.
+    /// Polls on an idle backend if that is due, unless another is polling.
     pub async fn keep_fresh(&self, pool: &str, backend: &mut Backend) -> Result<(), QueryError> {
-        if self.clock.polled_at() == 0 { Ok(()) } else { self.refresh_within(Duration::ZERO, pool, backend, 0).await }
+        self.refresh_within(Duration::ZERO, pool, backend, 0).await
+    }
+
+    /// Whether a client has needed the catalog yet.
+    pub fn is_in_use(&self) -> bool {
+        self.clock.polled_at() > 0
     }
 
     async fn refresh_within(

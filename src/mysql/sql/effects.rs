@@ -80,6 +80,8 @@ bitflags::bitflags! {
         const USER_VARIABLES = 1 << 43;
         /// Its first statement defines stored code.
         const STARTS_WITH_BODY = 1 << 44;
+        /// Its SELECT locks or writes, or asks for something that differs from server to server.
+        const PREFERS_PRIMARY = 1 << 45;
     }
 }
 

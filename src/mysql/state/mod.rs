@@ -6,6 +6,7 @@
 
 mod cache;
 mod defaults;
+mod gtids;
 mod settings;
 mod statements;
 mod values;
@@ -13,6 +14,7 @@ pub mod variables;
 
 pub use cache::StatementCache;
 pub use defaults::{Defaults, Product};
+pub use gtids::Gtids;
 pub use settings::{Database, LOGIN_COLLATION, Settings};
 pub use statements::{Statement, Statements};
 pub use values::{Name, TypedValue, Value, is_on, literal, number, quote, text_literal};

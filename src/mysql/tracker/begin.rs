@@ -53,7 +53,7 @@ impl Begin {
         is_usual.then(|| if is_on(settings.value(READ_ONLY, defaults)) { Self::ReadOnly } else { Self::Plain })
     }
 
-    fn of(mut words: Words) -> Option<Self> {
+    pub(super) fn of(mut words: Words) -> Option<Self> {
         let begin = if words.take("START TRANSACTION") {
             if words.take("READ ONLY") { Self::ReadOnly } else { Self::Plain }
         } else {
@@ -107,7 +107,8 @@ impl Opening {
     pub(super) fn of(request: &Request, client: &ClientSession) -> Self {
         let effects = request.scan.effects;
         let knows_code = !client.suspects.is_all_harmless;
-        let only_reads = effects.contains(Effects::SELECTS) && OF_READING.contains(effects) && knows_code;
+        let only_reads =
+            effects.contains(Effects::SELECTS) && OF_READING.contains(effects - Effects::PREFERS_PRIMARY) && knows_code;
         // The server must not find more statements than it would have allowed, nor a second one that is empty.
         let may_join = !request.is_large
             && (!request.has_semicolon || client.has(Capabilities::CLIENT_MULTI_STATEMENTS))

@@ -32,7 +32,7 @@ const QUIT: [u8; 5] = [1, 0, 0, 0, command::QUIT];
 
 pub struct ClientSession {
     pub(super) id: u64,
-    pub(super) user: u64,
+    pub user: u64,
     pub rules: SessionRules,
     /// COM_SET_OPTION changes `CLIENT_MULTI_STATEMENTS` here.
     pub capabilities: Capabilities,
@@ -48,6 +48,10 @@ pub struct ClientSession {
     /// It may have changed the catalog since the relay last looked.
     pub has_run_ddl: bool,
     pub(super) has_drawn: bool,
+    /// A server has been chosen for the request that is waiting. Only a pool with replicas chooses.
+    pub is_routed: bool,
+    /// It has needed the primary in a transaction that was on a replica, so it is sent to none again.
+    pub(super) avoids_replicas: bool,
     /// What a plain BEGIN amounts to under its settings. It is `None` if only a server can answer one.
     pub(super) usual_begin: Option<Begin>,
     /// The BEGIN that it has had its OK for, and that no backend has had yet.
@@ -121,6 +125,8 @@ impl ClientSession {
             needs_poll: false,
             has_run_ddl: false,
             has_drawn: false,
+            is_routed: false,
+            avoids_replicas: false,
             insert_id: 0,
             queries: 0,
             transactions: 0,
@@ -221,6 +227,7 @@ impl ClientSession {
 
     pub(super) fn drop_command(&mut self, answer: Answer) {
         (self.phase, self.incoming, self.sequence) = (Phase::Dropping(answer), Incoming::default(), 0);
+        self.is_routed = false;
     }
 
     /// Answers a command that leasepool has carried out.

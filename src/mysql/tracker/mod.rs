@@ -11,8 +11,11 @@
 //! 3. `replies` passes the reply back in the form that the client's capabilities call for.
 //! 4. `outcome` records what the request has left on the backend, in `holds`, `unread` and `leftovers`.
 //!
+//! In a pool with replicas, `access` says which server a request needs.
+//!
 //! What takes a round trip of leasepool's own is an [`Interrupt`], which the relay carries out.
 
+mod access;
 mod begin;
 mod client;
 mod copies;

@@ -219,6 +219,10 @@ fn record_rare_effects(
 fn record_error(client: &mut ClientSession, server: &mut ServerSession, error: MyError) {
     let number = error.code.0;
     server.is_status_stale = true;
+    // The client will not see this error, since the primary takes its request over.
+    if server.routed.is_refused {
+        return;
+    }
     if READ_ONLY.contains(&number) {
         (server.unread.topics, server.linger) = (server.unread.topics | Topics::READ_ONLY, None);
     }

@@ -359,6 +359,7 @@ impl Turn<'_, '_> {
             self.server.is_broken = true;
             return Err(Interrupt::Fatal(crate::pool::Ending::BackendLost, Box::new(error)));
         }
+        self.server.note_error_for_routing(&error);
         let is_own = self.client.has_planned();
         if self.server.reply.has_timed_out && error.code == code::QUERY_INTERRUPTED {
             error.text += " by leasepool's query_timeout";

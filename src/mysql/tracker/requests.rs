@@ -1,7 +1,7 @@
 //! Takes a client's bytes, and sends its requests to the backend.
 
 use super::{
-    ClientSession, Interrupt, Kind, Request, ServerSession, SetUp,
+    ClientSession, Interrupt, Kind, Request, ServerSession, SetUp, access,
     begin::Opening,
     client::{Answer, Phase},
     framing::Incoming,
@@ -127,6 +127,9 @@ fn drop_command(client: &mut ClientSession, pipe: &mut Pipe, to_client: &mut Vec
 
 #[inline]
 fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &mut Pipe) -> Step {
+    if server.is_replica && !client.is_routed && !access::admit_to_replica(client, server)? {
+        return Ok(None);
+    }
     let Phase::Planned(request @ Request { kind, statement: id, scan, .. }) = &client.phase else { return Ok(None) };
     let opening = client.deferred.map(|_| Opening::of(request, client));
     let (kind, id, head) = (*kind, *id, Scan { question: scan.question, ..scan.effects.into() });
@@ -175,6 +178,7 @@ fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &
         Reading::Allowed | Reading::AfterClearing => {}
     }
     let Phase::Planned(mut request) = std::mem::replace(&mut client.phase, Phase::Sending) else { return Ok(None) };
+    server.note_request_for_routing(client);
     if request.scan.question.is_some() {
         request.scan.effects -= Effects::INSERT_ID;
     }

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
     ClientSession, Kind, Request, Topics, Unread,
+    access::RoutedLoan,
     framing::Outgoing,
     leftovers::{Leftovers, Linger, Reading, ServerLeftovers},
     read_back::ReadBack,
@@ -39,6 +40,9 @@ pub struct ServerSession {
     pub is_broken: bool,
     /// The pool wants it back, so even a client in session mode should leave it.
     pub is_recalled: bool,
+    /// It is a backend of one of the pool's `replicas`, and serves only the transaction that was sent there.
+    pub is_replica: bool,
+    pub routed: RoutedLoan,
     /// The ids of the last client and of its user, unless the backend has been reset since.
     last_borrower: Option<(u64, u64)>,
     pub(super) is_started: bool,
@@ -102,6 +106,8 @@ impl ServerSession {
             has_clients_insert_id: false,
             is_broken: false,
             is_recalled: false,
+            is_replica: false,
+            routed: RoutedLoan::default(),
             last_borrower: None,
             is_started: false,
             status,
@@ -141,8 +147,8 @@ impl ServerSession {
 
     /// Takes the state after a reset, which keeps the option for several statements.
     pub fn handle_reset(&mut self, settings: Settings, status: Status) {
-        let Self { id, has_multi_statements, is_recalled, .. } = *self;
-        *self = Self { has_multi_statements, is_recalled, ..Self::new(id, settings, status) };
+        let Self { id, has_multi_statements, is_recalled, is_replica, .. } = *self;
+        *self = Self { has_multi_statements, is_recalled, is_replica, ..Self::new(id, settings, status) };
     }
 
     /// Whether its client has sent it anything during this loan.
@@ -169,7 +175,7 @@ impl ServerSession {
     #[inline]
     pub fn finish(&mut self) {
         (self.is_started, self.has_inserted, self.drawn, self.linger) = (false, false, 0, None);
-        (self.dynamic, self.unread.has_run_code) = (Scan::default(), false);
+        (self.dynamic, self.unread.has_run_code, self.routed) = (Scan::default(), false, RoutedLoan::default());
     }
 
     #[inline]

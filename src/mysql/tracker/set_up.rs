@@ -69,7 +69,8 @@ impl SetUp {
         // A deferred BEGIN turns the option on, so a client that lacks it must not depend on the scan alone.
         let multi_statements = client.has(Capabilities::CLIENT_MULTI_STATEMENTS);
         let may_be_several = effects.contains(Effects::SEVERAL) || request.has_semicolon && !multi_statements;
-        let needed = if client.needs_poll && !reads_leftovers && may_reach_code(effects, server) {
+        let needed = if client.needs_poll && !(reads_leftovers || server.is_replica) && may_reach_code(effects, server)
+        {
             Self::Poll
         } else if let Some(settings) = settings {
             Self::Settings(settings)

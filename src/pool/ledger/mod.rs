@@ -58,6 +58,8 @@ pub struct Limits {
     pub check_after: Duration,
     /// How often idle connections are checked in the background.
     pub validation_interval: Duration,
+    /// The pool is a replica's. Its borrowers can go to the primary, so they do not wait through an outage or a pause.
+    pub is_replica: bool,
 }
 
 impl Limits {

@@ -1,6 +1,7 @@
 //! The [`Ledger`], which passes each event to its parts and decides between them.
 
 mod measures;
+mod replica;
 mod sharing;
 #[cfg(test)]
 mod tests;
@@ -100,7 +101,7 @@ impl Ledger {
         let unlent = self.max_size().saturating_sub(self.count(Phase::Lent));
         let kind = if self.is_stopping {
             BorrowErrorKind::Stopping
-        } else if self.breaker.is_tripped() && !self.breaker.expedite_probe(now) {
+        } else if self.turns_away(now) || self.breaker.is_tripped() && !self.breaker.expedite_probe(now) {
             BorrowErrorKind::Unreachable
         } else if self.waiting() >= self.limits.max_waiters + unlent {
             BorrowErrorKind::QueueFull
@@ -467,14 +468,17 @@ impl Ledger {
     }
 
     fn fail_fast_if_tripped(&mut self, now: Instant) {
-        if self.breaker.is_tripped() {
-            self.queue.deny(BorrowErrorKind::Unreachable, now, &mut self.actions, |_| true);
+        if self.breaker.is_tripped() || self.limits.is_replica {
+            self.turn_away_waiters(now);
         }
     }
 
     fn expire_waiters(&mut self, now: Instant) {
         if self.is_stopping {
             return self.queue.deny(BorrowErrorKind::Stopping, now, &mut self.actions, |_| true);
+        }
+        if self.limits.is_replica && self.is_paused() {
+            return self.turn_away_waiters(now);
         }
         let has_no_share = (self.size() == 0 || self.is_at_cap()) && !self.breaker.is_failing();
         let is_unreachable = self.open_count() == 0 && !self.is_paused() && !has_no_share;

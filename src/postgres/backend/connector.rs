@@ -27,13 +27,30 @@ use crate::{
 };
 
 const TCP_PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+/// The settings that a server announces, and that a login may give.
+const ANNOUNCED_SETTINGS: [&str; 9] = [
+    "application_name",
+    "client_encoding",
+    "DateStyle",
+    "default_transaction_read_only",
+    "IntervalStyle",
+    "scram_iterations",
+    "search_path",
+    "standard_conforming_strings",
+    "TimeZone",
+];
+
+/// The server's default parameters, as a backend last reported them.
+type Defaults = Arc<Mutex<Option<Arc<Parameters>>>>;
 
 pub struct PgConnector {
     profile: Mutex<BackendProfile>,
     hosts: Mutex<HostHistory>,
     roots: RootCache,
     opened: AtomicU64,
-    defaults: Mutex<Option<Arc<Parameters>>>,
+    defaults: Defaults,
+    /// This is `None` unless its server is one of a pool's `replicas`.
+    primary: Option<Defaults>,
 }
 
 impl PgConnector {
@@ -43,12 +60,27 @@ impl PgConnector {
             hosts: Mutex::default(),
             roots: RootCache::default(),
             opened: 0.into(),
-            defaults: Mutex::new(None),
+            defaults: Defaults::default(),
+            primary: None,
         }
     }
 
     pub fn sharing(self, roots: &RootCache) -> Self {
         Self { roots: roots.clone(), ..self }
+    }
+
+    pub fn for_replica_of(self, primary: &Self) -> Self {
+        Self { primary: Some(primary.defaults.clone()), ..self }
+    }
+
+    /// A replica's backends start with the primary's defaults, so that a client sees no change when it moves.
+    fn profile_for_login(&self) -> BackendProfile {
+        let mut profile = self.profile();
+        if let Some(primary) = self.primary.as_ref().and_then(|defaults| defaults.lock().clone()) {
+            let value = |name: &str| Some((name.into(), str::from_utf8(primary.get(name.as_bytes())?).ok()?.into()));
+            profile.settings.extend(ANNOUNCED_SETTINGS.into_iter().filter_map(value));
+        }
+        profile
     }
 
     pub fn profile(&self) -> BackendProfile {
@@ -67,7 +99,8 @@ impl PgConnector {
 
     async fn search_for(&self, conninfo: &Conninfo, kind: BackendKind<'_>) -> io::Result<Search<'_, PgDialer>> {
         let dialer =
-            PgDialer::new(conninfo, startup::packet(conninfo, &self.profile(), kind), self.roots.clone()).await?;
+            PgDialer::new(conninfo, startup::packet(conninfo, &self.profile_for_login(), kind), self.roots.clone())
+                .await?;
         Ok(Search { dialer, rules: dial::search_rules(conninfo), history: &self.hosts })
     }
 
@@ -99,7 +132,11 @@ impl Connector for PgConnector {
 
     async fn connect(&self, conninfo: &Conninfo) -> Result<Backend, ConnectError> {
         let (profile, mut backend) = (self.profile(), self.open(conninfo, BackendKind::Queries).await?);
-        if let Err(error) = backend.establish(&profile).await {
+        let mut outcome = backend.establish(&profile).await;
+        if outcome.is_ok() && self.primary.is_some() {
+            outcome = backend.become_replica().await;
+        }
+        if let Err(error) = outcome {
             let kind = if matches!(error, ScriptError::Sql(..)) {
                 ConnectErrorKind::Declined
             } else {

@@ -6,6 +6,7 @@
 //! While a client has the backend, the relay uses its `link` directly. In between, leasepool runs SQL of its own:
 //! resets and checks in `maintenance`, the question of what a client has left behind in `probe`, and a budget's
 //! advisory locks in `claims`. `listen` and `locks` hand a client's channels and advisory locks to another backend.
+//! `positions` compares a replica with its primary.
 
 mod auth;
 mod baseline;
@@ -17,6 +18,7 @@ mod lock_waits;
 mod locks;
 mod maintenance;
 mod operators_sql;
+mod positions;
 mod probe;
 mod scram;
 pub(super) mod startup;
@@ -45,6 +47,7 @@ use crate::{
     hosts::{Found, LoadToken, ServerRole, Target},
     net::Link,
     pool::{BUSY_CLOSE, ConnectionInfo, PooledConnection, QUIET_CLOSE, Variant},
+    replicas::SecondTry,
 };
 
 const FIRST_RECANCEL: Duration = Duration::from_millis(100);
@@ -59,6 +62,9 @@ pub struct Backend {
     pub notifications: Vec<u8>,
     /// The task that clears the way for its last DROP DATABASE or the like. The next such statement replaces it.
     pub vacating: Option<AbortOnDropHandle<()>>,
+    pub second_try: SecondTry,
+    /// This is `None` until a pool with replicas has asked for it.
+    facts: Option<positions::Facts>,
     /// The user that it logged in as. `connect_query` may make it act as another.
     login: String,
     transport: Transport,
@@ -87,6 +93,8 @@ impl Backend {
             defaults,
             notifications: Vec::new(),
             vacating: None,
+            second_try: SecondTry::default(),
+            facts: None,
             transport,
             cancel_key: login.key,
             target: found.target,
@@ -96,6 +104,17 @@ impl Backend {
             may_read_roles: true,
             _load_token: found.load_token,
         }
+    }
+
+    /// Makes it a backend of one of the pool's `replicas`. Clients must not take their pool for a standby.
+    async fn become_replica(&mut self) -> Result<(), ScriptError> {
+        for parameters in [&mut self.defaults, &mut self.server.parameters] {
+            if parameters.is_standby {
+                Arc::make_mut(parameters).set(b"in_hot_standby", b"off")?;
+            }
+        }
+        self.server.is_replica = true;
+        self.facts().await.map(drop)
     }
 
     /// Returns whether the server has passed the signal on. If not, the cancel could still hit a later query.

@@ -221,6 +221,9 @@ impl Admitted {
         } else {
             pool.backends.prove_login(&client.borrower).await.map_err(|error| PgError::from(&*error))?;
             pool.backends.await_defaults().await;
+            if let Some(replicas) = pool.replicas.get() {
+                Box::pin(replicas.await_first_look()).await;
+            }
             pool.greeting_for(&asked, &client.borrower).await?
         };
         self.announce(&greeting.announcement, link);

@@ -42,6 +42,8 @@ impl Relay<'_> {
                 self.pass_notifications();
             }
             (Event::Move(forced_by), _) => self.move_session(forced_by).await?,
+            (Event::CatchUp, _) => self.catch_up().await,
+            (Event::SecondTry, _) => self.try_on_primary(),
             (Event::SetUp, _) => self.set_up_backend().await?,
             (Event::Cancel, BackendState::Held(loan)) => {
                 self.signals -= Signal::CANCEL;
@@ -192,6 +194,7 @@ impl Relay<'_> {
         let mut tracker = Tracker { client: &mut self.session, server: &mut loan.server, rules: &self.rules };
         tracker.handle_findings(findings, &mut ready);
         let pins = tracker.pins();
+        self.end_if_pinned_to_replica()?;
         if self.follow_listening(pins) || pins.is_empty() {
             self.unpin();
         } else {

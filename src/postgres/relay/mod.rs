@@ -5,13 +5,16 @@
 //!
 //! Anything rarer ends the turn with an [`Event`], which `events` handles in a boxed future. So an idle client's task
 //! stays small. The events of a listener are in `listening`, those of a backend that must close in `retiring`, and the
-//! polls for stored code in `routines`.
+//! polls for stored code in `routines`. `release` decides what becomes of an idle backend, and `routing` which server
+//! a transaction goes to.
 
 mod disconnect;
 mod events;
 mod listening;
+mod release;
 mod retiring;
 mod routines;
+mod routing;
 #[cfg(test)]
 mod tests;
 
@@ -27,6 +30,7 @@ use listening::Listener;
 use retiring::Retirement;
 pub use retiring::eviction;
 use routines::RoutinesSeen;
+use routing::Routing;
 
 use super::{
     PgConnector, PgPool,
@@ -35,8 +39,8 @@ use super::{
 };
 use crate::{
     frontend::{
-        LeakWatch, Mode, StallTimer,
-        pump::{self, ClientLink, MAX_BYTES_WITHOUT_BACKEND, MAX_TURNS, RequestSink, Stop},
+        LeakWatch, StallTimer,
+        pump::{self, ClientLink, MAX_TURNS, RequestSink, Stop},
     },
     net::{Link, Pipe, Scratch, with_scratch},
     pool::{
@@ -58,6 +62,7 @@ pub struct Relay<'r> {
     routines: RoutinesSeen,
     listener: Option<Box<Listener>>,
     retirement: Option<Box<Retirement>>,
+    routing: Option<Box<Routing>>,
     leak: LeakWatch,
     stall: StallTimer,
 }
@@ -94,6 +99,10 @@ pub enum Event {
     /// Try to take the client's locks and channels to another backend.
     Relocate,
     RetirementTick,
+    /// Give a replica a moment to catch up with the client.
+    CatchUp,
+    /// Send the primary the request that a replica has refused.
+    SecondTry,
     Disconnect(Box<Disconnect>),
 }
 
@@ -110,6 +119,7 @@ impl<'r> Relay<'r> {
             routines: RoutinesSeen::default(),
             listener: None,
             retirement: None,
+            routing: None,
             leak: LeakWatch::default(),
             stall: StallTimer::new(start.stall_timeout),
         }
@@ -244,100 +254,28 @@ impl<'r> Relay<'r> {
         };
         let backend = &mut **loan;
         let mut tracker = Tracker { client: &mut self.session, server: &mut backend.server, rules: &self.rules };
-        let pumped =
-            pump::replies(&mut backend.link, &mut self.client, cx, scratch, |pipe| tracker.handle_server(pipe));
+        let pumped = pump::replies(&mut backend.link, &mut self.client, cx, scratch, |pipe| {
+            let outcome = tracker.handle_server(pipe);
+            if let Some(replicas) = self.pool.replicas.get() {
+                Routing::follow_reply(&mut self.routing, replicas, &tracker, &mut backend.second_try, pipe);
+            }
+            outcome
+        });
         if let Some(error) = backend.server.take_failure() {
-            self.pool.backends.note_failed_request(error);
+            loan.pool().note_failed_request(error);
         }
         match pumped {
-            Ok(outcome) => outcome.inspect_err(|_| backend.server.is_broken = true).map_err(Event::from),
+            Ok(outcome) => outcome.inspect_err(|_| loan.server.is_broken = true).map_err(Event::from),
             Err(error) => self.lose_backend(&error).map(|()| true),
-        }
-    }
-
-    fn lose_backend(&mut self, error: &std::io::Error) -> Result<(), Event> {
-        let can_hide_loss =
-            self.tracker().is_some_and(|tracker| tracker.may_lose_backend() && tracker.server.may_interrupt());
-        if !can_hide_loss {
-            if let BackendState::Held(loan) = &mut self.backend {
-                loan.server.is_broken = true;
-            }
-            let text = format!("the connection to PostgreSQL was lost: {error}");
-            return Err(Disconnect::Fatal(Ending::BackendLost, PgError::new(sqlstate::CONNECTION_FAILURE, text)).into());
-        }
-        if let Some(loan) = self.take_loan() {
-            self.note_move("its backend was lost");
-            loan.discard(CloseReason::Broken);
-        }
-        self.client.may_resume = true;
-        Ok(())
-    }
-
-    fn release_if_idle(&mut self, now: Instant) -> Result<(), Event> {
-        let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
-        let (backend, rules) = (&mut **loan, &self.rules);
-        if backend.server.is_at_probe() {
-            return Err(Event::Probe);
-        }
-        let tracker = Tracker { client: &mut self.session, server: &mut backend.server, rules };
-        let is_about_to_start = !tracker.server.is_started() && self.client.stop == Stop::NeedsBackend;
-        if !tracker.is_idle() || !backend.link.is_empty() || is_about_to_start && !tracker.server.is_broken {
-            return Ok(());
-        }
-        if tracker.server.is_broken {
-            return self.lose_backend(&std::io::Error::other("the server ended it"));
-        }
-        if tracker.needs_probe() {
-            return Err(Event::Probe);
-        }
-        if self.claim_poll(now) {
-            return Err(Event::Poll);
-        }
-        self.release_if_free(now)
-    }
-
-    /// Releases a backend that is idle and needs no probe, unless the client must keep it.
-    #[inline]
-    fn release_if_free(&mut self, now: Instant) -> Result<(), Event> {
-        let BackendState::Held(loan) = &mut self.backend else { return Ok(()) };
-        let rules = &self.rules;
-        let mut tracker = Tracker { client: &mut self.session, server: &mut loan.server, rules };
-        let is_recalled = tracker.server.is_recalled();
-        let is_receiving =
-            self.client.stop == Stop::NeedsBytes && self.client.link.inbox.len() >= MAX_BYTES_WITHOUT_BACKEND;
-        match (tracker.can_move(), rules.mode) {
-            (true, Mode::Transaction | Mode::Statement) if is_receiving && !is_recalled => Ok(()),
-            (true, Mode::Transaction | Mode::Statement) => {
-                tracker.finish();
-                self.take_loan().into_iter().for_each(|loan| loan.release_at(now));
-                self.signals -= Signal::ROLE_CHECK;
-                Ok(())
-            }
-            (true, Mode::Session) if rules.move_sessions && is_recalled => Err(Event::Move(None)),
-            // After a failover, the client's locks and LISTENs on the old server are useless.
-            _ if is_recalled && loan.status() == LoanStatus::Recalled(CloseReason::WrongServer) => {
-                Err(Event::Move(Some(CloseReason::WrongServer)))
-            }
-            _ => self.next_chore().map_or(Ok(()), Err),
-        }
-    }
-
-    /// Returns what is due for a client that keeps an idle backend.
-    fn next_chore(&mut self) -> Option<Event> {
-        if self.should_park() {
-            Some(Event::Park)
-        } else if self.retirement.as_ref().is_some_and(|retirement| retirement.may_try) {
-            Some(Event::Relocate)
-        } else {
-            self.signals.contains(Signal::ROLE_CHECK).then_some(Event::RoleCheck)
         }
     }
 
     fn take_answer(&mut self, outcome: BorrowResult<'r, PgConnector>) {
         self.client.may_resume = true;
-        self.backend = match outcome {
-            Ok(loan) => BackendState::Held(loan),
-            Err(error) => {
+        self.backend = match self.admit(outcome) {
+            None => BackendState::None,
+            Some(Ok(loan)) => BackendState::Held(loan),
+            Some(Err(error)) => {
                 // A session that was only swapping its backend has no request to refuse.
                 if self.client.stop == Stop::NeedsBackend {
                     self.session.handle_refusal(PgError::from(&*error));
@@ -412,13 +350,12 @@ impl RequestSink for Relay<'_> {
 
     fn handle_requests(&mut self, pipe: &mut Pipe, now: Instant) -> Result<(), Event> {
         loop {
-            let rules = &self.rules;
             let is_started = matches!(&self.backend, BackendState::Held(loan) if loan.server.is_started());
             if !is_started {
                 let is_healthy = || self.pool.backends.is_healthy();
                 let shortcuts = if self.listener.is_some() { Shortcuts::None } else { Shortcuts::Allowed(&is_healthy) };
                 let to_client = &mut self.client.link.outbox;
-                self.client.stop = self.session.handle_without_backend(pipe, to_client, rules, shortcuts)?;
+                self.client.stop = self.session.handle_without_backend(pipe, to_client, &self.rules, shortcuts)?;
             }
             let is_starting = !is_started && self.client.stop == Stop::NeedsBackend;
             if is_starting
@@ -427,9 +364,13 @@ impl RequestSink for Relay<'_> {
             {
                 return Err(Event::SetUp);
             }
+            if is_starting && self.routing.is_some() {
+                self.keep_for_second_try(pipe.rest());
+            }
             match (&mut self.backend, self.client.stop) {
                 (BackendState::Held(loan), stop) if is_started || stop == Stop::NeedsBackend => {
-                    let mut tracker = Tracker { client: &mut self.session, server: &mut loan.server, rules };
+                    let mut tracker =
+                        Tracker { client: &mut self.session, server: &mut loan.server, rules: &self.rules };
                     if !is_started {
                         if tracker.needs_set_up() {
                             return Err(Event::SetUp);
@@ -450,7 +391,11 @@ impl RequestSink for Relay<'_> {
                     }
                 }
                 (BackendState::None, Stop::NeedsBackend) => {
-                    match self.pool.backends.borrow(self.borrower, None, now) {
+                    let pool = match self.pool.replicas.get() {
+                        Some(replicas) => self.route(replicas, pipe.rest(), now)?,
+                        None => &self.pool.backends,
+                    };
+                    match pool.borrow(self.borrower, None, now) {
                         Borrow::Ready(outcome) => self.take_answer(outcome),
                         Borrow::Queued(ticket) => self.backend = BackendState::Queued(ticket),
                     }

@@ -54,6 +54,13 @@ impl Relay<'_> {
         if need == Need::Fresh {
             self.routines.polled_before = self.session.transactions + 1;
         }
+        // A replica's catalog may be older than what is known, so only the primary is asked.
+        if loan.server.is_replica {
+            if need == Need::Fresh {
+                self.suspect_anything();
+            }
+            return Ok(());
+        }
         let outcome = self.pool.routines.refresh(loan, need).await;
         loan.server.is_broken |= outcome.is_err();
         let is_fresh = outcome?;

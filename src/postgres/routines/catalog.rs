@@ -66,9 +66,17 @@ pub struct Catalog {
     unchecked_relations: Vec<u32>,
     /// A definition has changed since [`find_suspects`](Self::find_suspects) last ran.
     pub has_changed: bool,
+    judges_reads: bool,
 }
 
 impl Catalog {
+    /// Has the definitions say what a pool with replicas must know, which takes reading them again.
+    pub fn judge_reads(&mut self) {
+        if !self.judges_reads {
+            *self = Self { judges_reads: true, has_changed: true, ..Self::default() };
+        }
+    }
+
     pub fn doubt_everything(&mut self) {
         self.doubted.extend(0..SOURCES.len());
         self.unchecked_relations.clone_from(&self.suspect_relations);
@@ -151,7 +159,7 @@ impl Catalog {
         }
         let (Some(first), Some(last)) = (read.keys().next(), read.keys().last()) else { return Ok(false) };
         let rows = backend.read_catalog(&SOURCES[source].definitions(*first..=*last)).await?;
-        for definition in rows.iter().filter_map(|row| Definition::parse(row)).flatten() {
+        for definition in rows.iter().filter_map(|row| Definition::parse(row, self.judges_reads)).flatten() {
             read.entry(definition.oid >> BUCKET_BITS).or_default().push(definition);
         }
         for (number, definitions) in read {
@@ -200,5 +208,5 @@ impl Catalog {
 /// Returns the settings that the `newest` routines set. The server picks the bodies, which is faster than a read.
 pub async fn preview_settings(backend: &mut Backend, newest: u32) -> Result<BTreeSet<Name>, ScriptError> {
     let bodies = backend.read_catalog(&sources::bodies_with_settings(newest)).await?;
-    Ok(bodies.iter().flat_map(|body| sql::scan_body(body, Language::PlPgSql).0.settings).collect())
+    Ok(bodies.iter().flat_map(|body| sql::scan_body(body, Language::PlPgSql, false).0.settings).collect())
 }

@@ -46,12 +46,15 @@ pub struct Definition {
 
 impl Definition {
     /// Reads one row of a source. A view has two definitions, because a write to it goes on to its tables. A row that
-    /// can reach no code has none.
-    pub fn parse(row: &[u8]) -> Option<Vec<Self>> {
+    /// can reach no code has none. `judges_reads` says that the pool has replicas.
+    pub fn parse(row: &[u8], judges_reads: bool) -> Option<Vec<Self>> {
         let mut fields = Fields(row);
-        let [oid, kind, name, reach, relation, relation_name, uses, writes, language] =
-            [(); 9].map(|()| fields.text().unwrap_or_default());
-        let (effects, obscurity, named) = read_body(fields.0, language);
+        let [oid, kind, name, reach, relation, relation_name, uses, writes, language, is_volatile] =
+            [(); 10].map(|()| fields.text().unwrap_or_default());
+        let (mut effects, obscurity, named) = read_body(fields.0, language, judges_reads);
+        if judges_reads && is_volatile == b"t" {
+            effects.flags |= Flags::VOLATILE;
+        }
         let relation = number(relation)?;
         let with_reach = |reach: Reach| {
             let usage = if writes == b"t" || reach == Reach::Write { Use::Write } else { Use::Read };
@@ -127,22 +130,22 @@ fn used_keys(list: &[u8], own_relation: u32, usage: Use) -> impl Iterator<Item =
     })
 }
 
-fn read_body(body: &[u8], language: &[u8]) -> (Effects, Option<&'static str>, Vec<Key>) {
+fn read_body(body: &[u8], language: &[u8], judges_reads: bool) -> (Effects, Option<&'static str>, Vec<Key>) {
     let known = match language {
         b"sql" => Language::Sql,
         b"plpgsql" => Language::PlPgSql,
         // The extension is well known, or the function is not volatile. So only what its body plainly does counts.
         b"of an extension" => {
-            let read = read_body(body, b"plpgsql");
+            let read = read_body(body, b"plpgsql", judges_reads);
             return if read.1.is_some() { Default::default() } else { read };
         }
         b"c" => return (Flags::ANYTHING.into(), Some("is volatile and written in C"), Vec::new()),
         _ => Language::Other,
     };
-    let (scanned, named) = sql::scan_body(body, known);
+    let (scanned, named) = sql::scan_body(body, known, judges_reads);
     let mut effects = Effects::default();
     effects.absorb_unbound(&scanned);
-    effects.flags -= Flags::STATEMENT_KINDS;
+    effects.flags -= Flags::STATEMENT_KINDS - Flags::VOLATILE;
     (effects.assigned, effects.sequences) = (Vec::new(), Vec::new());
     let obscurity = match known {
         _ if body.len() >= MAX_BODY_BYTES => Some("is too long to read"),

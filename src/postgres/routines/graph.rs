@@ -67,6 +67,8 @@ pub fn find_suspects(definitions: &[&Definition]) -> Findings {
             findings.suspects.by_key.entry(key).or_default().flags |= Flags::READS_SEQUENCE;
         }
     }
+    // One domain with a volatile default must not keep every query from the replicas.
+    findings.suspects.always.flags -= Flags::VOLATILE | Flags::NEEDS_PRIMARY;
     findings.suspects.anything = anything(custom);
     findings.relations.sort_unstable();
     findings.relations.dedup();

@@ -97,6 +97,7 @@ struct Known {
     unmatched: Vec<String>,
     /// Why every statement is suspect for now.
     doubt: Option<String>,
+    judges_reads: bool,
 }
 
 impl Routines {
@@ -122,6 +123,16 @@ impl Routines {
             if self.is_off.load(Ordering::Relaxed) {
                 self.publish(&mut known, graph::find_suspects(&[]));
             }
+        }
+    }
+
+    /// Has the scan say from now on whether a replica could run SQL.
+    pub fn judge_reads(&self) {
+        let mut known = self.known.lock();
+        (known.judges_reads, known.is_outdated) = (true, true);
+        self.clock.expire();
+        if self.is_off.load(Ordering::Relaxed) {
+            self.publish(&mut known, graph::find_suspects(&[]));
         }
     }
 
@@ -233,6 +244,9 @@ impl Routines {
     fn take_doubts(&self, catalog: &mut Catalog) -> bool {
         let mut known = self.known.lock();
         let is_outdated = std::mem::take(&mut known.is_outdated);
+        if known.judges_reads {
+            catalog.judge_reads();
+        }
         if is_outdated {
             catalog.doubt_everything();
         }
@@ -302,7 +316,9 @@ impl Routines {
         }
         known.unmatched = findings.unmatched;
         let (old, new) = (&known.suspects, &findings.suspects);
-        if (&old.by_key, &old.always, &old.anything) != (&new.by_key, &new.always, &new.anything) {
+        if (&old.by_key, &old.always, &old.anything, old.judges_reads)
+            != (&new.by_key, &new.always, &new.anything, known.judges_reads)
+        {
             self.replace_suspects(known, findings.suspects);
         }
     }
@@ -310,7 +326,7 @@ impl Routines {
     fn replace_suspects(&self, known: &mut Known, mut suspects: Suspects) {
         let discovering = known.discovering.filter(|_| !suspects.is_empty());
         suspects.discoveries = known.suspects.discoveries + u32::from(discovering.is_some());
-        suspects.is_in_window = discovering == Some(true);
+        (suspects.is_in_window, suspects.judges_reads) = (discovering == Some(true), known.judges_reads);
         known.suspects = Arc::new(suspects);
         self.version.fetch_add(1, Ordering::Release);
     }

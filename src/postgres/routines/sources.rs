@@ -19,7 +19,8 @@ pub const MAX_BODY_BYTES: usize = 250_000;
 const BUILT_INS: &str = "(SELECT ':funcid (' || string_agg(oid::text, '|') || ') ' FROM pg_proc WHERE oid < 16384 \
     AND proname IN ('set_config', 'currval', 'lastval', 'setval', 'setseed', 'query_to_xml', 'pg_advisory_lock', \
     'pg_advisory_lock_shared', 'pg_try_advisory_lock', 'pg_try_advisory_lock_shared', 'pg_advisory_unlock', \
-    'pg_advisory_unlock_shared', 'pg_advisory_unlock_all'))";
+    'pg_advisory_unlock_shared', 'pg_advisory_unlock_all', 'pg_advisory_xact_lock', 'pg_try_advisory_xact_lock', \
+    'pg_advisory_xact_lock_shared', 'pg_try_advisory_xact_lock_shared'))";
 
 /// The extensions whose C functions and dynamic SQL are known to leave no session state.
 const HARMLESS_EXTENSIONS: &str = "^(pgcrypto|uuid-ossp|pg_uuidv7|hstore|vector|postgis.*|pg_stat_statements|\
@@ -45,6 +46,8 @@ pub struct Source {
     body: (&'static str, &'static str),
     /// The objects that it uses, where `pg_depend` does not say. Each is `p` or `r` and an OID.
     uses: &'static str,
+    /// Whether a query can call it, and it is declared volatile.
+    is_volatile: &'static str,
 }
 
 const PLAIN: Source = Source {
@@ -60,6 +63,7 @@ const PLAIN: Source = Source {
     deparsed: "''",
     body: ("'sql'", "''"),
     uses: "NULL",
+    is_volatile: "false",
 };
 
 /// The index of `pg_proc` in [`SOURCES`].
@@ -71,6 +75,7 @@ pub const SOURCES: [Source; 14] = [
         kind: "CASE x.prokind WHEN 'p' THEN 'procedure' WHEN 'a' THEN 'aggregate' ELSE 'function' END",
         name: "x.proname",
         reach: "'c'",
+        is_volatile: "x.provolatile = 'v' AND x.prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype)",
         tree: "concat(x.prosqlbody, x.proargdefaults)",
         deparsed: "concat(pg_get_function_sqlbody(x.oid), ';', pg_get_expr(x.proargdefaults, 0))",
         // A C function that is not volatile promises to change nothing, and SQL cannot call one with internal types.
@@ -290,7 +295,19 @@ impl Source {
     /// Returns SQL for the rows that [`Definition::parse`](super::definition::Definition::parse) reads.
     pub fn definitions(&self, buckets: RangeInclusive<u32>) -> String {
         let Self {
-            table, id, filter, kind, name, reach, relation, tree, deparsed, body: (language, body), uses, ..
+            table,
+            id,
+            filter,
+            kind,
+            name,
+            reach,
+            relation,
+            tree,
+            deparsed,
+            body: (language, body),
+            uses,
+            is_volatile,
+            ..
         } = self;
         let (first, last) = (buckets.start() << BUCKET_BITS, buckets.end() << BUCKET_BITS | ((1 << BUCKET_BITS) - 1));
         let uses = format!(
@@ -300,7 +317,7 @@ impl Source {
         );
         let language = language.replace("$HARMLESS", HARMLESS_EXTENSIONS);
         let writes = format!("{tree}::text ~ ':commandType [2-5]'");
-        let row = fields(&[id, kind, name, reach, relation, "c.relname", &uses, &writes, &language]);
+        let row = fields(&[id, kind, name, reach, relation, "c.relname", &uses, &writes, &language, is_volatile]);
         format!(
             "SELECT {row} || substr(convert_to(concat(CASE WHEN {tree}::text ~ {BUILT_INS} THEN {deparsed} \
              END, ';', {body}), \

@@ -6,8 +6,8 @@ use super::{definition::Definition, graph::find_suspects};
 use crate::postgres::sql::{Dialect, scan_with};
 
 fn function(number: usize, body: &str) -> Vec<Definition> {
-    let row = format!("{}\0function\0f{number}\0c\x000\0\0\0f\0plpgsql\0BEGIN {body} END", 20_000 + number);
-    Definition::parse(row.as_bytes()).unwrap()
+    let row = format!("{}\0function\0f{number}\0c\x000\0\0\0f\0plpgsql\0t\0BEGIN {body} END", 20_000 + number);
+    Definition::parse(row.as_bytes(), false).unwrap()
 }
 
 #[test]

@@ -7,6 +7,7 @@ use super::{
     currval::CurrvalCall,
     databases::DatabaseClause,
     names::NameWatch,
+    reads::ReadWatch,
     set_config::SetConfigCalls,
     token::SqlToken::{self, End, Quoted, Symbol, Text, Word},
 };
@@ -99,6 +100,8 @@ pub struct Classifier {
     pub effects: Effects,
     /// This is `None` if no name can matter.
     names: Option<NameWatch>,
+    /// This is `None` unless the pool has replicas.
+    reads: Option<ReadWatch>,
     /// The depth is 0 in the client's SQL, 1 in the body of a DO block or routine, and 2 in a string within that body.
     depth: u8,
     /// This is known only for a routine's body.
@@ -120,12 +123,14 @@ pub struct Classifier {
 impl Classifier {
     #[inline]
     pub fn new(is_transcoded: bool, suspects: Option<&Arc<Suspects>>) -> Self {
-        Self { is_transcoded, names: suspects.cloned().map(NameWatch::for_suspects), ..Self::default() }
+        let reads = suspects.filter(|suspects| suspects.judges_reads).map(|_| ReadWatch::default());
+        Self { is_transcoded, names: suspects.cloned().map(NameWatch::for_suspects), reads, ..Self::default() }
     }
 
-    pub fn for_body(language: Language) -> Self {
+    pub fn for_body(language: Language, judges_reads: bool) -> Self {
         let (names, runs_strings) = (Some(NameWatch::default()), language == Language::Other);
-        Self { depth: 1, language: Some(language), names, runs_strings, ..Self::default() }
+        let reads = judges_reads.then(ReadWatch::default);
+        Self { depth: 1, language: Some(language), names, reads, runs_strings, ..Self::default() }
     }
 
     /// Returns the classifier for a string that may be run as code.
@@ -160,6 +165,7 @@ impl Classifier {
             self.raise(Flags::ANYTHING);
             self.strings.take().into_iter().for_each(|strings| self.absorb(*strings));
         }
+        self.raise(self.reads.map(ReadWatch::finish).unwrap_or_default());
         // SELECT INTO fires the same event triggers as CREATE.
         if let Some(names) = self.names.as_mut().filter(|_| self.effects.flags.contains(Flags::TEMP)) {
             names.feed(Word(b"create"));
@@ -173,7 +179,7 @@ impl Classifier {
             && self.previous == Lookbehind::Other
             && self.calls.is_empty()
             && self.currval.is_none()
-            && !self.names.as_ref().is_some_and(NameWatch::needs_next_symbol)
+            && !self.names.as_ref().is_some_and(|names| names.needs_next_symbol() || self.reads.is_some())
     }
 
     pub fn feed(&mut self, token: SqlToken) {
@@ -186,6 +192,7 @@ impl Classifier {
         }
         if let Some(names) = &mut self.names {
             names.feed(token);
+            self.reads.iter_mut().for_each(|reads| reads.feed(token));
         }
         if let (1.., Word(word)) = (self.depth, token) {
             self.watch_body(word);

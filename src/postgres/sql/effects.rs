@@ -71,9 +71,23 @@ bitflags::bitflags! {
         /// The SQL is nothing but a COMMIT or a ROLLBACK of the whole transaction.
         const ONLY_ENDS = 1 << 22;
 
+        // The scan raises these only in a pool that has replicas.
+        /// The SQL is one query that neither writes nor locks rows, whatever the routines that it reaches do.
+        const ONLY_SELECTS = 1 << 23;
+        /// The SQL reads no table, as with a SET or `SELECT 1`.
+        const TOUCHES_NO_DATA = 1 << 24;
+        const BEGINS_READ_ONLY = 1 << 25;
+        /// The SQL reaches a volatile routine of the user's, or something that differs from server to server.
+        const VOLATILE = 1 << 26;
+        /// A standby would refuse the SQL, or it would act on the wrong server there.
+        const PREFERS_PRIMARY = 1 << 27;
+        /// The SQL must not run on a replica at all, as with an advisory lock.
+        const NEEDS_PRIMARY = 1 << 28;
+
         /// These only say what kind of statement the SQL has. They leave nothing in the session.
         const STATEMENT_KINDS = Self::BEGINS.bits() | Self::PLANNABLE.bits() | Self::PRECEDES_SNAPSHOT.bits()
-            | Self::COPIES.bits() | Self::ONLY_ENDS.bits();
+            | Self::COPIES.bits() | Self::ONLY_ENDS.bits() | Self::ONLY_SELECTS.bits() | Self::TOUCHES_NO_DATA.bits()
+            | Self::BEGINS_READ_ONLY.bits() | Self::VOLATILE.bits() | Self::PREFERS_PRIMARY.bits();
         /// These are the kinds of object that a probe can look for on the server.
         const SESSION_OBJECTS = Self::LISTEN.bits() | Self::LOCK.bits() | Self::TEMP.bits() | Self::CURSOR.bits()
             | Self::PREPARED.bits();
@@ -207,6 +221,13 @@ impl Effects {
             self.assigned.clear();
         }
         before != (self.flags, self.settings.len())
+    }
+
+    /// Whether the SQL takes a lock or leaves state that belongs on the primary. Unknown code seldom does.
+    pub fn needs_primary(&self) -> bool {
+        let pins = (Flags::SESSION_OBJECTS - Flags::TEMP) | Flags::TAINT | Flags::UNREADABLE;
+        self.flags.contains(Flags::NEEDS_PRIMARY)
+            || self.flags.intersects(pins) && !self.flags.contains(Flags::SESSION_OBJECTS)
     }
 
     pub fn runs_unknown_code(&self) -> bool {

@@ -6,7 +6,8 @@
 //! `screen` clears most queries at a glance.
 //! Other text passes through the [`Scanner`] in `lexer`, which splits it into tokens. The `classifier` turns the tokens into
 //! [`Effects`]. `set_config` and `currval` read the arguments of calls to those functions, and `names` adds the effects
-//! of the [`Suspects`] that the SQL names. Two modules stand apart from the scan: `plain` recognises the few statements
+//! of the [`Suspects`] that the SQL names. `reads` says whether a replica could run it.
+//! Two modules stand apart from the scan: `plain` recognises the few statements
 //! that need no backend, and [`redact()`] removes literals from logged SQL.
 
 mod classifier;
@@ -16,6 +17,7 @@ mod effects;
 mod lexer;
 mod names;
 mod plain;
+mod reads;
 mod redact;
 mod screen;
 mod set_config;
@@ -64,8 +66,8 @@ fn scan_in_full(sql: &[u8], dialect: Dialect, suspects: Option<&Arc<Suspects>>) 
 }
 
 /// Returns a routine's own effects, and the names that its body uses.
-pub fn scan_body(body: &[u8], language: Language) -> (Effects, Vec<Key>) {
-    let mut scanner = Scanner::with(Dialect::default(), Classifier::for_body(language));
+pub fn scan_body(body: &[u8], language: Language, judges_reads: bool) -> (Effects, Vec<Key>) {
+    let mut scanner = Scanner::with(Dialect::default(), Classifier::for_body(language, judges_reads));
     scanner.feed(body);
     let Scanned { effects, names, .. } = scanner.end();
     (effects, names.iter().flat_map(|names| names.keys()).collect())

@@ -64,11 +64,13 @@ pub struct Suspects {
     pub discoveries: u32,
     /// The last change was such a discovery, and all that clients had sent by then lay within the stated window.
     pub is_in_window: bool,
+    /// The pool has replicas. So the scan says whether they could run SQL, and volatile routines are listed too.
+    pub judges_reads: bool,
 }
 
 impl Suspects {
     pub fn is_empty(&self) -> bool {
-        self.by_key.is_empty() && self.always == Effects::default()
+        self.by_key.is_empty() && self.always == Effects::default() && !self.judges_reads
     }
 
     pub fn add_effects_of(&self, key: Key, effects: &mut Effects) {

@@ -93,6 +93,16 @@ impl Begin {
         [b"BEGIN", mode(0), mode(1), mode(2)]
     }
 
+    /// This is `None` if the session's default decides.
+    pub fn is_read_only(self) -> Option<bool> {
+        self.modes[1].map(|index| index == 1)
+    }
+
+    /// This is `None` if the session's default decides.
+    pub fn is_serializable(self) -> Option<bool> {
+        self.modes[0].map(|index| index == 0)
+    }
+
     /// Returns the error that a standby gives for it, if any.
     pub fn error_on_standby(self) -> Option<&'static str> {
         match self.modes {

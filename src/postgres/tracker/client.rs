@@ -27,14 +27,14 @@ pub struct ClientSession {
     /// The id is never zero.
     pub(super) id: u64,
     /// Clients of one configured user have the same number here.
-    pub(super) user: u64,
+    pub user: u64,
     /// The process id that the client was given at login.
     pub pid: i32,
     /// The settings from the startup packet, to which RESET returns.
     pub startup: Arc<Settings>,
     pub settings: Arc<Settings>,
     /// The ParameterStatus values that the client has been sent.
-    pub(super) parameters: Arc<Parameters>,
+    pub parameters: Arc<Parameters>,
     pub(super) statements: Statements,
     pub(super) store: Arc<StatementTextStore>,
     pub(super) unnamed: UnnamedStatement,
@@ -43,6 +43,8 @@ pub struct ClientSession {
     pub(super) local: LocalTransaction,
     /// The client has prepared a BEGIN under a name, and has not had a backend since.
     pub(super) has_new_begin: bool,
+    /// The client has needed the primary in a transaction that was on a replica, so it is sent to none again.
+    pub(super) avoids_replicas: bool,
     pub(super) framer: RequestFramer,
     refusal: Option<Box<RefusedRequest>>,
     /// The id of the backend that the client used last, or zero.
@@ -78,6 +80,7 @@ impl ClientSession {
             unused_text: None,
             local: LocalTransaction::None,
             has_new_begin: false,
+            avoids_replicas: false,
             framer: RequestFramer::default(),
             refusal: None,
             last_server: 0,

@@ -55,6 +55,7 @@ pub enum Expected {
 pub enum ForcedError {
     ColumnsChanged,
     TextEvicted,
+    NeedsPrimary,
 }
 
 #[derive(Debug)]

@@ -19,7 +19,7 @@
 //! # The path of a query
 //!
 //! 1. `client` reads messages until one needs a backend, and `local` answers the others. The relay borrows a backend
-//!    and calls [`Tracker::start`].
+//!    and calls [`Tracker::start`]. In a pool with replicas, `access` first says which server the request needs.
 //! 2. `requests` scans the SQL, forwards the message and adds an entry to the `reply_queue`. It hands Parse, Bind,
 //!    Describe and Close to `prepared`, which maps the client's statement names onto the backend's. If the backend
 //!    lacks the statement, or other SQL must run first, `staging` sends that and the message waits.
@@ -28,6 +28,7 @@
 //! 4. At the last ReadyForQuery, `suspicions` says whether the relay must probe for state that was left behind.
 //!    If nothing pins the backend, the relay calls [`Tracker::finish`] and gives it back.
 
+mod access;
 mod aliases;
 mod batch;
 mod client;
@@ -57,6 +58,7 @@ mod unnamed;
 use std::sync::Arc;
 
 pub use crate::frontend::SessionRules;
+pub use access::judge_reply;
 pub use client::ClientSession;
 pub use local::Shortcuts;
 pub use outcome::{Fault, Stop};

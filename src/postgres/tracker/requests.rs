@@ -50,7 +50,7 @@ fn request(cx: &mut Context, message: &Message, to_client: &mut Vec<u8>) -> Resu
     // A failed replay makes the server skip only as far as the first Sync, so nothing may follow that Sync yet.
     let awaits_replay = cx.server.is_replaying() && !loan.batch.is_open();
     let awaits_probe = loan.suspicions.is_withholding_ready() || cx.server.probe_ahead.is_some();
-    if awaits_replay || awaits_probe || replies.is_copy_in_doubt() {
+    if awaits_replay || awaits_probe || replies.is_copy_in_doubt() || cx.server.may_leave_replica() {
         return Err(NotSent::Wait);
     }
     match message.tag {

@@ -45,6 +45,8 @@ pub struct ServerSession {
     /// The client's count of [discoveries](crate::postgres::sql::Suspects::discoveries) when the last loan began.
     pub(super) discoveries: u32,
     pub has_served: bool,
+    /// It is a backend of one of the pool's `replicas`, and serves only the transaction that was sent there.
+    pub is_replica: bool,
     /// The backend's unnamed statement matches the current client's. That includes the case where neither has one.
     pub(super) has_clients_unnamed: bool,
     /// `currval` cannot reveal a value that another client drew.
@@ -201,6 +203,15 @@ impl ServerSession {
 
     pub(super) fn is_idle(&self, client: &ClientSession) -> bool {
         self.status == IDLE && self.is_quiet(client)
+    }
+
+    /// Whether the client's next request may be outside the transaction for which a replica was chosen.
+    #[inline]
+    pub(super) fn may_leave_replica(&self) -> bool {
+        self.is_replica
+            && self.loan.batch.number > 0
+            && !self.is_in_batch()
+            && (self.owes_replies() || self.status == IDLE)
     }
 
     pub(super) fn can_move(&self, client: &ClientSession) -> bool {

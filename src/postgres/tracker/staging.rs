@@ -5,7 +5,7 @@
 
 use super::{
     context::Context,
-    expected::{CacheSlot, Expected, ScriptKind},
+    expected::{CacheSlot, Expected, ForcedError, ScriptKind},
     outcome::NotSent,
     sequences,
     server::ServerSession,
@@ -39,12 +39,25 @@ pub struct BindInfo<'a> {
 
 /// Sends any script that must run before SQL with these effects. `is_query` is true for a Query or FunctionCall.
 pub fn stage(cx: &mut Context, effects: &Effects, is_query: bool) -> Result<(), NotSent> {
+    if cx.server.is_replica && effects.needs_primary() {
+        return refuse_on_replica(cx, is_query);
+    }
     sequences::stage(cx, effects, is_query)?;
     prepare_aliases(cx, effects, is_query)?;
     if !effects.databases.is_empty() {
         cx.server.loan.databases.clone_from(&effects.databases);
     }
     Ok(())
+}
+
+/// Fails the transaction ahead of the client's message, so that the server skips that.
+#[cold]
+fn refuse_on_replica(cx: &mut Context, is_query: bool) -> Result<(), NotSent> {
+    write::describe_statement(cx.pipe.inject(), InternalName::new(0).as_bytes());
+    cx.server.expect(Expected::ForcedError(ForcedError::NeedsPrimary));
+    (cx.server.loan.batch.has_barrier, cx.server.loan.staged.is_for_query) = (true, is_query);
+    cx.client.avoids_replicas = true;
+    Err(NotSent::Wait)
 }
 
 /// Records that a script has been sent, and holds back the client's message until it is answered.

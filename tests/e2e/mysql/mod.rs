@@ -11,6 +11,7 @@ mod on_demand;
 mod operations;
 mod pinning;
 mod relay;
+mod replicas;
 mod round_trips;
 mod routines;
 mod state;

@@ -16,6 +16,7 @@ pub mod mysql;
 pub mod mysql_wire;
 pub mod pooler;
 pub mod postgres;
+pub mod replicas;
 pub mod slow_link;
 pub mod tcp_proxy;
 pub mod tokens;

@@ -110,6 +110,8 @@ impl Mysql {
         let options = options.iter().map(ToString::to_string).collect();
         let mut server = Self { process: None, options, port: free_port(), folder: folder() };
         run(Command::new("cp").arg("-a").arg(&*DATA).arg(server.folder.path()));
+        // MySQL then makes up a UUID, which a replica must not share with its primary.
+        fs::remove_file(server.file("data/auto.cnf")).ok();
         server.resume();
         server
     }

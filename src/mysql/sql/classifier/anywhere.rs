@@ -46,6 +46,7 @@ fn function_named(name: &[u8]) -> Previous {
         b"nextval" | b"lastval" => return Previous::Function(Function::Sequence(name == b"nextval")),
         b"release_lock" | b"release_all_locks" => Effects::FREES,
         b"service_get_read_locks" | b"service_get_write_locks" => Effects::LOCK,
+        b"is_free_lock" | b"is_used_lock" | b"setval" | b"uuid_short" => Effects::PREFERS_PRIMARY,
         b"last_insert_id" => Effects::INSERT_ID,
         b"row_count" => Effects::READS_ROW_COUNT,
         b"found_rows" => Effects::READS_FOUND_ROWS,
@@ -89,6 +90,10 @@ impl Classifier {
             (_, Token::Word(b"session_variables") | Token::Name(b"session_variables")) => {
                 Effects::WAIT_TIMEOUT | Effects::TRACKER
             }
+            (Dot, Token::Word(b"processlist") | Token::Name(b"processlist")) => Effects::PREFERS_PRIMARY,
+            (From, Token::Word(b"performance_schema") | Token::Name(b"performance_schema")) => {
+                Effects::USES_TABLES | Effects::PREFERS_PRIMARY
+            }
             (Dot, _) | (From, Token::Word(b"dual")) => return Other,
             (From, Token::Word(b"sys")) => return self.note(Effects::USES_TABLES, Sys),
             (From, _) => Effects::USES_TABLES,
@@ -101,6 +106,9 @@ impl Classifier {
 
     #[inline]
     fn handle_word(&mut self, word: &[u8]) -> Previous {
+        if matches!(word, b"into" | b"update" | b"delete" | b"share") && self.scan.effects.contains(Effects::SELECTS) {
+            self.scan.effects |= Effects::PREFERS_PRIMARY;
+        }
         match word {
             b"from" => Previous::From,
             b"for" => Previous::For,

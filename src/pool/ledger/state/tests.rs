@@ -41,6 +41,7 @@ impl Simulation {
             max_lifetime: Some(MILLISECOND * rng.u32(100..20_000)),
             check_after: MILLISECOND * rng.u32(..500),
             validation_interval: MILLISECOND * rng.u32(100..3000),
+            is_replica: seed % 5 == 4,
         };
         let now = Instant::now();
         Self {

@@ -1,6 +1,7 @@
 # Alerts for leasepool, for `rule_files` in prometheus.yml. They need a scrape at least once a minute.
 # They assume no job name, so alert on `up == 0` for your job yourself.
 # They read `pool_finding`, so that one finding cannot hide another.
+# A replica's pool fires no critical alert, since its reads go to the primary.
 # Test with `promtool test rules alerts_test.yml`.
 groups:
   - name: leasepool
@@ -18,9 +19,9 @@ groups:
       # `for` is as long as the window, so one bad moment does not fire it.
       - alert: LeasepoolAcquireFailing
         expr: |
-          rate(leasepool_acquire_timeouts_total[3m]) > 0
+          rate(leasepool_acquire_timeouts_total{pool!~".+@replica[0-9]+"}[3m]) > 0
           or
-          sum without (reason) (rate(leasepool_acquire_rejections_total{reason!="shutdown"}[3m])) > 0
+          sum without (reason) (rate(leasepool_acquire_rejections_total{reason!="shutdown", pool!~".+@replica[0-9]+"}[3m])) > 0
         for: 3m
         labels:
           severity: critical
@@ -50,7 +51,7 @@ groups:
           runbook: docs/runbook.md#leasepoolslowbackend
 
       - alert: LeasepoolUnreachable
-        expr: leasepool_pool_finding{state="unreachable"} == 1
+        expr: leasepool_pool_finding{state="unreachable", pool!~".+@replica[0-9]+"} == 1
         for: 1m
         labels:
           severity: critical
@@ -60,7 +61,7 @@ groups:
 
       # A switchover pauses a pool for seconds. This is for one that somebody forgot.
       - alert: LeasepoolPausedOrDisabled
-        expr: leasepool_pool_finding{state=~"paused|disabled"} == 1
+        expr: leasepool_pool_finding{state=~"paused|disabled", pool!~".+@replica[0-9]+"} == 1
         for: 2m
         labels:
           severity: critical
@@ -183,6 +184,22 @@ groups:
             Pool {{ $labels.pool }} on {{ $labels.instance }} sees members give budget {{ $labels.budget }}
             different sizes.
           runbook: docs/runbook.md#leasepoolbudgetdisputed
+
+      # An unused pool with min_size = 0 does not check its replicas, so there must be reads.
+      - alert: LeasepoolReplicaLeftOut
+        expr: |
+          leasepool_replica_serving == 0
+          and ignoring (replica) (
+            sum without (reason) (rate(leasepool_replica_fallbacks_total[5m])) > 0
+            or
+            sum without (replica) (rate(leasepool_replica_reads_total[5m])) > 0
+          )
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} sends no reads to replica {{ $labels.replica }}.
+          runbook: docs/runbook.md#leasepoolreplicaleftout
 
       # A log that nobody reads cannot report its own loss. A burst of one message is over before `for` has passed.
       - alert: LeasepoolLogLinesDropped

@@ -525,3 +525,35 @@ tests:
             exp_annotations:
               summary: leasepool on stale cannot read the keys that it checks tokens with.
               runbook: docs/runbook.md#leasepooltokenkeysstale
+
+  - name: a replica that is left out warns while its pool has reads, and is never critical
+    interval: 1m
+    input_series:
+      - series: leasepool_replica_serving{instance="a", pool="busy", replica="db2:5432"}
+        values: 0x15
+      - series: leasepool_replica_serving{instance="a", pool="busy", replica="db3:5432"}
+        values: 1x15
+      - series: leasepool_replica_reads_total{instance="a", pool="busy", replica="db3:5432"}
+        values: 0+5x15
+      - series: leasepool_replica_serving{instance="a", pool="unused", replica="db2:5432"}
+        values: 0x15
+      - series: leasepool_replica_fallbacks_total{instance="a", pool="unused", reason="unchecked"}
+        values: 3x15
+      - series: leasepool_pool_finding{instance="a", pool="busy@replica1", state="unreachable"}
+        values: 1x15
+      - series: leasepool_pool_finding{instance="a", pool="busy@replica1", state="paused"}
+        values: 1x15
+      - series: leasepool_acquire_rejections_total{instance="a", pool="busy@replica1", reason="unreachable"}
+        values: 0+5x15
+    alert_rule_test:
+      - { alertname: LeasepoolUnreachable, eval_time: 12m, exp_alerts: [] }
+      - { alertname: LeasepoolPausedOrDisabled, eval_time: 12m, exp_alerts: [] }
+      - { alertname: LeasepoolAcquireFailing, eval_time: 12m, exp_alerts: [] }
+      - { alertname: LeasepoolReplicaLeftOut, eval_time: 9m, exp_alerts: [] }
+      - alertname: LeasepoolReplicaLeftOut
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, pool: busy, replica: "db2:5432" }
+            exp_annotations:
+              summary: Pool busy on a sends no reads to replica db2:5432.
+              runbook: docs/runbook.md#leasepoolreplicaleftout

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{BorrowError, Borrower, Connector, Phase, Pool, Successor};
+use super::{BorrowError, Borrower, CloseReason, Connector, Phase, Pool, Successor};
 
 impl<C: Connector> Pool<C> {
     /// Borrows ahead of the queue. If no connection comes free within `patience`, the pool may open one more.
@@ -16,6 +16,17 @@ impl<C: Connector> Pool<C> {
     ) -> Result<Successor<'p, C>, Box<BorrowError>> {
         let patience = patience.min(self.state.lock().ledger.limits().acquire_timeout / 2);
         self.acquire_ahead(borrower, patience).await
+    }
+
+    /// Takes a connection back from a check. One that is beyond `max_size` closes, so that no client gets it.
+    pub fn end_check((loan, overlap): Successor<'_, C>) {
+        let had_overlap = overlap.is_some();
+        drop(overlap);
+        if had_overlap && !loan.pool().state.lock().ledger.is_within_capacity() {
+            loan.discard(CloseReason::Resized);
+        } else {
+            loan.release_unmeasured();
+        }
     }
 
     /// Does what the protocol would otherwise do before a client's request.

@@ -17,7 +17,7 @@ use tracing::{info, warn};
 use super::{Fallback, MAX_REPLICAS, ReadError, Replicas, Replicated, pace::BRISK, set::reason_for};
 use crate::{
     clock,
-    pool::{Borrower, CHECK_TIMEOUT, CloseReason, Loan, Pool, PoolHandle},
+    pool::{Borrower, CHECK_TIMEOUT, CloseReason, Pool, PoolHandle, Successor},
 };
 
 /// How long a check waits for a connection of a replica that is fully used, before one more is opened for it.
@@ -114,7 +114,7 @@ impl<C: Replicated> Replicas<C> {
         let patience = self.router.lock().rules.max_lag / 3;
         let (began, outcome) = match self.primary.acquire_for_check(borrower, patience).await {
             Err(error) => (Instant::now(), Err(error.to_string())),
-            Ok((mut loan, _overlap)) => {
+            Ok((mut loan, overlap)) => {
                 // Clients that use only replicas would never look for changes in stored code.
                 let warmed = self.primary.warm_up(&mut loan).await.map_err(|text| ReadError { text, is_broken: true });
                 let began = Instant::now();
@@ -122,7 +122,7 @@ impl<C: Replicated> Replicas<C> {
                     Ok(()) => in_time(C::read_primary(&mut loan, memory)).await,
                     Err(error) => Err(error),
                 };
-                (began, give_back(loan, outcome))
+                (began, give_back((loan, overlap), outcome))
             }
         };
         let (mut router, has_worked) = (self.router.lock(), outcome.is_ok());
@@ -137,9 +137,9 @@ impl<C: Replicated> Replicas<C> {
         let outcome = match lent {
             Err(_) => Err((Fallback::Unreachable, "it has not answered a login in time".to_owned())),
             Ok(Err(error)) => Err((reason_for(pool, &error), error.to_string())),
-            Ok(Ok((mut loan, _overlap))) => {
+            Ok(Ok((mut loan, overlap))) => {
                 let outcome = in_time(C::read_replica(&mut loan)).await;
-                give_back(loan, outcome).map_err(|text| (Fallback::Unreachable, text))
+                give_back((loan, overlap), outcome).map_err(|text| (Fallback::Unreachable, text))
             }
         };
         match outcome {
@@ -182,10 +182,10 @@ pub(super) async fn in_time<T>(reading: impl Future<Output = Result<T, ReadError
     timeout(CHECK_TIMEOUT, reading).await.unwrap_or_else(|_| Err(late()))
 }
 
-fn give_back<C: Replicated, T>(loan: Loan<'_, C>, outcome: Result<T, ReadError>) -> Result<T, String> {
+fn give_back<C: Replicated, T>((loan, overlap): Successor<'_, C>, outcome: Result<T, ReadError>) -> Result<T, String> {
     match &outcome {
         Err(error) if error.is_broken => loan.discard(CloseReason::Broken),
-        _ => loan.release_unmeasured(),
+        _ => Pool::end_check((loan, overlap)),
     }
     outcome.map_err(|error| error.text)
 }

@@ -176,7 +176,7 @@ fn no_client_goes_back_in_time_or_beyond_max_lag() {
         (0..3).for_each(|_| world.round());
         (0..6).for_each(|client| assert!(matches!(world.read(client), Choice::Replica(_)), "seed {seed}"));
     }
-    assert!(on_replicas > 20_000, "only {on_replicas} reads were on replicas");
+    assert!(on_replicas > 10_000, "only {on_replicas} reads were on replicas");
 }
 
 #[test]

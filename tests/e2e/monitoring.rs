@@ -17,7 +17,9 @@ use crate::support::{
     load::Load,
     pooler::{Pooler, users},
     postgres::Postgres,
-    project_file, run,
+    project_file,
+    replicas::{Cluster, Server, Session},
+    run,
     tokens::Issuer,
     vault::{Vault, dynamic_pool},
     wait_for,
@@ -98,6 +100,21 @@ fn the_page_does_not_draw_an_expired_lease_as_draining() {
 }
 
 #[test]
+#[ignore = "needs Chromium"]
+fn the_page_shows_each_replica_and_why_reads_fell_back() {
+    let cluster = Cluster::<Postgres>::start(2);
+    let pooler = cluster.pooler("", "");
+    cluster.replicas[1].promote();
+    pooler.wait_for_replica(1, "promoted");
+    pooler.connect("shop").read("SELECT 1");
+    pooler.connect("shop").value("BEGIN ISOLATION LEVEL SERIALIZABLE READ ONLY; SELECT 1; COMMIT");
+    let document = in_browser(&pooler, "#pool-shop");
+    for shown in ["serving</span> · lag", "left out: promoted", "50% of reads", "statement 1"] {
+        assert!(document.contains(shown), "the page lacks {shown}");
+    }
+}
+
+#[test]
 #[ignore = "needs promtool"]
 fn the_alert_rules_pass_their_tests() {
     let output =
@@ -127,8 +144,10 @@ fn queries_in(value: &Value) -> Vec<&str> {
 fn the_metrics_are_well_formed_and_every_dashboard_query_returns_data() {
     let (postgres, files, port) = (Postgres::start(), folder(), free_port());
     let vault = Vault::start(&postgres, 4, 8);
-    // Only a pool with a budget has the budget's series.
-    let pool = dynamic_pool(&postgres, "", "max_size = 4\nbudget = { name = 'all', connections = 9 }");
+    // Only a pool with a budget and replicas has their series.
+    let replica = postgres.replica();
+    let replicas = format!("replicas = {{ url = 'postgres://127.0.0.1:{}' }}\n", replica.port);
+    let pool = dynamic_pool(&postgres, "", &(replicas + "max_size = 4\nbudget = { name = 'all', connections = 9 }"));
     let issuer = Issuer::with_key_id("one");
     let trusted = "[users.app]\nauth = 'trust'\nnetworks = '127.0.0.1'\npools = 'orders'\n";
     let pooler = Pooler::start(&(vault.table(json!({})) + &pool + AUDIT + trusted + &issuer.user(&[], "")));

@@ -146,10 +146,17 @@ fn the_console_shows_and_pauses_replicas() {
 #[test]
 fn a_frozen_replica_and_one_of_another_cluster_get_no_reads() {
     let (cluster, other) = (Cluster::<Postgres>::start(1), Cluster::<Postgres>::start(1));
-    let pooler = Pooler::start(
-        &(cluster.pool("") + &replicas_at("shop", &[cluster.replicas[0].port, other.replicas[0].port], "")),
-    );
-    assert!(pooler.wait_for_replica(1, "mismatch").contains("another cluster"));
+    // The two are copies of one cluster, as after a restore, so only their positions tell them apart.
+    other.primary.sql("SELECT pg_switch_wal()");
+    other.wait_until_replayed();
+    let config = cluster.pool("") + &replicas_at("shop", &[cluster.replicas[0].port, other.replicas[0].port], "");
+    let report = String::from_utf8(check(&config, &["--connect"]).stdout).unwrap();
+    assert!(report.contains("ok    pool shop@replica1") && report.contains("FAIL  pool shop@replica2"), "{report}");
+    let port = other.replicas[0].port;
+    let elsewhere = Pooler::start(&config.replace(&format!(":{port}'"), &format!(":{port}/postgres'")));
+    assert!(elsewhere.wait_for_replica(0, "mismatch").contains("another cluster or database"));
+    let pooler = Pooler::start(&config);
+    assert!(pooler.wait_for_replica(1, "mismatch").contains("ahead of the primary"));
     pooler.wait_for_replica(0, "serving");
     let mut client = pooler.connect("shop");
     cluster.replicas[0].while_frozen(|| {

@@ -207,6 +207,16 @@ fn asynchronous_commits_are_read_and_wal_that_is_no_commit_is_no_lag() {
             row.ends_with(STANDBY)
         });
     }
+    // The server flushes only the whole pages of this record, which no commit follows.
+    let mut holder = cluster.primary.superuser("shop");
+    holder.value("BEGIN; SELECT txid_current(), pg_logical_emit_message(false, 'long', repeat('x', 30000))");
+    wait_for("a flush", || {
+        cluster.primary.sql("SELECT pg_current_wal_insert_lsn() - pg_current_wal_flush_lsn() < 8192") == "t"
+    });
+    client.value("SELECT count(*) FROM counters");
+    cluster.wait_until_on_replica(&mut client);
+    assert_eq!(pooler.fallbacks("lag"), 0);
+    holder.value("ROLLBACK");
     // The insert position is then behind a header, where no replica will ever be.
     cluster.primary.sql("SELECT pg_switch_wal(), txid_current() WHERE pg_switch_wal() IS NOT NULL");
     cluster.primary.sql("SELECT pg_switch_wal()");

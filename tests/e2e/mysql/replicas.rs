@@ -77,7 +77,7 @@ fn only_transactions_that_are_declared_read_only_go_to_a_replica() {
         let mut client = pooler.mysql();
         client.sql(begin);
         assert_eq!(client.sql(WHERE), REPLICA);
-        assert_eq!(client.error("UPDATE counters SET n = 1").0, 1792);
+        assert!(matches!(client.error("UPDATE counters SET n = 1").0, 1290 | 1792));
         assert!(client.error(sql).1.contains("needs the primary"));
         client.sql("ROLLBACK");
         assert_eq!(Session::read(&mut client, WHERE), PRIMARY);

@@ -305,6 +305,10 @@ fn an_outage_trips_the_breaker_and_one_probe_at_a_time_ends_it() {
         sim.is_down = true;
         sim.borrow();
         sim.run_for(MILLISECOND * 2900);
+        if sim.ledger.limits.is_replica {
+            assert!(sim.waiting.is_empty(), "a waiter was kept although the primary could serve it");
+            continue;
+        }
         assert_eq!(sim.waiting.len(), 1, "a short outage is sat out");
         sim.run_for(MILLISECOND * 1300);
         for _ in 0..50 {

@@ -73,7 +73,8 @@ async fn act_on_pools(kind: CommandKind, frontend: &Frontend, routes: &[Arc<Rout
             CommandKind::Disable | CommandKind::Enable => pool.set_disabled(kind == CommandKind::Disable),
             CommandKind::Kill => {
                 pool.pause();
-                frontend.clients.of_route(route).iter().for_each(|borrower| borrower.signals.send(Signal::KILL));
+                let clients = if route.primary.is_some() { pool.holders() } else { frontend.clients.of_route(route) };
+                clients.iter().for_each(|borrower| borrower.signals.send(Signal::KILL));
             }
             // These do not act on pools. They are listed so that a new command cannot be forgotten here.
             CommandKind::Show(_) | CommandKind::Ignored => {}

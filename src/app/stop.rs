@@ -77,7 +77,7 @@ impl App {
                 return true;
             }
             for route in &routes {
-                route.pool.wind_down(frontend.clients.count_of_route(route));
+                route.pool.wind_down(frontend.clients.count_of_route(route.of_clients()));
                 if mode == StopMode::WaitForServers {
                     self.dismiss_those_without_backend(route);
                 }

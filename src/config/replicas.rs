@@ -91,6 +91,13 @@ impl ReplicasTable {
         if rules.max_lag < MIN_LAG {
             return Err(KeyError::at("max_lag", "must be at least 100ms"));
         }
+        let trusts_all_code = primary.harmless_routines.iter().any(|name| name == "*");
+        if trusts_all_code && (rules.reads, rules.consistency) == (Reads::Auto, Consistency::User) {
+            return Err(KeyError::at(
+                "consistency",
+                "with reads = \"auto\", leasepool must know which functions write; name the `harmless_routines` in place of \"*\"",
+            ));
+        }
         Ok(ReplicasConfig { rules, shares_credentials, pool })
     }
 

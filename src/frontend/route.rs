@@ -81,6 +81,11 @@ impl Route {
         self.origin.is_none() || self.primary.as_deref().unwrap_or(self).pool.has_connected()
     }
 
+    /// Returns the route that this pool's clients have logged in to, which for a replica is its primary's.
+    pub fn of_clients(self: &Arc<Self>) -> &Arc<Self> {
+        self.primary.as_ref().unwrap_or(self)
+    }
+
     /// Returns `None` if the pool speaks another protocol.
     pub fn protocol_pool<P: ProtocolPool>(&self) -> Option<Arc<P>> {
         (self.protocol.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()

@@ -22,7 +22,8 @@ const LONGEST: Duration = Duration::from_secs(10);
 pub async fn vacate_while_running(frontend: Arc<Frontend>, client: Arc<Borrower>, databases: Vec<String>) {
     let is_named = |route: &Arc<Route>| databases.contains(route.pool.database().as_ref().unwrap_or(&route.database));
     let routes: Vec<_> = frontend.directory().all_routes().into_iter().filter(is_named).collect();
-    let has_others = |route: &Arc<Route>| frontend.clients.of_route(route).iter().any(|other| other.id != client.id);
+    let has_others =
+        |route: &Arc<Route>| frontend.clients.of_route(route.of_clients()).iter().any(|other| other.id != client.id);
     // An empty pool may have been failing for want of the database that this statement makes.
     routes.iter().filter(|route| route.pool.is_empty()).for_each(|route| route.pool.vacate(Instant::now()));
     let began = Instant::now();

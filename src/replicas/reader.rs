@@ -25,7 +25,7 @@ pub enum Claim {
 }
 
 /// What a transaction may do on the primary.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effect {
     /// It reads no table, as with a SET.
     Nothing,

@@ -165,6 +165,10 @@ impl<P: Position> Router<P> {
         let is_read =
             access.claim == Claim::Declared || (access.claim, self.rules.reads) == (Claim::Select, Reads::Auto);
         if !is_read || self.replicas.is_empty() {
+            // A SELECT can write through code that is not known, and only `reads = "auto"` takes that risk.
+            if access.effect == Effect::Reads {
+                reader.effect = Effect::Writes;
+            }
             return Choice::Primary;
         }
         // The replica may have refused it because it writes.

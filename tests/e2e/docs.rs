@@ -51,6 +51,7 @@ fn the_configuration_reference_has_every_key_and_no_other() {
         ("docs/logins.md", &["users.a.auth_query", "users.a.ldap", "[access]"]),
         ("docs/tokens.md", &["users.a.jwt"]),
         ("docs/audit.md", &["audit"]),
+        ("docs/replicas.md", &["pools.a.replicas"]),
         ("docs/vault.md", &["vault", "vault.auth", "pools.a.credentials"]),
     ] {
         let (keys, text) = (tables.iter().flat_map(|table| keys_of(table)).collect::<BTreeSet<_>>(), read(page));
@@ -70,7 +71,8 @@ fn the_configuration_reference_has_every_key_and_no_other() {
 fn the_metrics_reference_has_every_metric_and_no_other() {
     let postgres = Postgres::start();
     let vault = Vault::start(&postgres, 60, 60);
-    let pool = dynamic_pool(&postgres, "", "budget = { name = 'all', connections = 9 }");
+    let keys = "budget = { name = 'all', connections = 9 }\nreplicas = { url = 'postgres://127.0.0.1:1' }";
+    let pool = dynamic_pool(&postgres, "", keys);
     let issuer = Issuer::with_key_id("one");
     let metrics = Pooler::start(&(vault.table(json!({})) + &pool + AUDIT + &issuer.user(&[], ""))).get("/metrics").1;
     let served = metrics.lines().filter_map(|line| line.strip_prefix("# HELP leasepool_")?.split(' ').next());

@@ -131,10 +131,12 @@ fn the_console_shows_and_pauses_replicas() {
         console.rows("SHOW SERVERS").iter().any(|row| row["database"] == "shop@replica1" && row["state"] == "active")
     );
     assert_eq!(pooler.get_json("/status?pool=shop@replica1")["pools"][0]["replica_of"], "shop");
-    holder.value("COMMIT");
+    console.value("KILL shop@replica1");
+    assert!(holder.ask("COMMIT").is_err());
+    console.value("RESUME shop@replica1");
 
     console.value("PAUSE shop@replica1");
-    assert_eq!((holder.read(WHO), pooler.fallbacks("paused")), ("f app".into(), 1));
+    assert_eq!((client.read(WHO), pooler.fallbacks("paused")), ("f app".into(), 1));
     console.value("RESUME shop");
     cluster.wait_until_on_replica(&mut client);
     console.value("PAUSE shop");
@@ -188,6 +190,10 @@ fn mistakes_in_the_table_are_named() {
         ("replicas = { url = 'postgres://db2', max_size = 0 }", "replicas.max_size"),
         ("replicas = { url = 'postgres://db2', reads = 'all' }", "declared"),
         ("replicas = { url = 'postgres://db2', credentials = { source = 'client' } }", "remove this key"),
+        (
+            "replicas = { url = 'postgres://db2', reads = 'auto', consistency = 'user' }\nharmless_routines = ['*']",
+            "which functions write",
+        ),
         ("replicas = { url = 'postgres://db2' }\nmode = 'session'", "session mode"),
     ] {
         let output = check(&format!("[pools.shop]\nurl = 'postgres://app@db1/shop'\n{keys}"), &[]);

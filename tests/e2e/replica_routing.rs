@@ -1,5 +1,7 @@
 //! Which of PostgreSQL's requests go to a replica, and what a client sees there.
 
+use std::{thread::sleep, time::Duration};
+
 use crate::support::{
     pooler::Pooler,
     postgres::Postgres,
@@ -106,8 +108,10 @@ fn auto_sends_a_select_that_only_reads() {
     assert_eq!(last_of(&pooler, &["BEGIN", WHERE]), PRIMARY);
     assert_eq!(pooler.metric("replica_fallbacks_total", &[]), 0.0);
 
-    pooler.reload(&cluster.config("harmless_routines = ['restless']", "reads = 'auto'"));
-    wait_for("the routine to count as harmless", || last_of(&pooler, &[&format!("{WHERE} FROM indirect")]) == STANDBY);
+    // A routine that leaves no state may still write.
+    pooler.reload(&cluster.config("harmless_routines = ['restless', 'sets']", "reads = 'auto'"));
+    wait_for("the routine to count as harmless", || last_of(&pooler, &[&format!("{WHERE} FROM sets()")]) == STANDBY);
+    assert_eq!(last_of(&pooler, &[&format!("{WHERE} FROM indirect")]), PRIMARY);
 }
 
 #[test]
@@ -170,8 +174,16 @@ fn a_client_keeps_its_session_on_a_replica_and_sees_no_standby() {
 fn a_lock_is_never_taken_on_a_replica() {
     let cluster = Cluster::<Postgres>::start(1);
     cluster.primary.run("CREATE FUNCTION run(sql text) RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE sql; END'");
-    let pooler = cluster.pooler("", "");
+    let pooler = cluster.pooler("statement_bytes_per_client = 2000", "");
+    let too_long = parse("long", &format!("SELECT pg_is_in_recovery() -- {}", "x".repeat(2000)));
+    let mut client = pooler.connect("shop");
+    client.value("BEGIN READ ONLY");
+    assert_eq!(value_of(&mut client, &[&too_long, &call("long", &[])]), PRIMARY);
     for request in [
+        [&too_long, SYNC].concat(),
+        query("DO $$BEGIN PERFORM pg_advisory_xact_lock(3); END$$"),
+        query("SELECT pg_notify('news', '')"),
+        query("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET default_transaction_isolation = serializable"),
         query("SELECT pg_advisory_lock(1)"),
         [&extended("SELECT pg_advisory_xact_lock($1::int)", &["1"]), SYNC].concat(),
         query("DECLARE kept CURSOR WITH HOLD FOR SELECT 1"),
@@ -191,6 +203,41 @@ fn a_lock_is_never_taken_on_a_replica() {
     }
     let error = pooler.connect("shop").try_read("SELECT run('SELECT pg_adv' || 'isory_lock(2)')").unwrap_err();
     assert!(error.contains("has left state (advisory_lock) on a replica"), "{error}");
+}
+
+#[test]
+fn a_write_or_a_notification_counts_however_it_comes() {
+    let cluster = Cluster::<Postgres>::start(1);
+    let write = "UPDATE counters SET n = n + 1 WHERE id = 1";
+    cluster.primary.run(&format!("CREATE FUNCTION bump() RETURNS void LANGUAGE sql AS '{write}'"));
+    let begin = query("BEGIN ISOLATION LEVEL SERIALIZABLE READ ONLY");
+    let scripts: [&[&[u8]]; 3] = [
+        &[&query("SELECT bump()")],
+        &[&begin, &query("SELECT 1"), &query(&format!("COMMIT; {write}"))],
+        &[&begin, &query("SELECT 1"), &[&extended("COMMIT", &[]), &extended(write, &[]), SYNC].concat()],
+    ];
+    let count = |pooler: &Pooler| pooler.connect("shop").read("SELECT n FROM counters WHERE id = 1");
+    for (expected, script) in (1..).zip(scripts) {
+        let pooler = cluster.pooler("harmless_routines = ['*']", "consistency = 'user'");
+        cluster.replicas[0].set_replaying(false);
+        let mut client = pooler.connect("shop");
+        for request in script {
+            client.send(&[request]);
+            first_column(client.until(b'Z')).unwrap();
+        }
+        assert_eq!(count(&pooler), expected.to_string());
+        cluster.replicas[0].set_replaying(true);
+    }
+
+    let pooler = cluster.pooler("", "");
+    let mut listener = pooler.connect("shop");
+    listener.value("LISTEN news");
+    sleep(Duration::from_millis(300));
+    cluster.replicas[0].set_replaying(false);
+    cluster.primary.run(&format!("{write}; NOTIFY news"));
+    listener.until(b'A');
+    listener.value("UNLISTEN *");
+    assert_eq!(listener.read("SELECT n FROM counters WHERE id = 1"), "4");
 }
 
 #[test]

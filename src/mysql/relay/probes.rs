@@ -184,7 +184,8 @@ impl Relay<'_> {
         if !pressing.is_empty() || self.server().is_some_and(|server| !server.shown.is_empty()) {
             self.probe(pressing).await?;
         }
-        if self.wants_to_leave() {
+        // A replica's backend cannot be kept, so all must be known of it even if it is pinned.
+        if self.wants_to_leave() || self.server().is_some_and(|it| it.is_replica && !it.is_in_transaction()) {
             self.probe(Topics::all()).await?;
         }
         self.session.plan_again();

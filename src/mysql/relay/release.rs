@@ -67,7 +67,7 @@ impl<'r> Relay<'r> {
         let Some(loan) = &self.loan else { return false };
         let is_unwanted = || self.may_move() && (loan.server.is_recalled || loan.is_on_wrong_server());
         !(loan.server.is_in_transaction() || loan.server.is_pinned())
-            && (self.session.rules.mode == Mode::Transaction || is_unwanted())
+            && (self.session.rules.mode == Mode::Transaction || loan.server.is_replica || is_unwanted())
     }
 
     #[inline]

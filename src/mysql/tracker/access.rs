@@ -138,12 +138,17 @@ impl ServerSession {
         self.routed.is_refused = self.routed.is_repeatable && is_untouched && REFUSALS.contains(&error.code.0);
     }
 
+    /// Whether the server will refuse any write in the request.
+    fn is_guarded(&self, request: &Request) -> bool {
+        self.status.contains(Status::SERVER_STATUS_IN_TRANS_READONLY) && !request.has_several()
+    }
+
     /// Call it when a request of the client's is about to be sent.
     #[inline]
-    pub(super) fn note_request_for_routing(&mut self, client: &mut ClientSession) {
+    pub(super) fn note_request_for_routing(&mut self, client: &mut ClientSession, request: &Request) {
         if !std::mem::take(&mut client.is_routed) {
             self.routed.is_repeatable = false;
-            self.routed.is_unjudged |= !self.status.contains(Status::SERVER_STATUS_IN_TRANS_READONLY);
+            self.routed.is_unjudged |= !self.is_guarded(request);
         }
     }
 }
@@ -160,8 +165,7 @@ pub fn admit_to_replica(client: &mut ClientSession, server: &mut ServerSession) 
             None => Interrupt::Settle,
         });
     }
-    let is_guarded = server.status.contains(Status::SERVER_STATUS_IN_TRANS_READONLY) && !request.has_several();
-    if request.may_pin() || request.may_write() && !is_guarded {
+    if request.may_pin() || request.may_write() && !server.is_guarded(request) {
         client.avoids_replicas = true;
         client.refuse(code::NOT_SUPPORTED_YET.with(
             "this statement needs the primary, but its read-only transaction is on a replica; try the transaction \

@@ -178,7 +178,7 @@ fn start_request(client: &mut ClientSession, server: &mut ServerSession, pipe: &
         Reading::Allowed | Reading::AfterClearing => {}
     }
     let Phase::Planned(mut request) = std::mem::replace(&mut client.phase, Phase::Sending) else { return Ok(None) };
-    server.note_request_for_routing(client);
+    server.note_request_for_routing(client, &request);
     if request.scan.question.is_some() {
         request.scan.effects -= Effects::INSERT_ID;
     }

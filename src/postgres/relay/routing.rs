@@ -13,7 +13,7 @@ use crate::{
         tracker::{ClientSession, Tracker, judge_reply},
         wire::{PgError, sqlstate},
     },
-    replicas::{Access, Destination, Fallback, Needs, Reader, Replicas, SecondTry, Verdict},
+    replicas::{Access, Destination, Effect, Fallback, Needs, Reader, Replicas, SecondTry, Verdict},
 };
 
 /// What a client of a pool with replicas has, once it has sent a request.
@@ -46,7 +46,7 @@ impl Routing {
     ) {
         let (routing, is_idle) = (Self::of(place, tracker.client), tracker.is_idle());
         let ended = tracker.client.transactions - routing.routed_after;
-        if ended > u64::from(is_idle) {
+        if ended > u64::from(is_idle) || tracker.server.may_have_left_read_only() {
             routing.reader.note_unjudged_request();
         }
         second_try.filter(pipe, |reply| match judge_reply(reply) {
@@ -66,11 +66,13 @@ impl<'r> Relay<'r> {
         unread: &[u8],
         now: Instant,
     ) -> Result<&'r Arc<Pool<PgConnector>>, Event> {
-        let (session, outline) = (&self.session, self.session.outline(unread));
+        let (session, outline) = (&self.session, self.session.outline(unread, self.rules.statement_bytes_per_client));
         let mut request =
             if self.rules.mode == Mode::Session { (Access::WRITE, Needs::default()) } else { session.access(&outline) };
         if self.listener.is_some() {
             request.1.obstacle = Some(Fallback::Session);
+            // A notification has shown the client its sender's commit.
+            request.0.effect = request.0.effect.max(Effect::Reads);
         }
         let routing = Routing::of(&mut self.routing, session);
         routing.routed_after = session.transactions;

@@ -193,10 +193,12 @@ impl Catalog {
         let is_named = |each: &Definition, name: &String| each.reach == Reach::Call && *name.as_bytes() == *each.name;
         let buckets = self.buckets.iter().flat_map(BTreeMap::values);
         let all = buckets.flat_map(|bucket| &bucket.definitions).flatten();
-        let (trusted, others): (Vec<_>, Vec<_>) =
+        let (trusted, mut others): (Vec<_>, Vec<_>) =
             all.partition(|each| harmless.iter().any(|name| is_named(each, name)));
         let unmatched =
             harmless.iter().filter(|name| !trusted.iter().any(|each| is_named(each, name))).cloned().collect();
+        let for_routing: Vec<_> = trusted.iter().filter_map(|each| each.only_for_routing()).collect();
+        others.extend(&for_routing);
         let findings = Findings { unmatched, ..graph::find_suspects(&others) };
         let before = std::mem::replace(&mut self.suspect_relations, findings.relations.clone());
         self.unchecked_relations.extend(findings.relations.iter().filter(|oid| before.binary_search(oid).is_err()));

@@ -45,6 +45,13 @@ pub struct Definition {
 }
 
 impl Definition {
+    /// Returns what still counts of a routine that is declared harmless: it may write, or take a lock.
+    pub fn only_for_routing(&self) -> Option<Self> {
+        let flags = self.effects.as_ref()?.flags & (Flags::VOLATILE | Flags::NEEDS_PRIMARY);
+        let effects = (!flags.is_empty()).then(|| Box::new(flags.into()))?;
+        Some(Self { effects: Some(effects), obscurity: None, uses: Box::default(), ..self.clone() })
+    }
+
     /// Reads one row of a source. A view has two definitions, because a write to it goes on to its tables. A row that
     /// can reach no code has none. `judges_reads` says that the pool has replicas.
     pub fn parse(row: &[u8], judges_reads: bool) -> Option<Vec<Self>> {

@@ -139,6 +139,7 @@ impl Classifier {
             depth: self.depth + 1,
             is_transcoded: self.is_transcoded,
             names: self.names.as_ref().map(NameWatch::nested),
+            reads: self.reads.map(|_| ReadWatch::for_string()),
             may_take_set: self.strings.as_ref().is_some_and(|strings| strings.may_take_set),
             ..Self::default()
         }

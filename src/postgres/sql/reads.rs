@@ -77,9 +77,15 @@ pub struct ReadWatch {
     callee: (Flags, bool),
     /// The last word was FOR or KEY.
     may_lock: bool,
+    /// The SQL is code within a string, which says nothing about the kind of the statement around it.
+    is_string: bool,
 }
 
 impl ReadWatch {
+    pub fn for_string() -> Self {
+        Self { is_string: true, ..Self::default() }
+    }
+
     #[inline(never)]
     pub fn feed(&mut self, token: SqlToken) {
         let ((if_called, may_read), may_lock) = (std::mem::take(&mut self.callee), std::mem::take(&mut self.may_lock));
@@ -131,7 +137,10 @@ impl ReadWatch {
             (
                 Statement::Begin | Statement::Set,
                 b"serializable" | b"write" | b"snapshot" | b"transaction_isolation" | b"transaction_read_only",
-            ) => self.flags |= Flags::PREFERS_PRIMARY,
+            ) => {
+                self.flags |= Flags::PREFERS_PRIMARY;
+                self.flags |= if statement == Statement::Set { Flags::NEEDS_PRIMARY } else { Flags::empty() };
+            }
             _ => {}
         }
     }
@@ -140,15 +149,15 @@ impl ReadWatch {
         let mut flags = self.flags;
         flags.set(Flags::ONLY_SELECTS, self.first == Some(Statement::Query) && !(self.has_several || self.writes));
         flags.set(Flags::TOUCHES_NO_DATA, self.first.is_some() && !(self.touches_data || self.writes));
-        flags
+        if self.is_string { flags & Flags::NEEDS_PRIMARY } else { flags }
     }
 }
 
 fn flags_of_call(name: &[u8]) -> Flags {
     // A standby grants these locks, but they do not exclude those on the primary.
-    if name.starts_with(b"pg_try_advisory_")
-        || name.starts_with(b"pg_advisory_") && !name.starts_with(b"pg_advisory_un")
-    {
+    let is_lock = name.starts_with(b"pg_try_advisory_")
+        || name.starts_with(b"pg_advisory_") && !name.starts_with(b"pg_advisory_un");
+    if is_lock || name == b"pg_notify" {
         Flags::NEEDS_PRIMARY
     } else if OF_PRIMARY.iter().any(|start| name.starts_with(start)) {
         Flags::PREFERS_PRIMARY

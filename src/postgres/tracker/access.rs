@@ -1,6 +1,6 @@
 //! Looks at a request before it has a backend, and says whether a replica could serve its transaction.
 
-use super::ClientSession;
+use super::{ClientSession, ServerSession};
 use crate::{
     postgres::{
         sql::{self, Begin, Effects, Flags, IDENTITIES},
@@ -69,7 +69,8 @@ fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u8, &[u8], bool)> {
 }
 
 impl ClientSession {
-    pub fn outline(&self, unread: &[u8]) -> Outline {
+    /// `budget` is the pool's `statement_bytes_per_client`.
+    pub fn outline(&self, unread: &[u8], budget: usize) -> Outline {
         let mut outline = Outline::default();
         let (mut parsed, mut parses, mut length) = ([(&b""[..], Flags::empty()); MAX_PARSES], 0, 0);
         let scan = |sql: &[u8]| sql::scan_with(sql, self.parameters.dialect, self.suspects.as_ref());
@@ -85,6 +86,10 @@ impl ClientSession {
                     let effects = scan(fields.0);
                     outline.note_sql(&effects);
                     outline.is_final |= self.statements.get(name).is_some();
+                    // A statement that leasepool cannot remember pins its backend.
+                    if !name.is_empty() && !self.statements.can_remember(name, body.len(), budget) {
+                        outline.any |= Flags::PREFERS_PRIMARY;
+                    }
                     (parsed[parses], parses) = ((name, effects.flags), parses + 1);
                 }
                 (b'B', Ok(_)) => {
@@ -95,7 +100,7 @@ impl ClientSession {
                     outline.note_run(just_parsed.map(|it| it.1).or(known.map(|it| it.flags)).unwrap_or_default());
                 }
                 (b'D', Ok([b'S', name @ ..])) => {
-                    outline.is_final |= self.statement(name).is_some_and(|known| known.columns == Some(0));
+                    outline.is_final |= parsed[..parses].iter().all(|(parsed, _)| *parsed != name);
                 }
                 (b'D' | b'E' | b'C' | b'H' | b'S', _) => {}
                 (b'F', _) => outline.any |= Flags::PREFERS_PRIMARY,
@@ -155,6 +160,12 @@ impl ClientSession {
         let names =
             messages(request).filter(|(tag, ..)| *tag == b'P').filter_map(|(_, body, _)| Fields(body).name().ok());
         names.for_each(|name| self.statements.remove(name));
+    }
+}
+
+impl ServerSession {
+    pub fn may_have_left_read_only(&self) -> bool {
+        self.loan.transaction.may_have_left_read_only
     }
 }
 

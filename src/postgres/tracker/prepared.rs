@@ -92,6 +92,9 @@ fn parse_duplicate(cx: &mut Context, name: &[u8], message: &Message) -> Result<(
 
 /// Forwards a Parse that cannot be remembered, which pins the backend.
 fn parse_native(cx: &mut Context, name: &[u8], text: &[u8], message: &Message) -> Result<(), NotSent> {
+    if cx.server.is_replica && !name.is_empty() {
+        return staging::refuse_on_replica(cx, false);
+    }
     // Its effects are not known at its Bind, so they count from here.
     if message.uninspected == 0 {
         let effects = cx.server.scan(text, cx.client);

@@ -52,7 +52,7 @@ pub fn stage(cx: &mut Context, effects: &Effects, is_query: bool) -> Result<(), 
 
 /// Fails the transaction ahead of the client's message, so that the server skips that.
 #[cold]
-fn refuse_on_replica(cx: &mut Context, is_query: bool) -> Result<(), NotSent> {
+pub fn refuse_on_replica(cx: &mut Context, is_query: bool) -> Result<(), NotSent> {
     write::describe_statement(cx.pipe.inject(), InternalName::new(0).as_bytes());
     cx.server.expect(Expected::ForcedError(ForcedError::NeedsPrimary));
     (cx.server.loan.batch.has_barrier, cx.server.loan.staged.is_for_query) = (true, is_query);

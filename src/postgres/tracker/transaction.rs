@@ -47,11 +47,14 @@ pub struct Transaction {
     parameters_at_start: Option<Arc<Parameters>>,
     /// The portals whose SQL names or drops prepared statements, newest first.
     portals: Vec<(Name, Effects)>,
+    /// The loan has had SQL that may write although its transaction began read-only, as after a COMMIT.
+    pub may_have_left_read_only: bool,
 }
 
 impl Transaction {
     /// Records that SQL with these flags is about to run.
     pub fn note_sql(&mut self, flags: Flags) {
+        self.may_have_left_read_only |= flags.contains(Flags::PREFERS_PRIMARY) || self.outlook == Outlook::Ending;
         if flags.contains(Flags::BEGINS) {
             self.opened_by = OpenedBy::Begin;
         }

@@ -82,6 +82,15 @@ fn only_transactions_that_are_declared_read_only_go_to_a_replica() {
         client.sql("ROLLBACK");
         assert_eq!(Session::read(&mut client, WHERE), PRIMARY);
     }
+
+    // A cursor that outlives its transaction would keep the client on the replica.
+    let mut client = pooler.mysql();
+    let id = client.prepare("SELECT id + ? FROM counters").unwrap();
+    client.sql(begin);
+    assert_eq!(client.sql(WHERE), REPLICA);
+    assert_eq!(client.run(Command::COM_STMT_EXECUTE, execute(id, true, &numbers(&[1], true))).error, None);
+    ["SET @x = 1", "COMMIT"].iter().for_each(|sql| drop(client.sql(sql)));
+    assert!(client.error("SELECT @x").1.contains("on a replica"));
 }
 
 #[test]

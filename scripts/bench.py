@@ -24,6 +24,7 @@ LARGE = "select repeat('x', 1000) from generate_series(1, 1000);\n"
 # PgBouncer follows application_name too, so both do the same work for the client.
 OWN_SETTINGS = "\\if :fresh\nset application_name = 'client :client_id';\n\\set fresh 0\n\\endif\n" + SMALL
 TRANSACTION = "\\set n random(1, 100000)\nbegin;\nselect :n;\ncommit;\n"
+READ_ONLY = TRANSACTION.replace("begin", "begin read only")
 BULK = "COPY (SELECT repeat('x', 999) FROM generate_series(1, 1000) a, generate_series(1, {megabytes}) b) TO STDOUT"
 
 
@@ -73,6 +74,8 @@ SCALINGS = {
     "10,000 clients against 1,000": (Load(64), (Setup(), 10000 - 64), (Setup(), 1000 - 64)),
     "100 pools against 10": (Load(64), (Setup(pools=100), 0), (Setup(pools=10), 0)),
     "Strict isolation against the default": (Load(64), (Setup(isolation="strict"), 0), (Setup(), 0)),
+    "The primary beside a replica against none": (Load(64, TRANSACTION), (Setup(replica=True), 0), (Setup(), 0)),
+    "Reads on a replica against none": (Load(64, READ_ONLY), (Setup(replica=True), 0), (Setup(), 0)),
     "The audit trail against none": (Load(64), (Setup(audit="default"), 0), (Setup(), 0)),
     "The audit trail with transactions": (Load(64), (Setup(audit="transactions"), 0), (Setup(), 0)),
     "The audit trail, reconnecting": (Load(8, reconnects=True), (Setup(audit="default"), 0), (Setup(), 0)),

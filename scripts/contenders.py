@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from servers import ENVIRONMENT, TOOLS, UNPRIVILEGED, free_port, start, wait_for
+from servers import ENVIRONMENT, TOOLS, UNPRIVILEGED, free_port, start, start_standby, wait_for
 
 POOL_SIZE = 8
 MOST_CLIENTS = 11000
@@ -69,6 +69,7 @@ class Setup:
     budget: int = 0
     # "default" or "transactions" turns the audit trail on.
     audit: str = ""
+    replica: bool = False
 
 
 class Contenders:
@@ -102,6 +103,8 @@ class Contenders:
             lines += [f"url = 'postgres://postgres@127.0.0.1:{self.server_port}/postgres'"]
             if setup.budget:
                 lines += ["acquire_timeout = '60s'", f"budget = {{ name = 'all', connections = {setup.budget} }}"]
+            if setup.replica:
+                lines += [f"replicas = {{ url = 'postgres://127.0.0.1:{start_standby(cleanup, self.server_port)}' }}"]
         config = self.folder / f"{port}.toml"
         config.write_text("\n".join(lines))
         command = [self.binaries / "leasepool", "run", "--config", config, "--workers", str(setup.workers)]

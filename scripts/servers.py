@@ -64,13 +64,23 @@ def start(cleanup: ExitStack, log: Path, command: list[Any], stop: int, **option
 
 def start_postgres(cleanup: ExitStack, folder: Path, host_auth: str, *settings: str) -> tuple[int, str]:
     """Starts PostgreSQL, and returns its port and the superuser's connection string."""
+    options = ["-N", "--no-locale", "-EUTF8", "-Upostgres", "-Atrust", f"--auth-host={host_auth}"]
+    return start_cluster(cleanup, folder, [TOOLS / "initdb", *options], *settings)
+
+
+def start_standby(cleanup: ExitStack, primary_port: int) -> int:
+    """Starts a streaming replica of a server that trusts its superuser, and returns its port."""
+    copy = [TOOLS / "pg_basebackup", "-RN", "-cfast", "-Upostgres", "-h127.0.0.1", f"-p{primary_port}"]
+    return start_cluster(cleanup, scratch_folder(cleanup), copy, "max_connections=300")[0]
+
+
+def start_cluster(cleanup: ExitStack, folder: Path, create: list[Any], *settings: str) -> tuple[int, str]:
     port, data, log = free_port(), folder / "postgres", folder / "PostgreSQL.log"
-    data.mkdir()
+    data.mkdir(mode=0o700)
     if UNPRIVILEGED:
         os.chown(data, NOBODY, NOBODY)
     owner = {"cwd": data} | UNPRIVILEGED
-    options = ["-N", "--no-locale", "-EUTF8", "-Upostgres", "-Atrust", f"--auth-host={host_auth}"]
-    subprocess.run([TOOLS / "initdb", *options, data], check=True, stdout=subprocess.DEVNULL, env=ENVIRONMENT, **owner)
+    subprocess.run([*create, "-D", data], check=True, stdout=subprocess.DEVNULL, env=ENVIRONMENT, **owner)
     server = [TOOLS / "postgres", "-D", data, "-k", data, "-h", "127.0.0.1", "-p", str(port), "-F"]
     start(cleanup, log, server + [f"-c{setting}" for setting in settings], signal.SIGINT, **owner)
     superuser = f"host={data} port={port} user=postgres"

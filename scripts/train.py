@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import bench_mysql
-from bench import RIVALRIES, TRANSACTION, Bench, Load
+from bench import READ_ONLY, RIVALRIES, TRANSACTION, Bench, Load
 from contenders import Contenders, Setup
 from servers import scratch_folder, start_postgres
 
@@ -16,6 +16,8 @@ POSTGRES_LOADS = [
     (Setup(workers=2), Load(64)),
     (Setup(isolation="strict"), Load(16)),
     (Setup(audit="transactions"), Load(16)),
+    (Setup(replica=True), Load(16, READ_ONLY + TRANSACTION + READ_ONLY)),
+    (Setup(replica=True), Load(16, READ_ONLY, "prepared")),
 ]
 MYSQL_LOADS = [*bench_mysql.WORKLOADS.values(), ["oltp_read_write", "--threads=8", bench_mysql.TEXT]]
 

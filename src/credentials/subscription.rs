@@ -41,6 +41,11 @@ impl Subscription {
         Ok(if self.url == self.broker.url { credential } else { credential.for_url(self.url.clone()) })
     }
 
+    /// A replica that shares its primary's login has that user only in the primary's URL.
+    pub fn user_in_url(&self) -> Option<&str> {
+        self.url.user().or(self.broker.url.user().filter(|_| self.is_for_replica))
+    }
+
     /// Says that the pool will ask for no more. Credentials that it holds stay good until they are dropped.
     pub fn close(&self) {
         if !self.is_closed.swap(true, Ordering::Relaxed) {

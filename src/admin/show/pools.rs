@@ -31,7 +31,7 @@ fn user(pool: &PoolView) -> String {
     let client = pool.route.origin.as_ref().and_then(|key| key.user.clone());
     client
         .or_else(|| pool.route.protocol.role())
-        .or_else(|| pool.route.pool.credentials().url.user().map(str::to_owned))
+        .or_else(|| pool.route.pool.credentials().user_in_url().map(str::to_owned))
         .unwrap_or_else(|| pool.name().to_owned())
 }
 

@@ -71,6 +71,8 @@ def start_postgres(cleanup: ExitStack, folder: Path, host_auth: str, *settings: 
 def start_standby(cleanup: ExitStack, primary_port: int) -> int:
     """Starts a streaming replica of a server that trusts its superuser, and returns its port."""
     copy = [TOOLS / "pg_basebackup", "-RN", "-cfast", "-Upostgres", "-h127.0.0.1", f"-p{primary_port}"]
+    # It would warn of the primary's socket.
+    copy += ["-doptions=-cclient_min_messages=error"]
     return start_cluster(cleanup, scratch_folder(cleanup), copy, "max_connections=300")[0]
 
 

@@ -129,7 +129,7 @@ impl Primary for MyPool {
     }
 
     fn replica_connector(&self, profile: BackendProfile, pools: &Pools) -> MyConnector {
-        MyConnector::new(profile).sharing(&pools.roots).for_replica()
+        MyConnector::new(profile).sharing(&pools.roots).for_replica_of(&self.backends.connector)
     }
 
     fn set_profile(connector: &MyConnector, profile: BackendProfile) {

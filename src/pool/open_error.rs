@@ -22,7 +22,7 @@ pub fn report_login<T>(mut result: Result<T, ConnectError>, credential: &Credent
     match &mut result {
         Ok(_) => credential.report_accepted(),
         Err(error) if error.kind == ConnectErrorKind::Auth => {
-            error.text.extend(may_be_lag(credential).then_some(LAG_HINT));
+            error.text.extend(may_be_lag(credential, &error.text).then_some(LAG_HINT));
             credential.report_refused(&error.text);
         }
         Err(_) => {}
@@ -31,9 +31,10 @@ pub fn report_login<T>(mut result: Result<T, ConnectError>, credential: &Credent
 }
 
 /// A server does not say what it is before the login, so only the URL can rule out a standby.
-fn may_be_lag(credential: &Credential) -> bool {
+fn may_be_lag(credential: &Credential, error: &str) -> bool {
     let wants_primary = matches!(credential.conninfo().get("target_session_attrs"), Some("read-write" | "primary"));
-    credential.lease_id.is_some() && !wants_primary
+    let is_about_user = credential.conninfo().user().is_some_and(|user| error.contains(user));
+    credential.lease_id.is_some() && is_about_user && !wants_primary
 }
 
 impl OpenError {

@@ -14,7 +14,11 @@ impl<C: Connector> Pool<C> {
         borrower: &Arc<Borrower>,
         patience: Duration,
     ) -> Result<Successor<'p, C>, Box<BorrowError>> {
-        let patience = patience.min(self.state.lock().ledger.limits().acquire_timeout / 2);
+        let patience = {
+            let ledger = &mut self.state.lock().ledger;
+            ledger.handle_check_wanted(Instant::now());
+            patience.min(ledger.limits().acquire_timeout / 2)
+        };
         self.acquire_ahead(borrower, patience).await
     }
 

@@ -80,16 +80,25 @@ impl<C: Replicated> Replicas<C> {
         start: impl Fn(usize, Arc<Subscription>) -> Arc<Pool<C>>,
     ) {
         let (count, before) = (logins.urls.len(), std::mem::replace(&mut *self.logins.lock(), logins));
+        // A pause belongs to a server, which may move to another place in the list.
+        let paused = before.urls.iter().zip(self.all()).filter(|(_, pool)| pool.is_paused());
+        let paused: Vec<_> = paused.map(|(url, _)| url.servers()).collect();
         for (index, place) in self.pools.iter().enumerate().take(count.max(before.urls.len())) {
             let Some(wanted) = self.subscription(index) else {
                 place.get().inspect(|pool| Self::retire(pool));
                 continue;
             };
             let pool = place.get_or_init(|| start(index, wanted.clone()));
-            if index >= before.urls.len() {
-                if self.primary.is_paused() { pool.pause() } else { pool.resume() }
+            let servers = wanted.url.servers();
+            let is_moved = before.urls.get(index).is_none_or(|url| url.servers() != servers);
+            let must_pause = self.primary.is_paused() || paused.contains(&servers);
+            if is_moved && must_pause {
+                pool.pause();
             }
-            self.switch(index, pool, wanted, index >= before.urls.len());
+            self.switch(index, pool, wanted.clone(), index >= before.urls.len());
+            if is_moved && !must_pause {
+                pool.resume();
+            }
         }
         self.router.lock().handle_rules(rules, count, Instant::now());
         self.wake.notify_one();

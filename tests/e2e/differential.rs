@@ -86,13 +86,14 @@ struct ClientPair {
     /// The transaction status of the last ReadyForQuery, or `None` if more has been sent since.
     status: Option<u8>,
     has_unsynced_use: bool,
+    has_replica: bool,
     /// The notifications that each has had. They may come at different times, so they are compared apart.
     notifications: [Vec<String>; 2],
     history: Vec<String>,
 }
 
 impl ClientPair {
-    fn connect(postgres: &Postgres, pooler: &Pooler) -> Self {
+    fn connect(postgres: &Postgres, pooler: &Pooler, has_replica: bool) -> Self {
         let direct =
             Client::try_connect(postgres.port, &[("user", "app"), ("database", "twin")], APP_PASSWORD).unwrap();
         Self {
@@ -100,6 +101,7 @@ impl ClientPair {
             is_skipping: false,
             status: Some(b'I'),
             has_unsynced_use: false,
+            has_replica,
             notifications: Default::default(),
             history: Vec::new(),
         }
@@ -117,6 +119,10 @@ impl ClientPair {
                 && self.both[0].parameters["server_version"] == "16.4"
             {
                 message[index..index + 7].copy_from_slice(b"RESET  ");
+            }
+            // Later statements of a transaction on a replica are refused if they need the primary.
+            while let Some(index) = memchr::memmem::find(&message, b"READ ONLY").filter(|_| self.has_replica) {
+                message[index..index + 9].fill(b' ');
             }
             if message[0] == b'Q' && self.has_unsynced_use {
                 synced.push(SYNC.to_vec());
@@ -156,6 +162,15 @@ impl ClientPair {
         self.exchange(&[SYNC.to_vec(), query("ROLLBACK")], rng);
         let [direct, pooled] = std::mem::take(&mut self.notifications);
         assert_eq!(direct, pooled, "{:#?}", &self.history[self.history.len().saturating_sub(60)..]);
+    }
+
+    /// Gives a replica time to catch up, so that this read and those after it can go there.
+    fn read_after_a_pause(&mut self, rng: &mut Rng) {
+        self.settle(rng);
+        self.exchange(&[query("UNLISTEN *")], rng);
+        std::thread::sleep(std::time::Duration::from_millis(25));
+        let sql = pick(rng, &["SELECT * FROM shifting", "SELECT count(*) FROM items", SHOW]);
+        self.exchange(&[parse("", sql), bind("", "", &[]), describe('P', ""), execute("", 0), SYNC.to_vec()], rng);
     }
 
     fn receive(&mut self) -> Reply {
@@ -217,9 +232,23 @@ fn copy_in(rng: &mut Rng) -> Vec<Vec<u8>> {
 
 #[test]
 fn random_scripts_get_equal_replies() {
+    play(&Postgres::start(), None);
+}
+
+#[test]
+fn random_scripts_get_equal_replies_with_a_replica() {
+    let primary = Postgres::start();
+    let replica = primary.replica();
+    // The clients read each other's rows.
+    primary.set("synchronous_commit", "remote_apply");
+    primary.set("synchronous_standby_names", "*");
+    let reads = play(&primary, Some(&replica)).metric("replica_reads_total", &[]);
+    assert!(reads > 10.0, "only {reads} reads were on the replica");
+}
+
+fn play(postgres: &Postgres, replica: Option<&Postgres>) -> Pooler {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let mut rng = Rng::with_seed(number("DIFFERENTIAL_SEED", 1));
-    let postgres = Postgres::start();
     postgres.sql("CREATE DATABASE twin OWNER app");
     let mut admins = ["twin", "shop"].map(|database| postgres.superuser(database));
     let mut on_both = |sql: &str| admins.iter_mut().for_each(|admin| drop(admin.value(sql)));
@@ -228,17 +257,19 @@ fn random_scripts_get_equal_replies() {
     );
     on_both(ROUTINES);
     // One more backend listens for the clients.
-    let pooler = Pooler::for_shop(
-        &postgres,
-        &format!("max_size = {}\nmax_pinned = {CLIENTS}\nstatements_per_backend = 3", CLIENTS + 1),
-    );
-    let mut clients = [(); CLIENTS].map(|()| ClientPair::connect(&postgres, &pooler));
+    let mut keys = format!("max_size = {}\nmax_pinned = {CLIENTS}\nstatements_per_backend = 3\n", CLIENTS + 1);
+    keys.extend(replica.map(|it| format!("replicas = {{ url = 'postgres://127.0.0.1:{}', reads = 'auto' }}", it.port)));
+    let pooler = Pooler::for_shop(postgres, &keys);
+    let mut clients = [(); CLIENTS].map(|()| ClientPair::connect(postgres, &pooler, replica.is_some()));
 
     for step in 0..number("DIFFERENTIAL_STEPS", 6000) {
         let client = &mut clients[rng.usize(..CLIENTS)];
+        if replica.is_some() && step % 20 == 0 {
+            client.read_after_a_pause(&mut rng);
+        }
         match rng.u16(..500) {
             0..6 => {
-                let gone = std::mem::replace(client, ClientPair::connect(&postgres, &pooler));
+                let gone = std::mem::replace(client, ClientPair::connect(postgres, &pooler, replica.is_some()));
                 if rng.bool() {
                     gone.both.into_iter().for_each(|client| drop(client.quit()));
                 }
@@ -246,7 +277,8 @@ fn random_scripts_get_equal_replies() {
             6 => {
                 clients.iter_mut().for_each(|client| client.settle(&mut rng));
                 on_both(&format!(
-                    "TRUNCATE items; ALTER TABLE shifting RENAME n TO was; ALTER TABLE shifting DROP was, ADD n varchar({step})"
+                    "TRUNCATE items; ALTER TABLE shifting RENAME n TO was; ALTER TABLE shifting DROP was, ADD n varchar({})",
+                    step + 1
                 ));
             }
             7..25 => client.exchange(&copy_in(&mut rng), &mut rng),
@@ -276,4 +308,5 @@ fn random_scripts_get_equal_replies() {
             }
         }
     }
+    pooler
 }

@@ -77,6 +77,9 @@ fn replicas_can_have_a_vault_role_of_their_own() {
 
     let report = String::from_utf8(check(&config, &["--connect"]).stdout).unwrap();
     assert_eq!(report.matches("follows the primary").count(), 2, "{report}");
+    pooler.reload(&config.replace("'orders_reader'", "'absent'"));
+    let detail = pooler.wait_for_replica(0, "login");
+    assert!(detail.contains("absent") && !detail.contains("lag"), "{detail}");
     pooler.reload(&pool);
     wait_for("the replicas' lease to be revoked", || cluster.primary.dynamic_users().len() == 1);
 }
@@ -111,6 +114,21 @@ fn a_reload_adds_moves_and_removes_replicas_under_a_client() {
     }
     drop(client);
     assert!(pooler.stop().success());
+}
+
+#[test]
+fn a_pause_stays_with_its_server_when_the_list_changes() {
+    let cluster = Cluster::<Postgres>::start(2);
+    let (pool, [drained, other]) =
+        (users(&["shop"]) + &cluster.pool(""), [0, 1].map(|index| cluster.replicas[index].port));
+    let pooler = Pooler::start(&(pool.clone() + &replicas_at("shop", &[drained, other], "")));
+    pooler.console().value("PAUSE shop@replica1");
+    for ports in [&[other, drained][..], &[drained, other], &[other]] {
+        pooler.reload(&(pool.clone() + &replicas_at("shop", ports, "")));
+        for (index, port) in ports.iter().enumerate() {
+            pooler.wait_for_replica(index, if *port == drained { "paused" } else { "serving" });
+        }
+    }
 }
 
 #[test]
@@ -154,6 +172,7 @@ fn a_frozen_replica_and_one_of_another_cluster_get_no_reads() {
     let config = cluster.pool("") + &replicas_at("shop", &[cluster.replicas[0].port, other.replicas[0].port], "");
     let report = String::from_utf8(check(&config, &["--connect"]).stdout).unwrap();
     assert!(report.contains("ok    pool shop@replica1") && report.contains("FAIL  pool shop@replica2"), "{report}");
+    assert!(report.contains("up to 20 connections (pool shop@replica1: 20)"), "{report}");
     let port = other.replicas[0].port;
     let elsewhere = Pooler::start(&config.replace(&format!(":{port}'"), &format!(":{port}/postgres'")));
     assert!(elsewhere.wait_for_replica(0, "mismatch").contains("another cluster or database"));

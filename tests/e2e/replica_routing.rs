@@ -89,6 +89,7 @@ fn auto_sends_a_select_that_only_reads() {
         ("FROM pg_try_advisory_xact_lock(1)", PRIMARY),
         ("FROM pg_notify('news', '')", PRIMARY),
         ("FROM pg_stat_activity LIMIT 1", PRIMARY),
+        ("FROM numbers WHERE last_value > 0", PRIMARY),
         ("FROM restless()", PRIMARY),
         ("FROM indirect", PRIMARY),
         ("FROM outer_one()", PRIMARY),
@@ -175,7 +176,7 @@ fn a_lock_is_never_taken_on_a_replica() {
     let cluster = Cluster::<Postgres>::start(1);
     cluster.primary.run("CREATE FUNCTION run(sql text) RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE sql; END'");
     let pooler = cluster.pooler("statement_bytes_per_client = 2000", "");
-    let too_long = parse("long", &format!("SELECT pg_is_in_recovery() -- {}", "x".repeat(2000)));
+    let too_long = parse("long", format!("SELECT pg_is_in_recovery() -- {}", "x".repeat(2000)));
     let mut client = pooler.connect("shop");
     client.value("BEGIN READ ONLY");
     assert_eq!(value_of(&mut client, &[&too_long, &call("long", &[])]), PRIMARY);
@@ -188,6 +189,8 @@ fn a_lock_is_never_taken_on_a_replica() {
         [&extended("SELECT pg_advisory_xact_lock($1::int)", &["1"]), SYNC].concat(),
         query("DECLARE kept CURSOR WITH HOLD FOR SELECT 1"),
         query("LISTEN news"),
+        query("COMMIT; UPDATE counters SET n = 1"),
+        query("LOCK counters"),
     ] {
         let mut client = pooler.connect("shop");
         for expected in [STANDBY, PRIMARY] {
@@ -213,7 +216,7 @@ fn a_write_or_a_notification_counts_however_it_comes() {
     let begin = query("BEGIN ISOLATION LEVEL SERIALIZABLE READ ONLY");
     let scripts: [&[&[u8]]; 3] = [
         &[&query("SELECT bump()")],
-        &[&begin, &query("SELECT 1"), &query(&format!("COMMIT; {write}"))],
+        &[&begin, &query("SELECT 1"), &query(format!("COMMIT; {write}"))],
         &[&begin, &query("SELECT 1"), &[&extended("COMMIT", &[]), &extended(write, &[]), SYNC].concat()],
     ];
     let count = |pooler: &Pooler| pooler.connect("shop").read("SELECT n FROM counters WHERE id = 1");
@@ -256,7 +259,10 @@ fn asynchronous_commits_are_read_and_wal_that_is_no_commit_is_no_lag() {
     }
     // The server flushes only the whole pages of this record, which no commit follows.
     let mut holder = cluster.primary.superuser("shop");
-    holder.value("BEGIN; SELECT txid_current(), pg_logical_emit_message(false, 'long', repeat('x', 30000))");
+    holder.value(
+        "BEGIN; UPDATE counters SET n = 1 WHERE id = 2; COMMIT; \
+         BEGIN; SELECT pg_logical_emit_message(false, 'long', repeat('x', 30000))",
+    );
     wait_for("a flush", || {
         cluster.primary.sql("SELECT pg_current_wal_insert_lsn() - pg_current_wal_flush_lsn() < 8192") == "t"
     });

@@ -145,11 +145,13 @@ async fn check_pool(
     }
     match pool.replicas.as_deref() {
         None => {}
-        Some(wanted) if wanted.shares_credentials => replicas::check(pool, &conninfo, wanted, &conninfo, report).await,
+        Some(wanted) if wanted.shares_credentials => {
+            replicas::check(pool, &conninfo, wanted, &conninfo, capacity, report).await
+        }
         Some(wanted) => {
             let owner = format!("pool {}: replicas", pool.name);
             if let Some((own, lease)) = fetch(&wanted.pool, &owner, logins, report).await {
-                replicas::check(pool, &conninfo, wanted, &own, report).await;
+                replicas::check(pool, &conninfo, wanted, &own, capacity, report).await;
                 credentials::revoke(lease, &|what| format!("{owner}: {what}"), report).await;
             }
         }

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use super::report::Report;
+use super::{capacity::Capacity, report::Report};
 use crate::{
     config::{PoolConfig, Protocol, ReplicasConfig},
     credentials::Conninfo,
     frontend::replica_name,
     hosts::{ConnectError, ConnectErrorKind},
-    mysql::MyConnector,
-    pool::PooledConnection,
+    mysql::{self, MyConnector},
+    pool::{Connector, PooledConnection},
     postgres::PgConnector,
     replicas::{Fallback, Replicated, compare},
 };
@@ -26,15 +26,19 @@ pub async fn check(
     conninfo: &Conninfo,
     wanted: &ReplicasConfig,
     login: &Conninfo,
+    capacity: &mut Capacity,
     report: &mut Report,
 ) {
     let (profile, own) = (pool.profile.clone(), wanted.pool.profile.clone());
-    let check = Check { name: &pool.name, conninfo, wanted, login };
+    let mut check = Check { name: &pool.name, conninfo, wanted, login, capacity };
     if pool.protocol == Protocol::Mysql {
-        check.run(&MyConnector::new(profile), &MyConnector::new(own).for_replica(), report).await;
+        let room = async |backend: &mut mysql::Backend| backend.max_connections().await.ok().map(|most| (most, most));
+        let primary = MyConnector::new(profile);
+        check.run(&primary, &MyConnector::new(own).for_replica_of(&primary), room, report).await;
     } else {
+        let room = async |backend: &mut <PgConnector as Connector>::Connection| backend.server_capacity().await.ok();
         let primary = PgConnector::new(profile);
-        check.run(&primary, &PgConnector::new(own).for_replica_of(&primary), report).await;
+        check.run(&primary, &PgConnector::new(own).for_replica_of(&primary), room, report).await;
     }
 }
 
@@ -43,20 +47,32 @@ struct Check<'a> {
     conninfo: &'a Conninfo,
     wanted: &'a ReplicasConfig,
     login: &'a Conninfo,
+    capacity: &'a mut Capacity,
 }
 
 impl Check<'_> {
-    async fn run<C: Replicated>(&self, of_primary: &C, of_replica: &C, report: &mut Report) {
+    /// `room` asks a server for what [`Capacity::add`] needs.
+    async fn run<C: Replicated>(
+        &mut self,
+        of_primary: &C,
+        of_replica: &C,
+        room: impl AsyncFn(&mut C::Connection) -> Option<(usize, usize)>,
+        report: &mut Report,
+    ) {
         // If this fails, the step "backend login" has said why.
         let Ok(mut primary) = of_primary.connect(self.conninfo).await else { return };
         let give_up_at = Instant::now() + PATIENCE;
         for (index, url) in self.wanted.pool.url.for_each_server().iter().enumerate() {
-            let step = format!("pool {}", replica_name(self.name, index));
-            let mut replica = match connect(of_replica, &url.overlaid_with(self.login), give_up_at).await {
+            let (mut pool, conninfo) = (self.wanted.pool.clone(), url.overlaid_with(self.login));
+            pool.name = replica_name(self.name, index);
+            let step = format!("pool {}", pool.name);
+            let mut replica = match connect(of_replica, &conninfo, give_up_at).await {
                 Ok(replica) => replica,
                 Err(error) => {
                     let fix = match error.kind {
-                        ConnectErrorKind::Auth => "check that the replica does not lag, and that it admits this user",
+                        ConnectErrorKind::Auth => {
+                            "check the login and `role` in `replicas`, and that the replica does not lag"
+                        }
                         _ => "check `url` and `role` in `replicas`",
                     };
                     report.fail(&step, error, fix);
@@ -67,6 +83,9 @@ impl Check<'_> {
             match compare::<C>(&mut primary, &mut replica, self.wanted.rules, PATIENCE).await {
                 Ok(()) => report.ok(&step, format!("{server} follows the primary")),
                 Err((reason, text)) => report.fail(&step, format!("{server} would get no reads: {text}"), fix(reason)),
+            }
+            if let Some(room) = room(&mut replica).await {
+                self.capacity.add(&pool, &conninfo, server, room);
             }
             replica.close().await;
         }

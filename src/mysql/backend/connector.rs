@@ -29,7 +29,8 @@ pub struct MyConnector {
     profile: Mutex<BackendProfile>,
     hosts: Mutex<HostHistory>,
     roots: RootCache,
-    opened: AtomicU64,
+    /// A pool's replicas share this, so that each backend that a client meets has its own id.
+    opened: Arc<AtomicU64>,
     /// The variant that a client has last had to wait for. New backends get it.
     variant: AtomicU32,
     defaults: Mutex<Option<Arc<Defaults>>>,
@@ -45,7 +46,7 @@ impl MyConnector {
             profile,
             hosts: Mutex::default(),
             roots: RootCache::default(),
-            opened: 0.into(),
+            opened: Arc::default(),
             variant,
             defaults: Mutex::new(None),
             is_for_replica: false,
@@ -56,8 +57,8 @@ impl MyConnector {
         Self { roots: roots.clone(), ..self }
     }
 
-    pub fn for_replica(self) -> Self {
-        Self { is_for_replica: true, ..self }
+    pub fn for_replica_of(self, primary: &Self) -> Self {
+        Self { is_for_replica: true, opened: primary.opened.clone(), ..self }
     }
 
     pub fn profile(&self) -> BackendProfile {

@@ -132,10 +132,19 @@ impl ServerSession {
         }
     }
 
-    /// Call it for an error, before the request is finished.
-    pub(super) fn note_error_for_routing(&mut self, error: &MyError) {
+    /// Call it for an error, before the request is finished. Returns whether it has put the primary's error in its place.
+    pub(super) fn note_error_for_routing(&mut self, error: &mut MyError) -> bool {
         let is_untouched = (self.reply.rows, self.reply.results) == (0, 0);
         self.routed.is_refused = self.routed.is_repeatable && is_untouched && REFUSALS.contains(&error.code.0);
+        // Some drivers take the replica's own error for a failover.
+        let is_write =
+            self.is_replica && !self.routed.is_repeatable && error.code.0 == 1290 && error.text.contains("-read-only");
+        if is_write {
+            let end = if error.text.contains("MariaDB") { "" } else { "." };
+            *error =
+                code::READ_ONLY_TRANSACTION.with(format!("Cannot execute statement in a READ ONLY transaction{end}"));
+        }
+        is_write
     }
 
     /// Whether the server will refuse any write in the request.

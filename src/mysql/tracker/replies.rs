@@ -359,7 +359,7 @@ impl Turn<'_, '_> {
             self.server.is_broken = true;
             return Err(Interrupt::Fatal(crate::pool::Ending::BackendLost, Box::new(error)));
         }
-        self.server.note_error_for_routing(&error);
+        let is_rewritten = self.server.note_error_for_routing(&mut error) || self.server.reply.has_timed_out;
         let is_own = self.client.has_planned();
         if self.server.reply.has_timed_out && error.code == code::QUERY_INTERRUPTED {
             error.text += " by leasepool's query_timeout";
@@ -367,13 +367,13 @@ impl Turn<'_, '_> {
         if self.server.reply.next == Expected::FirstRow {
             self.end_definitions(self.client.status);
         }
-        if is_own || self.server.reply.has_timed_out {
+        if is_own || is_rewritten {
             self.skip(header);
         } else {
             self.server.reply.is_muted = false;
             self.forward(header);
         }
-        if !is_own && self.server.reply.has_timed_out {
+        if !is_own && is_rewritten {
             error.write(self.pipe.inject(), &mut self.client.sequence);
         }
         self.finish(Some(error));

@@ -34,6 +34,7 @@ pub mod code {
     pub const SPECIFIC_ACCESS_DENIED: Code = Code(1227, *b"42000");
     pub const NOT_SUPPORTED_YET: Code = Code(1235, *b"42000");
     pub const UNKNOWN_STMT_HANDLER: Code = Code(1243, *b"HY000");
+    pub const READ_ONLY_TRANSACTION: Code = Code(1792, *b"25006");
     pub const QUERY_INTERRUPTED: Code = Code(1317, *b"70100");
     pub const STMT_HAS_NO_OPEN_CURSOR: Code = Code(1421, *b"HY000");
     pub const SECURE_TRANSPORT_REQUIRED: Code = Code(3159, *b"HY000");

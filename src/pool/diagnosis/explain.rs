@@ -18,6 +18,7 @@ pub const RAISE_MAX_SIZE: &str =
     "Raise max_size if the server has room for more connections, or hold connections for less time.";
 const RAISE_SERVER_LIMIT: &str =
     "Raise the server's limit on connections, or close those of other clients. A larger max_size will not help.";
+const RAISE_REPLICA_SIZE: &str = "Raise max_size in the pool's `replicas` if the server has room, or add a replica.";
 const NOTHING: &str = "Nothing to do.";
 const TOO_EARLY: &str = "Look again in a few seconds.";
 pub const CHECK: &str = "`leasepool check --connect`";
@@ -70,6 +71,8 @@ fn healthy(facts: &Diagnoser) -> Words {
             format!("A client has just failed, and it is too early to call that lasting: {}.", failures.last_error),
             TOO_EARLY,
         )
+    } else if now.is_replica && now.holders.warned == 0 {
+        words("No client is queueing for this replica.", "Run SHOW REPLICAS to see its lag, and whether it gets reads.")
     } else if now.holders.warned > 0 {
         let warned = clients_have(now.holders.warned);
         words(
@@ -107,6 +110,7 @@ fn unreachable(facts: &Diagnoser) -> Words {
         OutageCause::Server => (server, "Check that the server is up and takes this login, with"),
     };
     let rest = match facts.server.is_down() {
+        _ if now.is_replica => " Its reads go elsewhere, and leasepool keeps trying.",
         _ if now.is_unused => " The pool is unused now, and tries again when a client comes.",
         true => "",
         false => " The backends that are open still serve.",
@@ -122,11 +126,16 @@ fn paused(facts: &Diagnoser) -> Words {
         Duration::ZERO => String::new(),
         longest => format!(" The first in the queue has waited for {}.", display(longest)),
     };
+    let effect = if facts.latest.is_replica {
+        "Its reads go elsewhere."
+    } else {
+        "Requests wait, and fail after pause_timeout."
+    };
     let command = format!("RESUME {}", text::quote_if_needed(&facts.pool, '"'));
     let signal = format!("resume every pool with `kill -USR2 {}` on leasepool's host", std::process::id());
     let remedy = Remedy { command, without_console: Some(signal) };
     (
-        format!("The pool was paused by PAUSE, KILL or SIGUSR1. Requests wait, and fail after pause_timeout.{waiting}"),
+        format!("The pool was paused by PAUSE, KILL or SIGUSR1. {effect}{waiting}"),
         format!("When the work that it was paused for is done, {}.", remedy.phrase()),
         Some(remedy),
     )
@@ -286,6 +295,7 @@ fn undersized(facts: &Diagnoser) -> Words {
             evidence += &format!(" The server takes no more connections: {error}.");
             ("the server's limit", RAISE_SERVER_LIMIT)
         }
+        (None, None) if now.is_replica => ("max_size", RAISE_REPLICA_SIZE),
         (None, None) if now.cap.is_none() => ("max_size", RAISE_MAX_SIZE),
         (None, _) => shared_limit,
     };

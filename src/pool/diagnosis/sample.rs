@@ -24,6 +24,8 @@ pub struct Sample {
     pub is_disabled: bool,
     /// The pool has no connection, and opens none until a client comes.
     pub is_unused: bool,
+    /// Its clients can go to another server.
+    pub is_replica: bool,
     pub in_use: usize,
     pub holders: Holders,
 
@@ -125,6 +127,7 @@ impl Sample {
             max_size: ledger.size().max(1),
             is_paused: ledger.is_paused(),
             is_unused: ledger.is_dormant(now),
+            is_replica: ledger.limits().is_replica,
             in_use: ledger.count(Phase::Lent),
             queued: ledger.queued(),
             longest_wait: ledger.longest_wait(now),

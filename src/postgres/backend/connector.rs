@@ -47,7 +47,8 @@ pub struct PgConnector {
     profile: Mutex<BackendProfile>,
     hosts: Mutex<HostHistory>,
     roots: RootCache,
-    opened: AtomicU64,
+    /// A pool's replicas share this, so that each backend that a client meets has its own id.
+    opened: Arc<AtomicU64>,
     defaults: Defaults,
     /// This is `None` unless its server is one of a pool's `replicas`.
     primary: Option<Defaults>,
@@ -59,7 +60,7 @@ impl PgConnector {
             profile: Mutex::new(profile),
             hosts: Mutex::default(),
             roots: RootCache::default(),
-            opened: 0.into(),
+            opened: Arc::default(),
             defaults: Defaults::default(),
             primary: None,
         }
@@ -70,7 +71,7 @@ impl PgConnector {
     }
 
     pub fn for_replica_of(self, primary: &Self) -> Self {
-        Self { primary: Some(primary.defaults.clone()), ..self }
+        Self { primary: Some(primary.defaults.clone()), opened: primary.opened.clone(), ..self }
     }
 
     /// A replica's backends start with the primary's defaults, so that a client sees no change when it moves.

@@ -100,7 +100,9 @@ impl ReadWatch {
         }
         if let Word(name) | Quoted(name) = token {
             self.callee = (flags_of_call(name), !OF_SESSION.contains(&name));
-            if name.starts_with(b"pg_") && OF_ONE_SERVER.iter().any(|start| name.starts_with(start)) {
+            // A standby's sequences are up to 32 values ahead.
+            let is_of_sequence = name == b"last_value";
+            if is_of_sequence || name.starts_with(b"pg_") && OF_ONE_SERVER.iter().any(|start| name.starts_with(start)) {
                 self.flags |= Flags::VOLATILE;
             }
         }

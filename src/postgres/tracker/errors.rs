@@ -26,6 +26,13 @@ pub fn rewrite(cx: &mut Context, body: &[u8]) -> bool {
     let [code, text] = [b'C', b'M'].map(|kind| error_field(body, kind).unwrap_or_default());
     let is = |wanted: &str| code == wanted.as_bytes();
     let reads_sequence = cx.server.loan.suspicions.suspects(Flags::READS_SEQUENCE);
+    let needs_primary = match cx.server.replies.front() {
+        Some(Expected::ForcedError(ForcedError::NeedsPrimary)) => is(sqlstate::UNKNOWN_STATEMENT),
+        _ if cx.server.is_replica && cx.server.may_have_left_read_only() => {
+            is(sqlstate::READ_ONLY_TRANSACTION) || is(sqlstate::NOT_IN_PREREQUISITE_STATE)
+        }
+        _ => false,
+    };
     match cx.server.replies.front() {
         _ if cx.server.loan.is_timed_out && is(sqlstate::QUERY_CANCELED) => {
             rewrite_error(cx.pipe.inject(), body, &[(b'M', b"canceling statement due to leasepool's query_timeout")]);
@@ -33,7 +40,8 @@ pub fn rewrite(cx: &mut Context, body: &[u8]) -> bool {
         Some(Expected::ForcedError(ForcedError::TextEvicted)) if is(sqlstate::UNKNOWN_STATEMENT) => {
             rewrite_error(cx.pipe.inject(), body, &[(b'M', TEXT_EVICTED)]);
         }
-        Some(Expected::ForcedError(ForcedError::NeedsPrimary)) if is(sqlstate::UNKNOWN_STATEMENT) => {
+        _ if needs_primary => {
+            cx.client.avoids_replicas = true;
             let changes = [(b'C', sqlstate::SERIALIZATION_FAILURE.as_bytes()), (b'M', NEEDS_PRIMARY)];
             rewrite_error(cx.pipe.inject(), body, &changes);
         }

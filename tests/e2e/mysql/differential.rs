@@ -9,6 +9,8 @@ use fastrand::Rng;
 use crate::support::{
     mysql::{Mysql, is_mariadb},
     mysql_wire::{Command::*, *},
+    pooler::Pooler,
+    replicas::Cluster,
 };
 
 const CLIENTS: usize = 4;
@@ -124,6 +126,8 @@ const SCRIPTS: &[&str] = &[
     "COMMIT >> XA START 'x#' >> INSERT INTO shop.t# (n) VALUES (9) >> XA END 'x#' >> XA COMMIT 'x#' ONE PHASE",
 ];
 
+const READ_ONLY: &str = "COMMIT >> START TRANSACTION READ ONLY >> SELECT * FROM shop.t# ORDER BY id >> DELETE FROM shop.own# >> SELECT @a >> COMMIT";
+
 const STATEMENTS: &[&str] = &[
     "SELECT ? / 7, \"n\" FROM shop.t# WHERE id = 1",
     "INSERT INTO shop.t# (n) VALUES (?)",
@@ -158,7 +162,7 @@ fn set_up(server: &Mysql) {
     root.sql(
         "CREATE DATABASE secret; CREATE TABLE secret.s (n INT); CREATE ROLE extra; GRANT SELECT ON secret.* TO extra",
     );
-    root.sql("ALTER DATABASE other COLLATE latin2_bin; GRANT extra TO app; CREATE TABLE shop.place SELECT 1 n; CREATE TABLE other.place (n INT)");
+    root.sql("ALTER DATABASE other COLLATE latin2_bin; GRANT extra TO app; CREATE TABLE shop.place (n INT) SELECT 1 n; CREATE TABLE other.place (n INT)");
     let mut app = server.direct(Login::APP);
     for sql in [
         "CREATE PROCEDURE assigns(OUT o INT) BEGIN SET time_zone = '+09:00', o = 9; SELECT 'it''s' INTO @a; END",
@@ -216,18 +220,25 @@ fn show(mut packet: Vec<u8>) -> String {
 /// Returns each reply, and the clients, which are still connected.
 fn play(
     server: &Mysql,
+    cluster: Option<&Cluster<Mysql>>,
     script: &[(usize, Step)],
     connect: impl Fn(Login) -> Client,
 ) -> (Vec<String>, [Client; CLIENTS]) {
     for client in 0..CLIENTS {
         server.sql(&format!("TRUNCATE shop.t{client}; INSERT INTO shop.t{client} VALUES (1, 1)"));
     }
+    cluster.inspect(|cluster| cluster.wait_until_replayed());
     let flags = [Flags::empty(), Flags::CLIENT_DEPRECATE_EOF];
     let mut clients =
         std::array::from_fn(|index| connect(Login { flags: Login::APP.flags | flags[index % 2], ..Login::APP }));
     let mut prepared = [[None; STATEMENTS.len()]; CLIENTS];
     let run = |(index, step): &(usize, Step)| {
         let (client, ids): (&mut Client, _) = (&mut clients[*index], &mut prepared[*index]);
+        // Without a pause, no replica would be known to have the client's last write.
+        if cluster.is_some() && matches!(step, Step::Query(sql) if sql.contains("FROM shop.t") || sql.contains("@a, "))
+        {
+            std::thread::sleep(std::time::Duration::from_millis(25));
+        }
         let reply = match *step {
             Step::Query(ref sql) => client.run(COM_QUERY, sql),
             Step::Execute(statement, value) if let Some(id) = ids[statement] => {
@@ -255,19 +266,36 @@ fn play(
 
 #[test]
 fn random_scripts_get_the_replies_of_direct_connections() {
+    compare(&Mysql::start_with(&["--skip-name-resolve"]), None);
+}
+
+#[test]
+fn random_scripts_get_the_same_replies_with_a_replica() {
+    let cluster = Cluster::<Mysql>::start(1);
+    let reads = compare(&cluster.primary, Some(&cluster)).metric("replica_reads_total", &[]);
+    assert!(reads > 10.0, "only {reads} reads were on the replica");
+}
+
+fn compare(server: &Mysql, cluster: Option<&Cluster<Mysql>>) -> Pooler {
     let number = |name, default: usize| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (first_seed, server) = (number("DIFFERENTIAL_SEED", 1), Mysql::start_with(&["--skip-name-resolve"]));
-    set_up(&server);
-    let pooler = server.pooler(&format!("max_size = {CLIENTS}\nmax_pinned = {CLIENTS}\nstatements_per_backend = 3"));
+    let first_seed = number("DIFFERENTIAL_SEED", 1);
+    set_up(server);
+    let keys = format!("max_size = {CLIENTS}\nmax_pinned = {CLIENTS}\nstatements_per_backend = 3");
+    let pooler = cluster.map_or_else(|| server.pooler(&keys), |cluster| cluster.pooler(&keys, "reads = 'auto'"));
     let mut rival = server.root().unwrap();
     rival.sql("DO GET_LOCK('taken', 0)");
     // After a change of role, MySQL 8.0 can deny a direct connection the user's own rights.
     let has_roles = !rival.version.starts_with("8.0.");
-    let scripts: Vec<_> = SCRIPTS.iter().copied().filter(|sql| has_roles || !sql.starts_with("SET ROLE")).collect();
+    let mut scripts: Vec<_> = SCRIPTS.iter().copied().filter(|sql| has_roles || !sql.starts_with("SET ROLE")).collect();
+    if cluster.is_some() {
+        // Later statements of a transaction on a replica are refused if they need the primary.
+        scripts.retain(|sql| !sql.contains("START TRANSACTION READ ONLY"));
+        scripts.extend([READ_ONLY; 4]);
+    }
     for seed in (first_seed..).take(number("DIFFERENTIAL_STEPS", 4000).div_ceil(STEPS_A_ROUND)) {
         let script = draw_script(&mut Rng::with_seed(seed as u64), &scripts);
-        let (expected, _) = play(&server, &script, |login| server.direct_by_tcp(login));
-        let (actual, _idle_clients) = play(&server, &script, |login| pooler.try_mysql(login).unwrap());
+        let (expected, _) = play(server, None, &script, |login| server.direct_by_tcp(login));
+        let (actual, _idle_clients) = play(server, cluster, &script, |login| pooler.try_mysql(login).unwrap());
         if let Some(at) = expected.iter().zip(&actual).position(|(direct, pooled)| direct != pooled) {
             let own: Vec<_> = script[..=at].iter().filter(|(client, _)| *client == script[at].0).collect();
             let (steps, product) =
@@ -276,4 +304,5 @@ fn random_scripts_get_the_replies_of_direct_connections() {
         }
         pooler.wait_until_released();
     }
+    pooler
 }

@@ -4,9 +4,10 @@ use crate::{
     replicas::{killed_replica, lag_and_promotion, never_stale, share_of_reads, writes_of_a_user},
     support::{
         mysql::Mysql,
-        mysql_wire::{Command, execute, numbers},
+        mysql_wire::{Command, Login, execute, numbers},
         pooler::Pooler,
         replicas::{Cluster, Server, Session},
+        wait_for,
     },
 };
 
@@ -77,7 +78,9 @@ fn only_transactions_that_are_declared_read_only_go_to_a_replica() {
         let mut client = pooler.mysql();
         client.sql(begin);
         assert_eq!(client.sql(WHERE), REPLICA);
-        assert!(matches!(client.error("UPDATE counters SET n = 1").0, 1290 | 1792));
+        let (mut direct, write) = (cluster.primary.direct(Login::APP), "UPDATE counters SET n = 1");
+        direct.sql(begin);
+        assert_eq!(client.error(write), direct.error(write));
         assert!(client.error(sql).1.contains("needs the primary"));
         client.sql("ROLLBACK");
         assert_eq!(Session::read(&mut client, WHERE), PRIMARY);
@@ -134,9 +137,22 @@ fn auto_sends_a_select_that_only_reads_and_takes_back_one_that_is_refused() {
 }
 
 #[test]
+fn a_backend_of_the_primary_is_not_taken_for_one_of_a_replica() {
+    let cluster = Cluster::<Mysql>::start(1);
+    let pooler = cluster.pooler("max_size = 1", "reads = 'auto'");
+    let mut client = pooler.mysql();
+    wait_for("reads on the replica", || {
+        client.error("DO absent");
+        client.sql("SELECT n FROM counters LIMIT 1");
+        assert_eq!(client.sql("SHOW WARNINGS"), "");
+        pooler.metric("replica_reads_total", &[]) >= 20.0
+    });
+}
+
+#[test]
 fn a_primary_without_gtids_is_named_as_the_cause() {
     let server = Mysql::start();
     let pooler = server.pooler(&format!("replicas = {{ url = 'mysql://127.0.0.1:{}' }}", server.port));
     assert_eq!(Session::read(&mut pooler.mysql(), "SELECT 1"), "1");
-    crate::support::wait_for("the cause", || pooler.wait_for_replica(0, "unchecked").contains("log_bin"));
+    wait_for("the cause", || pooler.wait_for_replica(0, "unchecked").contains("log_bin"));
 }

@@ -38,7 +38,7 @@ fn routes_for(kind: CommandKind, frontend: &Frontend, name: Option<&str>) -> Res
     let is_table = name.is_some_and(|name| directory.entry(name).is_some());
     let is_meant = |route: &Arc<Route>| match name {
         None => true,
-        Some(name) if is_table && route.origin.is_none() => route.primary.as_ref().unwrap_or(route).pool.name() == name,
+        Some(name) if is_table && route.origin.is_none() => route.of_clients().pool.name() == name,
         Some(name) => route.answers_to(name),
     };
     if let Some(name) =

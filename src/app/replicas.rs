@@ -6,7 +6,7 @@ use super::{login_switch::BackendLogin, pools::Pools};
 use crate::{
     config::{PoolConfig, ReplicasConfig},
     credentials::{Broker, vault::Vault},
-    frontend::{BackendProfile, replica_name},
+    frontend::BackendProfile,
     pool::PoolHandle,
     replicas::{ReplicaLogins, Replicas, Replicated},
 };
@@ -48,11 +48,7 @@ impl Pools {
             started
         });
         let (login, before) = (BackendLogin::of(&wanted.pool, vault), in_force.take());
-        let named = |index| {
-            let mut pool = wanted.pool.clone();
-            pool.name = replica_name(&config.name, index);
-            pool
-        };
+        let named = |index| wanted.pool_at(&config.name, index);
         let kept = before.as_ref().filter(|before| before.login.has_source_of(&login)).and_then(|it| it.own.clone());
         kept.iter().for_each(|broker| broker.set_rules(wanted.pool.credential_rules.clone()));
         // A new broker stops with its last subscription, so its first must last until the replicas have theirs.

@@ -21,7 +21,7 @@ pub struct BudgetTable {
 
 impl BudgetTable {
     pub(super) fn resolve(&self, url: &Conninfo) -> Result<Budget, KeyError> {
-        let follows_primary = matches!(url.get("target_session_attrs"), Some("read-write" | "primary"));
+        let follows_primary = url.wants_primary();
         if url.get("load_balance_hosts") == Some("random") || url.servers().len() > 1 && !follows_primary {
             return Err(KeyError::here(
                 "a budget is kept on one server, and this pool may use several at once; give one host, or target_session_attrs=read-write, and no load_balance_hosts",

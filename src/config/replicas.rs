@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     credentials::Conninfo,
-    frontend::Mode,
+    frontend::{Mode, replica_name},
     replicas::{Consistency, MAX_REPLICAS, Reads, ReplicaRules},
 };
 
@@ -39,6 +39,15 @@ pub struct ReplicasConfig {
     pub shares_credentials: bool,
     /// What the pool of each replica is like. Its URL lists them all.
     pub pool: PoolConfig,
+}
+
+impl ReplicasConfig {
+    /// Returns the pool of the replica at this place in the list. `primary` is the name of the pool that has it.
+    pub fn pool_at(&self, primary: &str, index: usize) -> PoolConfig {
+        let mut pool = self.pool.clone();
+        pool.name = replica_name(primary, index);
+        pool
+    }
 }
 
 impl ReplicasTable {
@@ -114,7 +123,7 @@ impl ReplicasTable {
             format!("lists {} hosts, and a pool can have {MAX_REPLICAS} replicas at most", servers.len())
         } else if servers.iter().collect::<HashSet<_>>().len() < servers.len() {
             "lists a host twice".to_owned()
-        } else if matches!(url.get("target_session_attrs"), Some("primary" | "read-write")) {
+        } else if url.wants_primary() {
             "asks for a primary; remove `target_session_attrs`".to_owned()
         } else {
             url.inherit_from(&primary.url);

@@ -190,6 +190,11 @@ impl Conninfo {
         self.takes_only_login
     }
 
+    /// Whether it accepts only a server that takes writes.
+    pub fn wants_primary(&self) -> bool {
+        matches!(self.get("target_session_attrs"), Some("read-write" | "primary"))
+    }
+
     /// Takes the keys that it lacks from `base`, other than those that choose a server or a login.
     pub fn inherit_from(&mut self, base: &Self) {
         let is_own = |key| ["host", "port", "socket", "user", "pool_size"].contains(key) || OF_SEARCH.contains(key);

@@ -32,9 +32,8 @@ pub fn report_login<T>(mut result: Result<T, ConnectError>, credential: &Credent
 
 /// A server does not say what it is before the login, so only the URL can rule out a standby.
 fn may_be_lag(credential: &Credential, error: &str) -> bool {
-    let wants_primary = matches!(credential.conninfo().get("target_session_attrs"), Some("read-write" | "primary"));
     let is_about_user = credential.conninfo().user().is_some_and(|user| error.contains(user));
-    credential.lease_id.is_some() && is_about_user && !wants_primary
+    credential.lease_id.is_some() && is_about_user && !credential.conninfo().wants_primary()
 }
 
 impl OpenError {

@@ -39,6 +39,18 @@ pub use status::{ReplicasHandle, ReplicasStatus};
 
 pub const MAX_REPLICAS: usize = 16;
 
+/// The error for a later statement of a transaction that is on a replica.
+pub const NEEDS_PRIMARY: &str = "this statement needs the primary, but its read-only transaction is on a replica; try \
+    the transaction again, and leasepool will keep this connection on the primary";
+
+/// Returns the error that ends a client which would keep a replica's backend. `reason` is why it is pinned.
+pub fn explain_pin(reason: &str) -> String {
+    format!(
+        "terminating connection because its read-only transaction has left state ({reason}) on a replica; run such SQL \
+         in a transaction that is not read-only"
+    )
+}
+
 /// Which requests go to a replica.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -174,10 +174,10 @@ impl<C: Replicated> Replicas<C> {
     /// Passes on the answer to a borrow, unless it is a replica's and will not do. The client must then ask for its
     /// destination again, which will be the primary.
     pub fn admit<'p>(&self, reader: &mut Reader, answer: BorrowResult<'p, C>) -> Option<BorrowResult<'p, C>> {
-        let Some(pool) = reader.visit.and_then(|(index, _)| self.pools[index].get()) else { return Some(answer) };
+        let visited = reader.visit.and_then(|(index, _)| Some((index, self.pools[index].get()?)));
+        let Some((index, pool)) = visited else { return Some(answer) };
         let lent = answer.as_ref().map(|loan| C::server_of(loan)).map_err(|error| reason_for(pool, error));
         let mut router = self.router.lock();
-        let index = reader.visit.map_or(0, |(index, _)| index);
         let known = router.replicas().get(index).and_then(|replica| replica.server());
         if router.handle_loan(reader, lent, Instant::now()) {
             return Some(answer);

@@ -8,7 +8,6 @@ use super::{capacity::Capacity, report::Report};
 use crate::{
     config::{PoolConfig, Protocol, ReplicasConfig},
     credentials::Conninfo,
-    frontend::replica_name,
     hosts::{ConnectError, ConnectErrorKind},
     mysql::{self, MyConnector},
     pool::{Connector, PooledConnection},
@@ -63,8 +62,7 @@ impl Check<'_> {
         let Ok(mut primary) = of_primary.connect(self.conninfo).await else { return };
         let give_up_at = Instant::now() + PATIENCE;
         for (index, url) in self.wanted.pool.url.for_each_server().iter().enumerate() {
-            let (mut pool, conninfo) = (self.wanted.pool.clone(), url.overlaid_with(self.login));
-            pool.name = replica_name(self.name, index);
+            let (pool, conninfo) = (self.wanted.pool_at(self.name, index), url.overlaid_with(self.login));
             let step = format!("pool {}", pool.name);
             let mut replica = match connect(of_replica, &conninfo, give_up_at).await {
                 Ok(replica) => replica,

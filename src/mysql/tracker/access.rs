@@ -1,6 +1,10 @@
 //! Says whether a replica could serve a client's waiting request, and keeps other requests off a replica's backend.
 
-use super::{ClientSession, Interrupt, Kind, Request, ServerSession, begin::Begin, client::Phase};
+use super::{
+    ClientSession, Interrupt, Kind, Request, ServerSession,
+    begin::{self, Begin},
+    client::Phase,
+};
 use crate::{
     frontend::Words,
     mysql::{
@@ -9,16 +13,11 @@ use crate::{
         wire::{HEADER_BYTES, Header, MyError, Status, code},
     },
     pool::Ending,
-    replicas::{Access, Claim, Effect, Fallback, Needs, Verdict},
+    replicas::{Access, Claim, Effect, Fallback, NEEDS_PRIMARY, Needs, Verdict, explain_pin},
 };
 
 /// A SELECT with no other effects than these only reads.
-const OF_READING: Effects = Effects::SELECTS
-    .union(Effects::USES_TABLES)
-    .union(Effects::RUNS)
-    .union(Effects::NEEDS_DATABASE)
-    .union(Effects::HIDES_COUNT)
-    .union(Effects::USER_VARIABLES);
+const OF_READING: Effects = begin::OF_READING.union(Effects::HIDES_COUNT).union(Effects::USER_VARIABLES);
 const OF_CODE: Effects = Effects::CODE.union(Effects::CALLS).union(Effects::EXECUTES);
 /// A replica gives these for what the primary may allow: a write, and a right that only the primary's login has.
 const REFUSALS: [u16; 5] = [1290, 1836, 1142, 1143, 1370];
@@ -133,14 +132,14 @@ impl ServerSession {
     }
 
     /// Call it for an error, before the request is finished. Returns whether it has put the primary's error in its place.
-    pub(super) fn note_error_for_routing(&mut self, error: &mut MyError) -> bool {
+    pub(super) fn note_error_for_routing(&mut self, error: &mut MyError, is_mariadb: bool) -> bool {
         let is_untouched = (self.reply.rows, self.reply.results) == (0, 0);
         self.routed.is_refused = self.routed.is_repeatable && is_untouched && REFUSALS.contains(&error.code.0);
         // Some drivers take the replica's own error for a failover.
         let is_write =
             self.is_replica && !self.routed.is_repeatable && error.code.0 == 1290 && error.text.contains("-read-only");
         if is_write {
-            let end = if error.text.contains("MariaDB") { "" } else { "." };
+            let end = if is_mariadb { "" } else { "." };
             *error =
                 code::READ_ONLY_TRANSACTION.with(format!("Cannot execute statement in a READ ONLY transaction{end}"));
         }
@@ -170,24 +169,16 @@ pub fn admit_to_replica(client: &mut ClientSession, server: &mut ServerSession) 
         || request.scan.effects.intersects(Effects::READS_LEFTOVERS);
     if !needs_this_backend && (server.needs_status() || !server.is_in_transaction()) {
         return Err(match server.pin_reason().filter(|_| !server.needs_status() && server.unread.is_empty()) {
-            Some(reason) => Interrupt::Fatal(Ending::RestoreFailed, Box::new(pinned_to_replica(reason))),
+            Some(reason) => {
+                Interrupt::Fatal(Ending::RestoreFailed, Box::new(code::NOT_SUPPORTED_YET.with(explain_pin(reason))))
+            }
             None => Interrupt::Settle,
         });
     }
     if request.may_pin() || request.may_write() && !server.is_guarded(request) {
         client.avoids_replicas = true;
-        client.refuse(code::NOT_SUPPORTED_YET.with(
-            "this statement needs the primary, but its read-only transaction is on a replica; try the transaction \
-             again, and leasepool will keep this connection on the primary",
-        ));
+        client.refuse(code::NOT_SUPPORTED_YET.with(NEEDS_PRIMARY));
         return Ok(false);
     }
     Ok(true)
-}
-
-fn pinned_to_replica(reason: &str) -> MyError {
-    code::NOT_SUPPORTED_YET.with(format!(
-        "terminating connection because its read-only transaction has left state ({reason}) on a replica; run such SQL \
-         in a transaction that is not read-only"
-    ))
 }

@@ -20,7 +20,7 @@ use crate::{
 /// What the scan finds in a BEGIN.
 pub const OF_BEGIN: Effects = Effects::BEGINS.union(Effects::UNLOCKS).union(Effects::NEEDS_DATABASE);
 /// A SELECT with no other effects than these writes nothing.
-const OF_READING: Effects =
+pub(super) const OF_READING: Effects =
     Effects::SELECTS.union(Effects::USES_TABLES).union(Effects::RUNS).union(Effects::NEEDS_DATABASE);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

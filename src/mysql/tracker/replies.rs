@@ -359,7 +359,8 @@ impl Turn<'_, '_> {
             self.server.is_broken = true;
             return Err(Interrupt::Fatal(crate::pool::Ending::BackendLost, Box::new(error)));
         }
-        let is_rewritten = self.server.note_error_for_routing(&mut error) || self.server.reply.has_timed_out;
+        let is_rewritten = self.server.note_error_for_routing(&mut error, self.client.dialect.is_mariadb)
+            || self.server.reply.has_timed_out;
         let is_own = self.client.has_planned();
         if self.server.reply.has_timed_out && error.code == code::QUERY_INTERRUPTED {
             error.text += " by leasepool's query_timeout";

@@ -13,7 +13,7 @@ use crate::{
         tracker::{ClientSession, Tracker, judge_reply},
         wire::{PgError, sqlstate},
     },
-    replicas::{Access, Destination, Effect, Fallback, Needs, Reader, Replicas, SecondTry, Verdict},
+    replicas::{Access, Destination, Effect, Fallback, Needs, Reader, Replicas, SecondTry, Verdict, explain_pin},
 };
 
 /// What a client of a pool with replicas has, once it has sent a request.
@@ -125,10 +125,9 @@ impl<'r> Relay<'r> {
     pub(super) fn end_if_pinned_to_replica(&mut self) -> Result<(), Disconnect> {
         let tracker = self.tracker().filter(|tracker| tracker.server.is_replica);
         let Some(reason) = tracker.and_then(|tracker| tracker.pin_reason()) else { return Ok(()) };
-        let text = format!(
-            "terminating connection because its read-only transaction has left state ({reason}) on a replica; run such \
-             SQL in a transaction that is not read-only"
-        );
-        Err(Disconnect::Fatal(Ending::RestoreFailed, PgError::new(sqlstate::FEATURE_NOT_SUPPORTED, text)))
+        Err(Disconnect::Fatal(
+            Ending::RestoreFailed,
+            PgError::new(sqlstate::FEATURE_NOT_SUPPORTED, explain_pin(reason)),
+        ))
     }
 }

@@ -12,14 +12,13 @@ use crate::{
         state::InternalName,
         wire::{error_field, rewrite_error, sqlstate},
     },
+    replicas::NEEDS_PRIMARY,
 };
 
 const SEQUENCE_ADVICE: &[u8] = b" (leasepool: transaction pooling keeps currval and lastval only within a \
     transaction; use RETURNING, or put both statements in one transaction)";
 const TEXT_EVICTED: &[u8] = b"unnamed prepared statement does not exist: leasepool forgot its text to stay within \
     listen.max_statement_bytes; parse it again, or give it a name";
-const NEEDS_PRIMARY: &[u8] = b"this statement needs the primary, but its read-only transaction is on a replica; try \
-    the transaction again, and leasepool will keep this connection on the primary";
 
 /// Writes a replacement for an error whose text would mislead the client. Returns whether it did.
 pub fn rewrite(cx: &mut Context, body: &[u8]) -> bool {
@@ -42,7 +41,7 @@ pub fn rewrite(cx: &mut Context, body: &[u8]) -> bool {
         }
         _ if needs_primary => {
             cx.client.avoids_replicas = true;
-            let changes = [(b'C', sqlstate::SERIALIZATION_FAILURE.as_bytes()), (b'M', NEEDS_PRIMARY)];
+            let changes = [(b'C', sqlstate::SERIALIZATION_FAILURE.as_bytes()), (b'M', NEEDS_PRIMARY.as_bytes())];
             rewrite_error(cx.pipe.inject(), body, &changes);
         }
         Some(Expected::ForcedError(ForcedError::ColumnsChanged)) if is(sqlstate::UNKNOWN_STATEMENT) => {
